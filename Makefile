@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 # cuda12, cuda13, or empty where there is no NVIDIA driver.
 CUDA ?= $(shell PYTHON="$(PYTHON)" sh tools/cuda_extra.sh)
+# The versions that run on emulated GPUs. The newest JAX needs a recent PYTHON.
+JAX ?= newest
+CUPY ?= 14.2.0
 
 # The tests start hundreds of processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -9,14 +12,37 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 comma := ,
 
-.PHONY: run test bindings lint benchmark clean
+EMULATED := $(VENV)-softgpu/jax-$(JAX)-cupy-$(CUPY)
+GPUS := $(shell timeout 30 nvidia-smi -L 2>/dev/null | grep '^GPU')
+
+.PHONY: run test test-gpu test-emulated test-softgpu softgpu lint benchmark clean
 
 run: $(VENV)/.run-$(CUDA)
 	@$(BIN)/python -m jaxcomm.test_install $(ARGS)
 
 # Three for two cores, because many tests wait for a planted hang.
 test: $(VENV)/.dev-$(CUDA)
-	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal -m 'not gpu' $(ARGS)
+
+ifeq ($(GPUS),)
+test-gpu: test-emulated
+else
+# One at a time, as the tests share the cards.
+test-gpu: $(VENV)/.dev-$(CUDA)
+	$(BIN)/python -m pytest -m gpu tests/gpu $(ARGS)
+endif
+
+test-emulated: softgpu
+	JAXCOMM_TEST_EVERYTHING=1 $(EMULATED)/bin/python -m pytest --numprocesses 2 --dist worksteal -m gpu tests/gpu $(ARGS)
+
+# The emulator's own tests. The flags have as much as possible done in PTX.
+test-softgpu: softgpu
+	tools/softgpu/run -- $(EMULATED)/bin/python tools/softgpu/cupy/smoke.py
+	XLA_FLAGS='--xla_gpu_enable_triton_gemm=true --xla_gpu_enable_cub_radix_sort=false --xla_gpu_enable_command_buffer=' \
+	  tools/softgpu/run --gpus H100 -- $(EMULATED)/bin/python -m pytest tools/softgpu/ptx/tests
+
+softgpu: $(EMULATED)/.ready
+	@$(MAKE) -s -C tools/softgpu -j$(shell nproc) BUILD="$$(realpath $(VENV)-softgpu/build)"
 
 lint: $(VENV)/.dev-$(CUDA)
 	$(BIN)/ruff check .
@@ -27,14 +53,8 @@ lint: $(VENV)/.dev-$(CUDA)
 benchmark: $(VENV)/.dev-$(CUDA)
 	$(BIN)/python -m tools.benchmark $(ARGS)
 
-# CuPy 13 and 14 and NCCL, side by side, for the tests of the NCCL transport. About 1 GB.
-bindings: | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/bindings/cupy13 cupy-cuda12x==13.6.0 fastrlock
-	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/bindings/cupy14 cupy-cuda12x==14.2.0 cuda-pathfinder
-	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/bindings/nccl nvidia-nccl-cu12==2.32.7
-
 clean:
-	rm -rf $(VENV) build dist jaxcomm.egg-info
+	rm -rf $(VENV) $(VENV)-softgpu build dist jaxcomm.egg-info
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -45,4 +65,9 @@ $(VENV)/.run-$(CUDA): pyproject.toml | $(BIN)/pip
 
 $(VENV)/.dev-$(CUDA): pyproject.toml tools/constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet -c tools/constraints.txt --editable '.[dev$(if $(CUDA),$(comma)$(CUDA))]'
+	@touch $@
+
+$(EMULATED)/.ready: pyproject.toml tools/softgpu/setup
+	PYTHON="$(PYTHON)" CUPY=$(CUPY) SOFTGPU_BUILD=$(VENV)-softgpu/build tools/softgpu/setup $(@D) $(JAX) \
+	  --editable . jsonschema psutil pytest pytest-xdist
 	@touch $@

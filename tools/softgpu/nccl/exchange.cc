@@ -1,0 +1,63 @@
+// Moves several messages at once, so that their order cannot cause a deadlock.
+#include <algorithm>
+#include <cstring>
+#include <map>
+
+#include "comm.h"
+
+using namespace softgpu;
+
+namespace {
+
+// A message is its size, and then its bytes.
+struct Message {
+  Transfer transfer;
+  uint64_t size = transfer.size;
+  size_t moved = 0;
+
+  bool done() const { return moved == sizeof size + transfer.size; }
+
+  bool advance(Channel &c) {
+    bool in_header = moved < sizeof size;
+    char *at = in_header ? (char *)&size + moved : transfer.data + moved - sizeof size;
+    auto &cursor = transfer.sending ? c.written : c.read;
+    size_t left = sizeof size - moved + (in_header ? 0 : transfer.size), offset = cursor % c.CAPACITY;
+    size_t available = transfer.sending ? c.CAPACITY - (c.written - c.read) : c.written - c.read;
+    size_t step = std::min({left, available, c.CAPACITY - offset});
+    transfer.sending ? memcpy(c.bytes + offset, at, step) : memcpy(at, c.bytes + offset, step);
+    cursor += step, moved += step;
+    require(moved < sizeof size || size == transfer.size, CUDA_ERROR_LAUNCH_FAILED,
+            "two NCCL ranks disagree on the size of a message");
+    return step;
+  }
+};
+
+}  // namespace
+
+void ncclComm::exchange(Lane lane, const std::vector<Transfer> &transfers) {
+  std::map<Channel *, std::deque<Message>> queues;
+  for (const Transfer &t : transfers) queues[&channel(lane, t)].push_back({t});
+  // What a rank sends to itself has to be received at the same time.
+  std::deque<Message> &own = queues[&meeting->channels[lane][rank][rank]];
+  std::deque<Transfer> sends, receives;
+  for (const Message &message : std::exchange(own, {})) (message.transfer.sending ? sends : receives).push_back(message.transfer);
+  for (size_t i = 0; i < sends.size(); i++) memmove(receives[i].data, sends[i].data, sends[i].size);
+
+  if (std::ranges::any_of(transfers, [&](const Transfer &t) { return suffers("nccl-error", t); })) {
+    async_error = ncclRemoteError;
+    wait_until([] { return false; });  // for the abort
+  }
+  wait_until([&] {
+    for (auto &[channel, queue] : queues)
+      while (!queue.empty() && !suffers("nccl-hang", queue[0].transfer) && queue[0].advance(*channel)) {
+        const Transfer &t = queue[0].transfer;
+        ring(t.peer);
+        if (!queue[0].done()) continue;
+        if (!t.sending && t.size >= 4 && suffers("nccl-flip", t)) t.data[t.size / 8 * 4 + 1] ^= 0x10;
+        if (!t.sending) delay_for("slow-link", context.card.index, meeting->seats[t.peer].card);
+        queue.pop_front();
+      }
+    std::erase_if(queues, [](auto &entry) { return entry.second.empty(); });
+    return queues.empty();
+  });
+}
