@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxcomm.analysis import cases, host, judge
+from jaxcomm.analysis import cases, host, judge, mixed
 from jaxcomm.core.events import Phase, Stage
 from jaxcomm.core.node import Node
 from jaxcomm.core.report import Report
@@ -51,8 +51,8 @@ def verify(
     report = replace(
         report,
         results=(judged.result,),
-        findings=judged.findings,
-        not_tested=cases.untested(report.platform, len(report.devices)),
+        findings=tuple(mixed.with_masks(found, report) for found in judged.findings),
+        not_tested=cases.untested(report),
         seconds=seconds,
     )
     return judge.with_verdict(report, None)

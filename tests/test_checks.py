@@ -66,6 +66,28 @@ def test_checks_that_cannot_be_exact_still_fail(check):
     assert mismatches(check, Fault("drop-reduce", (2,)))
 
 
+@pytest.mark.parametrize(
+    ("check", "leaf", "caught"),
+    [
+        ("shard.2d", "loss", False),
+        ("shard.2d", "grads/layer1/bias", False),
+        ("shard.2d", "grads/layer1/kernel", True),
+        ("shard.data", "loss", True),
+    ],
+)
+def test_last_bits_may_differ_only_between_communicators(monkeypatch, check, leaf, caught):
+    def read(self, what, results, original=Rig.read):
+        got = original(self, what, results)
+        if what == "float32 train step":
+            first = got[leaf][0]
+            got[leaf][0] = replace(first, values=np.nextafter(first.values, np.float32(np.inf)))
+        return got
+
+    monkeypatch.setattr(Rig, "read", read)
+    monkeypatch.setattr(Rig, "thorough", True)
+    assert bool(mismatches(check)) == caught
+
+
 def test_a_link_fault_hits_both_directions_and_no_other_pair():
     wrong = mismatches("copy.pairs", Fault("zeros", (1, 3)))
     assert sorted((m.device, m.pattern) for m in wrong) == [(1, "zeros"), (3, "zeros")]

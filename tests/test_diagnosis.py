@@ -31,7 +31,7 @@ def test_two_faults_are_both_named_and_no_cure_is_made_up():
     run = check("--devices", 5, *SMALL, *planted("crash,link=0-3", "drop-reduce,device=1"))
     assert sorted(run.blamed) == [("crash", [], [[0, 3]]), ("wrong-result", [1], [])]
     assert [finding["cure"] for finding in run.findings] == [None, None]
-    assert "No setting cures it. Tried: NCCL_P2P_LEVEL=PHB" in run.text
+    assert "No setting cures it. Tried: NCCL_CUMEM_HOST_ENABLE=0" in run.text
     assert "Leave out devices 1, 3" in run.text
 
 
@@ -91,6 +91,18 @@ def test_a_setting_of_the_users_can_be_the_cause(tmp_path, variable, value, cure
     run = check("--devices", 2, "--only", "collective.permute", env=env)
     assert run.code == 1
     assert run.findings[0]["cure"] == {**cure, "verified": True, "still_broken": []}
+
+
+def test_a_cheap_cure_is_preferred_to_one_that_turns_p2p_off(tmp_path):
+    cumem_fault = """
+        import os
+
+        def around(execute, devices):
+            avoided = "NCCL_P2P_DISABLE" in os.environ or "NCCL_CUMEM_ENABLE" in os.environ
+            return spoiled(execute(), 0) if set(devices) >= {0, 1} and not avoided else execute()
+    """
+    run = check("--devices", 3, "--only", "*.permute", env=around_programs(tmp_path, cumem_fault))
+    assert run.findings[0]["cure"]["env"] == {"NCCL_CUMEM_ENABLE": "0"}
 
 
 def test_no_diagnose_runs_no_experiment():

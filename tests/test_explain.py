@@ -315,3 +315,13 @@ def test_it_imports_neither_jax_nor_numpy():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 1
     assert not imported & {"jax", "numpy", "asyncio"}
+
+
+def test_mixed_models_are_listed_with_the_way_to_their_masks(tmp_path):
+    (tmp_path / "job.log").write_text(
+        'INVALID_ARGUMENT: executable is built for device CUDA:0 of type "NVIDIA A100"; '
+        'cannot run it on device CUDA:1 of type "NVIDIA A800"\n'
+    )
+    text = jaxcomm("explain", tmp_path / "job.log").stdout
+    assert "# CUDA:0 is NVIDIA A100\n" in text and "# CUDA:1 is NVIDIA A800\n" in text
+    assert "jaxcomm inventory prints a CUDA_VISIBLE_DEVICES for each model" in text

@@ -1,17 +1,20 @@
 """Rules on the host: made-up PCI trees, packages, settings and limits."""
 
+import re
 import struct
 from dataclasses import replace
 
 import pytest
+from packaging.requirements import Requirement
 
 from jaxcomm.analysis import host as host_analysis
 from jaxcomm.core.events import Backend, Device
 from jaxcomm.core.node import Driver, Gpu, GpuPair, Host, Node
 from jaxcomm.core.trial import Outcome
 from jaxcomm.inventory import vetting
+from jaxcomm.survey import host as survey_host
 from jaxcomm.survey.pci import pci_gpus
-from tests.command import check, inventory
+from tests.command import ROOT, check, inventory
 from tests.stand_ins.nodes import A100, healthy, playing
 
 ADDRESSES = ("0000:03:00.0", "0000:04:00.0")
@@ -118,6 +121,33 @@ def test_a_dead_driver_does_not_pass_for_a_machine_without_gpus(tmp_path):
 )
 def test_limits_and_settings(host, cause):
     assert causes(two_gpus(host)) == [(cause, "warn")] * bool(cause)
+
+
+@pytest.mark.parametrize(
+    ("vendor", "product", "virtual"),
+    [
+        ("QEMU", "KVM Virtual Machine", True),
+        ("Amazon EC2", "g5g.2xlarge", True),
+        ("Amazon EC2", "g5g.metal", False),
+        ("Supermicro", "ARS-111GL-NHR", False),
+    ],
+)
+def test_on_arm_the_firmware_tells_a_virtual_machine(tmp_path, vendor, product, virtual):
+    (tmp_path / "sys/class/dmi/id").mkdir(parents=True)
+    (tmp_path / "sys/class/dmi/id/sys_vendor").write_text(vendor + "\n")
+    (tmp_path / "sys/class/dmi/id/product_name").write_text(product + "\n")
+    assert survey_host.in_virtual_machine(tmp_path) == virtual
+
+
+@pytest.mark.parametrize(("name", "busy"), [("NVIDIA GH200 480GB", False), (A100, True)])
+def test_memory_in_use_means_a_job_unless_it_is_the_hosts_too(name, busy):
+    node = Node(gpus=(Gpu(name, memory_total_mib=1000, memory_used_mib=600),))
+    assert (("gpu-busy", "warn") in causes(node)) == busy
+
+
+def test_the_extras_ask_for_a_cupy_that_finds_nccls_wheel():
+    wanted = re.findall(r'"(cupy-[^"]*)"', (ROOT / "pyproject.toml").read_text())
+    assert len(wanted) == 2 and all("13.4.1" not in Requirement(r).specifier for r in wanted)
 
 
 def install(folder, *packages):

@@ -1,9 +1,9 @@
-"""jaxcomm inventory, through the real pynvml, against a stand-in driver."""
+"""jaxcomm inventory, through the real pynvml, against the emulator's NVML."""
 
 import pytest
 
 from tests.command import check, inventory
-from tests.stand_ins.nodes import A100, A800, H100, cuda_showing, geforce, healthy, playing, uuid
+from tests.stand_ins.nodes import A100, A800, H100, geforce, healthy, playing, uuid
 
 # These depend on the machine that runs the tests.
 _OF_THIS_HOST = ("shm-too-small", "memlock-limit", "disk-full")
@@ -83,7 +83,17 @@ def test_what_is_not_supported_is_unknown_and_not_healthy(survey):
         ({"RemappedRows 1": "0 8 0 1"}, "ecc-error", "fail"),
         ({"RemappedRows 1": "0 1 1 0"}, "ecc-error", "warn"),
         ({"RetiredPagesPendingStatus 1": 1}, "ecc-error", "warn"),
-        (cuda_showing(0, 2) | {"Name 1": H100}, "missing-gpu", "fail"),
+        ({"Handle 1": "error 8"}, "gpu-lost", "fail"),
+        ({"Handle 1": "error 11"}, "gpu-lost", "fail"),
+        ({"Handle 1": "error 16"}, "gpu-needs-reset", "fail"),
+        ({"Field 1 230": 1}, "gpu-needs-reset", "fail"),
+        ({"Field 1 230": 0, "UtilizationRates 1": "error 16"}, "gpu-needs-reset", "fail"),
+        ({"SramThresholdExceeded 1": 1, "UnrepairableMemory 1": 0}, "ecc-error", "fail"),
+        ({"SramThresholdExceeded 1": 0, "UnrepairableMemory 1": 1}, "ecc-error", "fail"),
+        ({"RepairStatus 1": "0 1"}, "ecc-error", "warn"),
+        ({"Fabric 1": f"3 0 {0b10_10_10_01}"}, "nvlink-error", "warn"),
+        ({"Fabric 1": f"3 0 {0b10_01_10_10}"}, "nvlink-error", "warn"),
+        ({"CurrentClocksThrottleReasons 1": 0x8}, "gpu-throttled", "warn"),
         ({f"NvLinkState 1 {link}": 0 for link in range(18)}, "nvlink-error", "warn"),
         ({"ComputeMode 1": 2}, "compute-prohibited", "fail"),
         ({"Processes 1": f"4242 {60 << 30}", "ComputeMode 1": 3}, "gpu-busy", "warn"),
@@ -96,7 +106,7 @@ def test_what_is_not_supported_is_unknown_and_not_healthy(survey):
 )
 def test_a_problem_names_its_card(survey, answers, cause, severity):
     run = survey(healthy(*[H100] * 3) | answers)
-    assert causes(run) == [(cause, severity, [2 if "cuInit" in answers else 1])]
+    assert causes(run) == [(cause, severity, [1])]
     assert run.code == (severity == "fail")
     identity = "GPU 1" if "Handle 1" in answers else f"{uuid(1)}, PCI 0000:1b:00.0"
     assert identity in run.report["findings"][0]["summary"]
@@ -110,13 +120,38 @@ def test_a_problem_names_its_card(survey, answers, cause, severity):
         ({"Handle 0": "error 4", "Handle 1": "error 4"}, "driver-unavailable"),
         ({"Fabric 0": "2 0"}, "fabric-manager"),
         ({"Fabric 0": "3 27"}, "fabric-manager"),
-        ({"cuInit": "error 802", "cuErrorName": "CUDA_ERROR_SYSTEM_NOT_READY"}, "fabric-manager"),
-        ({"cuInit": "error 999", "cuErrorName": "CUDA_ERROR_UNKNOWN"}, "driver-unavailable"),
     ],
 )
 def test_a_problem_of_the_driver_blames_no_card(survey, answers, cause):
     run = survey(healthy(H100, H100) | answers)
     assert (run.code, causes(run)) == (1, [(cause, "fail", [])])
+
+
+@pytest.mark.parametrize(
+    "answers",
+    [
+        {"Field 1 230": 0, "SramThresholdExceeded 1": 0, "UnrepairableMemory 1": 0},
+        {"Fabric 1": f"3 0 {0b10_10_10_10}", "RepairStatus 1": "0 0"},
+        {"CurrentClocksThrottleReasons 1": "8|1"},  # while the clocks change
+        {"MemoryInfo 1": f"{80 << 30} {60 << 30}", "NumaNodeId 1": 2},  # pages that a job has left
+        {"Processes 1": "error 13"},  # driver 470 lacks the call
+    ],
+)
+def test_what_a_healthy_card_may_say(survey, answers):
+    run = survey(healthy(H100, H100) | answers)
+    assert (run.code, causes(run), run.statuses["host.gpus"]) == (0, [], "pass")
+
+
+def test_the_drivers_words_are_quoted(survey):
+    assert "Interrupt Request Issue" in survey(healthy(A100, A100) | {"Handle 1": "error 11"}).text
+    assert "Corrupted infoROM" in survey(healthy(A100, A100) | {"Handle 1": "error 14"}).text
+
+
+@pytest.mark.parametrize(("other", "warned"), [(H100, True), (A800, False)])
+def test_one_process_cannot_drive_two_capabilities(survey, other, warned):
+    run = survey(healthy(A100, other))
+    assert ("One process cannot drive GPUs of different" in run.findings[0]["advice"]) == warned
+    assert ("with a process for each compute capability: should work" in run.text) == warned
 
 
 def test_a_call_that_never_returns_is_named_and_loses_nothing(survey):
@@ -139,8 +174,6 @@ def test_mig(survey):
     assert uuid(51, "MIG") in whole.text
     chosen = survey(healthy(A100, A100) | MIG, CUDA_VISIBLE_DEVICES=uuid(51, "MIG"))
     assert (uuids(chosen), causes(chosen)) == ([uuid(51, "MIG")], [("mig-enabled", "info", [0])])
-    by_cuda = survey(healthy(A100, A100) | MIG | cuda_showing(50))
-    assert uuids(by_cuda) == [uuid(50, "MIG")]
 
 
 @pytest.mark.parametrize(
@@ -161,25 +194,16 @@ def test_the_mask_decides_which_cards_are_visible(survey, mask, cards, invalid):
     assert causes(run) == [("invalid-device-ordinal", "warn", [])] * invalid
 
 
-def test_a_card_that_cuda_shows_is_not_lost(survey):
-    run = survey(healthy(A100, A100) | cuda_showing(0, 1) | {"Handle 1": "error 999"})
-    assert (uuids(run), causes(run), run.statuses["host.gpus"]) == ([uuid(0), uuid(1)], [], "skip")
-
-
 def test_hidden_cards_are_neither_judged_nor_examined(survey, tmp_path):
     answers = healthy(A100, A800, A100, A100) | {"TotalEccErrors 1 1 0": 9, "Handle 3": "error 15"}
     run = survey(answers, CUDA_VISIBLE_DEVICES="0,2", CUDA_DEVICE_ORDER="PCI_BUS_ID")
     assert (run.code, causes(run)) == (0, [])
-    calls = [line.split() for line in (tmp_path / "calls").read_text().splitlines()]
-    of_hidden = {call[0] for call in calls if call[1:2] == ["1"] and call[0][:2] != "cu"}
+    calls = [line.split()[3:] for line in (tmp_path / "journal").read_text().splitlines()]
+    of_hidden = {call[0] for call in calls if call[1:2] == ["1"]}
     assert of_hidden == {"Handle", "Name", "UUID", "PciInfo", "MigMode"}
 
 
-def test_ordinals_are_cudas_and_not_nvmls(survey):
-    run = survey(healthy(A100, H100) | cuda_showing(1, 0) | {"TotalEccErrors 0 1 0": 1})
-    assert uuids(run) == [uuid(1), uuid(0)]
-    assert run.findings[0]["summary"].startswith(f"GPU 1 ({A100}, {uuid(0)}, PCI 0000:1a:00.0, nv")
-    assert "assume" not in run.text
+def test_without_cuda_the_order_of_mixed_models_is_assumed(survey):
     assert "ordinals assume CUDA_DEVICE_ORDER" in survey(healthy(A100, H100)).text
 
 

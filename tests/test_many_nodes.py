@@ -1,13 +1,16 @@
 """The planner and the judge of a cluster, on simulated nodes."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxcomm.analysis.changes import against_baseline
+from jaxcomm.analysis.merge import merge_saved
 from jaxcomm.analysis.nodes import Silence
 from jaxcomm.supervisor.across import link_rounds
-from tests.stand_ins.simulated_nodes import GPUS, SimulatedNodes
+from tests.stand_ins.simulated_nodes import GPUS, SimulatedNodes, node_report
 
 
 def blamed(report):
@@ -80,3 +83,11 @@ def test_a_split_network_is_one_finding():
 def test_a_baseline_excuses_only_the_nodes_that_had_failed():
     old, same, new = (SimulatedNodes(6, hanging=[(node,)]).check() for node in (1, 1, 2))
     assert [against_baseline(old, each).exit_code for each in (same, new)] == [0, 1]
+
+
+def test_a_cluster_of_one_gpu_nodes_has_more_than_one_gpu():
+    alone = ("No link between GPUs was tested: there is only one.",)
+    reports = {each: replace(node_report(each), not_tested=alone) for each in name(0, 1)}
+    assert merge_saved(reports).not_tested == (
+        "No link within a node was tested, as each has one GPU.",
+    )

@@ -1,6 +1,7 @@
 """Workers that hang, stop, die or flood, and runs that are ended early."""
 
 import os
+import re
 import signal
 import time
 
@@ -114,3 +115,30 @@ def test_the_run_outlasts_the_loss_of_its_template(tmp_path):
 
 def _link(path):
     return path if path.is_symlink() else None
+
+
+@pytest.mark.parametrize(
+    ("action", "timeout", "words"),
+    [
+        ("while time.monotonic() < start + 8: pass", 1, None),
+        ("while True: pass", 0.5, "made no progress for 15 s"),
+        ("time.sleep(999)", 1, "made no progress for [6-8] s"),
+    ],
+    ids=["busy", "busy for ever", "idle"],
+)
+def test_a_compilation_gets_longer_while_it_is_busy(tmp_path, action, timeout, words):
+    slow_compiler = f"""
+        import time, jax
+
+        def compile(self, *arguments, original=jax.stages.Lowered.compile):
+            start = time.monotonic()
+            {action}
+            jax.stages.Lowered.compile = original
+            return original(self, *arguments)
+
+        jax.stages.Lowered.compile = compile
+    """
+    options = ("--devices", 1, "--only", "ordinal.executable", "--no-diagnose")
+    run = check(*options, "--timeout", timeout, env=site(tmp_path, slow_compiler))
+    assert run.blamed == ([("hang", [], [])] if words else [])
+    assert not words or re.search(f"'compile .*{words}", run.text)

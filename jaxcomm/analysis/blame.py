@@ -5,13 +5,13 @@ one, a bug in the software would look the same, so the parts involved are only s
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any, Literal
 
 from jaxcomm.analysis import link_classes
-from jaxcomm.analysis.sightings import STALLS, Sighting, grouped
+from jaxcomm.analysis.sightings import DEAD_CARD, STALLS, Sighting, grouped
 from jaxcomm.core import catalog
 from jaxcomm.core.events import Comparison
 from jaxcomm.core.task import Devices
@@ -42,6 +42,11 @@ class Charge:
     suspects: tuple[Devices, ...] = ()
 
     @property
+    def blames_a_card(self) -> bool:
+        """As opposed to its links."""
+        return self.ground in ("alone", "follows-card")
+
+    @property
     def is_settled(self) -> bool:
         """Whether more experiments could add nothing."""
         return self.ground not in ("undecided", "every-link")
@@ -49,12 +54,22 @@ class Charge:
 
 def blame(sightings: Sequence[Sighting], device_count: int, rotated: bool = True) -> list[Charge]:
     """Without `rotated`, no conclusion is drawn from where in a mesh the wrong values lie."""
-    failures = grouped((s for s in sightings if s.cause), lambda s: str(s.cause))
-    return [
-        charge
-        for cause, of_cause in failures.items()
-        for charge in _Inquiry(cause, of_cause, sightings, device_count).charges(rotated)
-    ]
+
+    def inquire(failures: Iterable[Sighting]) -> list[Charge]:
+        return [
+            charge
+            for cause, of_cause in grouped(failures, lambda s: str(s.cause)).items()
+            for charge in _Inquiry(cause, of_cause, sightings, device_count).charges(rotated)
+        ]
+
+    charges = []
+    others = [s for s in sightings if s.cause and s.cause not in DEAD_CARD]
+    for charge in inquire(s for s in sightings if s.cause in DEAD_CARD):
+        dead = {part[0] for part in charge.culprits if len(part) == 1}
+        stalled = [s for s in others if s.cause in STALLS and not dead.isdisjoint(s.devices)]
+        others = [failure for failure in others if failure not in stalled]
+        charges.append(replace(charge, failures=(*charge.failures, *stalled)))
+    return charges + inquire(others)
 
 
 class _Inquiry:

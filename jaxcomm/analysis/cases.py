@@ -8,10 +8,11 @@ from jaxcomm.analysis.results import result_of
 from jaxcomm.analysis.sightings import cause_of
 from jaxcomm.core.causes import NO_VERDICT, finding
 from jaxcomm.core.events import Caveat, Comparison, Divergence, Stage
-from jaxcomm.core.report import Finding, Result, Status
+from jaxcomm.core.report import Finding, Report, Result, Status
 from jaxcomm.core.task import Platform, Task
 from jaxcomm.core.text import clip, count, name_devices, some
 from jaxcomm.core.trial import Breakdown, Outcome, Trial
+from jaxcomm.inventory.naming import name_card
 
 _LEAVES_SHOWN = 3
 _ADVICE = {
@@ -81,7 +82,7 @@ def _of_wrong_values(
     summary = f"{id_}: {what} {'is' if len(wrong) == 1 else 'are'} wrong when sharded, on {holders}"
     if divergence.unreduced:
         return finding("missing-reduction", summary, evidence=tuple(lines))
-    cause = "wrong-result" if platform == "gpu" else "compiler-bug"
+    cause = "compiler-bug" if platform == "cpu" else "wrong-result"
     return finding(cause, summary, evidence=tuple(lines))
 
 
@@ -106,8 +107,11 @@ def _users_frames(stack: str) -> list[str]:
     return list(dict.fromkeys(own))[-2:]
 
 
-def untested(platform: Platform | None, devices: int) -> tuple[str, ...]:
-    if platform == "gpu":
-        return ()
-    how = f": this run used {count(devices, 'virtual CPU device')}" if devices else ""
+def untested(report: Report) -> tuple[str, ...]:
+    devices = len(report.devices)
+    if report.platform == "gpu":
+        spare = [name_card(gpu) for gpu in report.gpus[devices:]]
+        return (f"Left out: {some(spare, 4)}.",) if spare else ()
+    kind = "virtual CPU device" if report.platform == "cpu" else "other accelerator"
+    how = f": this run used {count(devices, kind)}" if devices else ""
     return (f"No GPU was tested{how}.",)

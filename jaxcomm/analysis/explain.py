@@ -1,12 +1,13 @@
 """The root cause among the clues in a job's logs, and its consequences."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from jaxcomm.core.causes import finding
 from jaxcomm.core.report import Finding, Place, Report, Result
 from jaxcomm.core.text import count, name_devices, some
+from jaxcomm.inventory.mixed import ONE_CAPABILITY_PER_PROCESS
 from jaxcomm.logs.clues import Clue, Clues, Work
 from jaxcomm.logs.rules import BY_CAUSE, RULES
 
@@ -189,9 +190,21 @@ def _finding(cause: str, seen: Sequence[Clue], clues: Clues, several_files: bool
     confirm = BY_CAUSE[cause].confirm if cause in BY_CAUSE else "jaxcomm check"
     if cause == _TIMEOUT and _in_first_collective(seen, clues) and len(suspects) != 1:
         found = replace(found, advice=_FIRST_COLLECTIVE_ADVICE)
+    if cause == "mixed-gpu-models":
+        found = replace(found, advice="\n".join([found.advice, *_about_models(seen)]))
     if cause == "unknown" and "DUE TO TIME LIMIT" in seen[0].text:
         found = replace(found, advice=_TIME_LIMIT_ADVICE)
     return replace(found, rerun=confirm)
+
+
+def _about_models(seen: Sequence[Clue]) -> Iterator[str]:
+    """A log names only the GPUs that clashed, so it cannot give whole device masks."""
+    text = "\n".join(clue.text for clue in seen)
+    if "capability mismatch" in text:
+        yield ONE_CAPABILITY_PER_PROCESS
+    for device, model in sorted(set(re.findall(r'(CUDA:\d+) of type "([^"\n]+)', text))):
+        yield f"# {device} is {model}"
+    yield "On that node, jaxcomm inventory prints a CUDA_VISIBLE_DEVICES for each model."
 
 
 _SUMMARIES = {

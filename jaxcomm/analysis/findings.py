@@ -24,6 +24,8 @@ _SYMPTOMS = {
     "crash": "crashes its worker",
     "runtime-error": "raises an error",
     "nccl-cuda-error": "fails in NCCL",
+    "ecc-error": "has an uncorrectable memory error",
+    "gpu-lost": "is lost",
     "slow": "is slow",
     "out-of-memory": "runs out of memory",
     "mixed-gpu-models": "is refused by XLA",

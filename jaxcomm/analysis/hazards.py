@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from jaxcomm.analysis.blame import Charge
-from jaxcomm.analysis.sightings import Sighting, grouped
+from jaxcomm.analysis.sightings import DEAD_CARD, Sighting, grouped
 from jaxcomm.core.task import Devices, Task
 
 
@@ -25,7 +25,7 @@ class Hazards:
 def hazards(charges: Iterable[Charge], sightings: Sequence[Sighting]) -> Hazards:
     parts: set[Devices] = set()
     for charge in charges:
-        if charge.cause in ("hang", "crash"):
+        if charge.cause in ("hang", "crash", *DEAD_CARD):
             parts.update(charge.culprits)
             if not charge.is_settled:
                 parts.update(_recurring(charge.failures))

@@ -1,29 +1,37 @@
 """The host.* checks: what the survey of the node and the start of JAX show together."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from jaxcomm.analysis import evidence, signatures
+from jaxcomm.analysis import evidence, mixed, signatures
 from jaxcomm.analysis.sightings import cause_of
 from jaxcomm.core.causes import ADVICE, NO_VERDICT, finding
-from jaxcomm.core.events import Backend
+from jaxcomm.core.events import Backend, Device
 from jaxcomm.core.node import Gpu, Node
 from jaxcomm.core.report import Finding, Report, Result, Status
+from jaxcomm.core.spreads import Site
 from jaxcomm.core.text import clip, count
 from jaxcomm.core.trial import Breakdown, Outcome
-from jaxcomm.inventory import driver, vetting
-from jaxcomm.inventory.naming import name_card
+from jaxcomm.inventory import cards, driver, vetting
+from jaxcomm.inventory.mixed import capability_groups, like_groups
+from jaxcomm.inventory.naming import about_card, name_card
 from jaxcomm.inventory.vetting import Vetting
 
 # Predictions that JAX cannot start on the GPUs. If it did, they were only risks.
 _DISPROVED_BY_A_START = ("jax-plugin-mismatch", "driver-too-old", "driver-unavailable")
 _OF_THE_SOFTWARE = ("jax-plugin-mismatch", "mixed-cuda-packages", "disk-full")
+_DROPPED_ADVICE = (
+    "A job here would go on with one GPU fewer. Look for Xid errors in dmesg, and reset the card "
+    "(nvidia-smi -r). Until it works, leave it out with CUDA_VISIBLE_DEVICES."
+)
 
 
 @dataclass(frozen=True)
 class Demands:
     platform: str
     gpus: int | None
+    needs_cuda: bool = False  # no other accelerator will do
 
 
 def node_of(survey: Outcome) -> Node:
@@ -34,14 +42,44 @@ def backend_of(startup: Outcome) -> Backend | None:
     return None if startup.breakdown else startup.events_of(Backend)[0]
 
 
+def with_every_gpu(backend: Backend, node: Node) -> Backend:
+    """Adds the GPUs that XLA has dropped, so that the others keep their numbers."""
+    dropped = (node.gpus[position] for position in _dropped(node, backend))
+    added = [Device(gpu.name, gpu.ordinal or 0, capability=gpu.capability) for gpu in dropped]
+    devices = sorted([*backend.devices, *added], key=lambda device: device.ordinal)
+    return replace(backend, devices=tuple(devices))
+
+
+def site_of(report: Report, backend: Backend) -> Site:
+    """The report's devices that JAX can use."""
+    assert backend.platform is not None
+    usable = {device.ordinal for device in backend.devices}
+    gpus = [gpu if gpu.ordinal in usable else Gpu() for gpu in mixed.cards_of(report)]
+    devices = tuple(n for n, device in enumerate(report.devices) if device.ordinal in usable)
+    models, capabilities = like_groups(gpus), capability_groups(gpus)
+    return Site(devices, backend.platform, models=models, capabilities=capabilities)
+
+
+def _dropped(node: Node, backend: Backend) -> list[int]:
+    """XLA goes on without a GPU on which it can make no context."""
+    if backend.platform != "gpu" or backend.foreign:
+        return []
+    used = {device.ordinal for device in backend.devices}
+    return [
+        position
+        for position, gpu in enumerate(node.gpus)
+        if gpu.ordinal not in (None, *used) and not (gpu.lost or gpu.mig_enabled)
+    ]
+
+
 def describing(report: Report, node: Node, backend: Backend | None = None) -> Report:
     """Adds the facts. Each of JAX's GPUs is matched with its card by the CUDA ordinal."""
     gpus, nccl = node.gpus, node.nccl
     if backend:
         devices = backend.devices
-        if backend.platform == "gpu":
-            cards = {gpu.ordinal: gpu for gpu in gpus}
-            used = [cards.get(d.ordinal) or Gpu(d.model, ordinal=d.ordinal) for d in devices]
+        if backend.platform == "gpu" and not backend.foreign:
+            known = {gpu.ordinal: gpu for gpu in gpus}
+            used = [known.get(d.ordinal) or Gpu(d.model, ordinal=d.ordinal) for d in devices]
             gpus = (*used, *(gpu for gpu in gpus if gpu not in used))
             devices = tuple(
                 replace(device, uuid=card.uuid, pci_address=card.pci_address)
@@ -80,9 +118,32 @@ def judge_start(node: Node, survey: Outcome, startup: Outcome, demands: Demands)
         _add_failed_survey(verdict, node, survey.breakdown)
     if backend:
         verdict.add("host.jax")
-        verdict.add("host.devices", _devices(node, backend, startup.log, demands, cpu_wanted))
+        if backend.foreign:
+            _add_foreign_backend(verdict, backend, demands)
+        else:
+            verdict.add("host.devices", _devices(node, backend, startup.log, demands, cpu_wanted))
+            _withhold_verdict_on_busy_gpus(verdict)
     _add_breakdown(verdict, "host.jax", startup.breakdown, "JAX does not start")
     return verdict
+
+
+def _add_foreign_backend(verdict: Vetting, backend: Backend, demands: Demands) -> None:
+    if demands.needs_cuda:
+        models = Counter(device.model for device in backend.devices)
+        found = " and ".join(f"{number} x {model}" for model, number in models.items())
+        summary = f"JAX runs on {found} ({backend.foreign}), which jaxcomm cannot check"
+        verdict.results.append(Result("host.devices", "error", summary))
+        verdict.findings.append(
+            finding("unsupported-accelerator", summary, checks=("host.devices",))
+        )
+
+
+def _withhold_verdict_on_busy_gpus(verdict: Vetting) -> None:
+    """A card that another job keeps from us is neither at fault nor tested."""
+    result = verdict.results[-1]
+    busy = [f for f in verdict.findings if f.checks == (result.id,) and f.cause == "gpu-busy"]
+    if busy and result.status == "warn":
+        verdict.results[-1] = replace(result, status="error")
 
 
 def _add_failed_survey(verdict: Vetting, node: Node, breakdown: Breakdown | None) -> None:
@@ -127,22 +188,34 @@ def _devices(
     gpus = len(backend.devices) if backend.platform == "gpu" else 0
     present = driver.gpus_present(node)
     sees = f"JAX sees {count(gpus, 'GPU')}"
+    dropped = _dropped(node, backend)
+    yield from (_of_dropped_gpu(position, node.gpus[position], log) for position in dropped)
     if not gpus and present and not cpu_wanted:
         reasons = (_why_on_cpu(node, backend, log), *driver.container_hint(node))
         yield finding("cpu-fallback", f"JAX runs on the CPU, although {present}", evidence=reasons)
         if len(node.gpus) < (demands.gpus or 0):
             shown = f"{count(len(node.gpus), 'GPU')} can be seen"
             yield finding("missing-gpu", f"{shown}, against --expect-gpus {demands.gpus}")
-    elif gpus < max(demands.gpus or 0, demands.platform == "gpu"):
+    elif gpus + len(dropped) < max(demands.gpus or 0, demands.platform == "gpu"):
         wanted = f"--expect-gpus {demands.gpus}" if demands.gpus else "--platform gpu"
         reasons = () if gpus else (_why_on_cpu(node, backend, log),)
         yield finding("missing-gpu", f"{sees}, against {wanted}", evidence=reasons)
-    elif gpus and gpus < sum(
-        gpu.ordinal is not None and not (gpu.lost or gpu.mig_enabled) for gpu in node.gpus
-    ):
-        yield finding("missing-gpu", f"{sees}, although CUDA shows {len(node.gpus)}", "warn")
     elif demands.gpus is not None and gpus > demands.gpus:
         yield finding("extra-gpu", f"{sees}, against --expect-gpus {demands.gpus}", "warn")
+
+
+def _of_dropped_gpu(position: int, gpu: Gpu, log: str) -> Finding:
+    reason = signatures.why_dropped(log, gpu.ordinal or 0)
+    cause, _ = signatures.recognise(f"RuntimeError: {reason}", "") or (None, "")
+    said = (f"XLA says: {clip(reason, 400)}",) if reason else ()
+    is_taken = cause == "gpu-busy" and gpu.compute_mode == "exclusive"
+    is_full = "OUT_OF_MEMORY" in reason and cards.occupants(gpu)
+    if is_taken or is_full:
+        problem = "is held by another job, so JAX cannot use it"
+        return about_card(position, gpu, "gpu-busy", problem, "warn", evidence=said)
+    problem = "is shown by CUDA, but JAX cannot use it"
+    found = about_card(position, gpu, "missing-gpu", problem, "fail", evidence=said)
+    return replace(found, advice=_DROPPED_ADVICE)
 
 
 def _why_on_cpu(node: Node, backend: Backend, log: str) -> str:
@@ -161,5 +234,7 @@ def _why_on_cpu(node: Node, backend: Backend, log: str) -> str:
 
 def may_run_programs(verdict: Vetting, backend: Backend | None) -> bool:
     """Passes on virtual devices would only mislead someone who needs GPUs."""
-    refused = any(r.id == "host.devices" and r.status == "fail" for r in verdict.results)
-    return backend is not None and (backend.platform == "gpu" or not refused)
+    if backend is None:
+        return False
+    refused = any(r.id == "host.devices" and r.status in ("fail", "error") for r in verdict.results)
+    return not refused or (backend.platform == "gpu" and not backend.foreign)

@@ -14,6 +14,7 @@ from jaxcomm.core.text import count, some
 from jaxcomm.inventory import driver, vetting
 
 _SEVERITIES = ("fail", "warn", "info")
+ONE_GPU = "No link between GPUs was tested: there is only one."
 
 
 def conclude(
@@ -24,7 +25,7 @@ def conclude(
     rerun_command: Callable[[str, int], str],
 ) -> Report:
     found = [
-        findings.of_charge(charge, case, report, rerun_command)
+        mixed.with_masks(findings.of_charge(charge, case, report, rerun_command), report)
         for charge in case.charges()
         if charge.cause != "interrupted"
     ]
@@ -98,6 +99,9 @@ def _is_program(check: str) -> bool:
 
 def _not_tested(report: Report) -> Iterator[str]:
     ran = any(result.comparisons for result in report.results)
+    if any(found.cause == "unsupported-accelerator" for found in report.findings):
+        yield "No program was run on the accelerators."
+        return
     if report.platform != "gpu":
         yield f"No GPU was tested{': this run used virtual CPU devices' if ran else ''}."
         packages = report.host.packages if report.host else ()
@@ -106,7 +110,7 @@ def _not_tested(report: Report) -> Iterator[str]:
     else:
         yield from vetting.unknowns(report.node)
         if len(report.devices) == 1:
-            yield "No link between GPUs was tested: there is only one."
+            yield ONE_GPU
     reasons: dict[str, list[str]] = {}
     for result in report.results:
         if result.status == "skip" or (result.status == "warn" and result.comparisons):

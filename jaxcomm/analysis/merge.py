@@ -12,6 +12,7 @@ from jaxcomm.core.report import Finding, NodeSummary, Report, Result
 from jaxcomm.core.text import count, some
 
 _WORST_FIRST = ("fail", "error", "warn", "pass", "skip")
+_ONE_GPU_EACH = "No link within a node was tested, as each has one GPU."
 
 
 def merge(heading: Report, reports: Mapping[str, Report]) -> Report:
@@ -52,7 +53,11 @@ def merge(heading: Report, reports: Mapping[str, Report]) -> Report:
     if sum(bool(node.traits) for node in nodes) > 1:
         detail = some((found.summary for found in drifts), 2)
         merged.insert(0, Result(drift.CHECK, "warn" if drifts else "pass", detail))
-    gaps = Counter(gap for report in reports.values() for gap in report.not_tested)
+    gaps = Counter(
+        _ONE_GPU_EACH if gap == judge.ONE_GPU and len(nodes) > 1 else gap
+        for report in reports.values()
+        for gap in report.not_tested
+    )
     return replace(
         heading,
         platform="gpu"

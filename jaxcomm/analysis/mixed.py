@@ -9,7 +9,7 @@ from jaxcomm.core.node import Gpu
 from jaxcomm.core.report import Finding, Report, Result, Severity
 from jaxcomm.core.text import clip
 from jaxcomm.core.trial import Breakdown, Trial
-from jaxcomm.inventory.mixed import about_models
+from jaxcomm.inventory.mixed import about_models, advice_for, like_groups, separately
 
 MESH = "mixed.mesh"
 _QUESTIONS = {
@@ -18,18 +18,27 @@ _QUESTIONS = {
     "mixed.pipeline": "a pipeline between the groups of like devices",
     "mixed.groups-agree": "the same train step in each group, compared",
 }
+_REFUSALS = ("mixed-gpu-models", "unsupported-gpu-arch")  # the latter: code for another GPU
 _ANSWERS = {"pass": "works", "warn": "works in part", "fail": "fails"}
 
 
 def is_refusal(trial: Trial) -> bool:
     """XLA may refuse a mesh of mixed models by an exception, a hang or an abort."""
     causes = {cause_of(breakdown) for breakdown in trial.breakdowns}
-    return trial.task.check == MESH and bool(causes & {*STALLS, "mixed-gpu-models"})
+    return trial.task.check == MESH and bool(causes & {*STALLS, *_REFUSALS})
 
 
 def cards_of(report: Report) -> list[Gpu]:
     """The run's devices under the names that XLA compares."""
     return [Gpu(d.model, d.uuid, d.ordinal, capability=d.capability) for d in report.devices]
+
+
+def with_masks(found: Finding, report: Report) -> Finding:
+    """Where XLA refused a program for its mix of models, says which cards go together."""
+    gpus = cards_of(report)
+    if found.cause != "mixed-gpu-models" or len(like_groups(gpus)) < 2:
+        return found
+    return replace(found, advice=advice_for(gpus, report.environment.get("CUDA_VISIBLE_DEVICES")))
 
 
 def conclude(report: Report, refusal: Breakdown | None, allow_mixed: bool) -> Report:
@@ -38,8 +47,9 @@ def conclude(report: Report, refusal: Breakdown | None, allow_mixed: bool) -> Re
     if MESH not in results or (refusal is None and results[MESH].status != "pass"):
         return report
     gpus, mask = cards_of(report), report.environment.get("CUDA_VISIBLE_DEVICES")
+    how = {check: separately(gpus) for check in _QUESTIONS if check != MESH}
     answers = [
-        f"{question}: {_ANSWERS.get(results[check].status, 'not tested')}"
+        f"{question}{how.get(check, '')}: {_ANSWERS.get(results[check].status, 'not tested')}"
         for check, question in _QUESTIONS.items()
         if check in results
     ]

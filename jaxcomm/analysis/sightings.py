@@ -16,6 +16,8 @@ STALLS = (
     *("hang", "crash", "runtime-error", "nccl-cuda-error", "illegal-memory-access"),
     *("p2p-broken", "nvlink-error", "infiniband-error", "network-interface", "fabric-manager"),
 )
+# After these a card runs nothing more, so its peers wait for it in vain.
+DEAD_CARD = ("ecc-error", "gpu-lost")
 _CAUSE_BY_ENDING = {
     "hang": "hang",
     "stopped": "hang",
@@ -96,9 +98,10 @@ def failures_in(trial: Trial) -> list[Sighting]:
 
 def _of_breakdown(task: Task, breakdown: Breakdown) -> Sighting:
     cause = cause_of(breakdown)
-    # No device is to blame for a signal from outside, or for a failure while compiling.
-    on_devices = (
-        cause in (*STALLS, "ecc-error", "gpu-lost")
+    # No device is to blame for a signal from outside, or for a failure while compiling, unless the
+    # driver says so: XLA's autotuner runs kernels.
+    on_devices = cause in DEAD_CARD or (
+        cause in STALLS
         and breakdown.ending not in ("stopped", "killed")
         and breakdown.phase.kind in ("connect", "run")
     )

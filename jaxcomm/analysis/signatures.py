@@ -33,7 +33,30 @@ def _words(cause: str, log: str) -> str | None:
 
 
 def nccl_warnings(log: str) -> list[str]:
-    return list(dict.fromkeys(re.findall(r"NCCL WARN .*", log)))
+    return list(dict.fromkeys(re.findall(r"NCCL (?:WARN|ATTN) .*", log)))
+
+
+def is_starting_nccl(log: str) -> bool:
+    """Whether NCCL's log or XLA's shows a communicator that is still being created."""
+    starting: set[str] = set()
+    for communicator, step in re.findall(r" comm (0x\w+) rank .* - Init (START|COMPLETE)", log):
+        (starting.add if step == "START" else starting.discard)(communicator)
+    # Between its version and its first START, NCCL loads its kernels, which can take a minute.
+    if starting or ("NCCL version " in log and " - Init COMPLETE" not in log):
+        return True
+    awaited: list[str] = []
+    for line in log.splitlines():
+        if stuck := re.search(r"waiting for (?:`(.*)`)?.* may be stuck", line):
+            awaited.append(stuck[1] or "")
+        elif "is unstuck" in line and awaited:  # older releases do not say from what
+            awaited.remove(next((name for name in awaited if name in line), awaited[-1]))
+    return any("initialize clique" in name.lower() for name in awaited)
+
+
+def why_dropped(log: str, ordinal: int) -> str:
+    """XLA's reason for going on without a GPU, if it gave one."""
+    failure = r"(?:Failed to create stream executor for device|unable to create StreamExecutor for)"
+    return next(iter(re.findall(rf"{failure} CUDA:{ordinal}:[: ]*(.*)", log)), "")
 
 
 def nccl_paths(log: str) -> list[str]:

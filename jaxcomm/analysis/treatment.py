@@ -38,7 +38,7 @@ def told(
     advice = [found.advice, *_of_remedies(treatment)]
     if treatment.remedy or not charge.culprits or any(len(p) == 2 for p in charge.culprits):
         advice += _lasting_fix(charge, report)
-    if charge.culprits and not treatment.verified:
+    if charge.blames_a_card or (charge.culprits and not treatment.verified):
         advice += _leaving_out(charges, sightings, report)
     evidence = found.evidence
     if treatment.wrong_on_cpu is not None:
@@ -73,6 +73,8 @@ def _of_remedies(treatment: Treatment) -> Iterator[str]:
             yield f"Still broken with it: {some(treatment.still_broken)}{why}."
         if treatment.cost:
             yield "It changes a healthy link from {:.3g} to {:.3g} GB/s.".format(*treatment.cost)
+        elif remedy.slows_only_reductions:
+            yield "Its cost was not measured: it slows large reductions, and no single link."
     elif treatment.intermittent:
         yield "No cure can be proved, as the failure comes and goes. --soak measures how often."
     elif treatment.tried:
@@ -111,6 +113,7 @@ def _leaving_out(
 ) -> Iterator[str]:
     everyone = tuple(range(len(report.devices)))
     culprits = [part for charge in charges for part in charge.culprits]
+    culprits += [found.devices for found in report.findings if _is_about_an_unusable_gpu(found)]
     rest = max(avoiding(everyone, culprits), key=len, default=())
     if not rest:
         return
@@ -123,3 +126,7 @@ def _leaving_out(
     if report.platform == "gpu":
         mask = report.environment.get("CUDA_VISIBLE_DEVICES")
         yield "export " + mask_of((report.gpus[position] for position in rest), mask)
+
+
+def _is_about_an_unusable_gpu(found: Finding) -> bool:
+    return found.checks == ("host.devices",) and bool(found.devices)

@@ -4,15 +4,20 @@ It catches lost contributions; stale, misrouted or corrupted data; and roots tha
 the wrong group. One collective does not cross every link; copy.* and p2p.* do.
 """
 
+import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxcomm.checks.exchanges import Exchange
-from jaxcomm.models.problem import Tree
+from jaxcomm.core.events import Mismatch
+from jaxcomm.models.problem import Array, Tree
 from jaxcomm.runtime import compat, oracles, payloads, tracing
-from jaxcomm.runtime.collectives import AXIS, COLLECTIVES
+from jaxcomm.runtime.collectives import AXIS, COLLECTIVES, Payloads
 from jaxcomm.runtime.rig import Rig
+from jaxcomm.runtime.shares import Share
 from jaxcomm.transport.peers import Path, Peers
 
 _ROUNDS = 2  # the second shows stale data
@@ -34,15 +39,12 @@ def in_one_process(rig: Rig, operations: Sequence[str], large: bool = False) -> 
     def exchange(sent: Tree, _poison: Tree) -> Tree:
         return {leaf: leaves[leaf][0].on_device(x[0], 0)[None] for leaf, x in sent.items()}
 
-    earlier: dict[str, oracles.Expected] = {}
     for round_ in range(_ROUNDS):
-        rig.phase("make payloads", "host")
-        sent, want = {}, {}
-        for leaf, (collective, floats) in leaves.items():
-            sent[leaf] = collective.payloads(seed, round_, len(devices), words, floats)
-            want[leaf] = collective.expected(sent[leaf], 0)
-        poison = {leaf: payloads.poison(w.shape, w.dtype) for leaf, w in want.items()}
-        arguments = rig.place("payloads", (sent, poison), by_rank)
+        data = {
+            leaf: Payloads(collective, seed, round_, len(devices), words, floats)
+            for leaf, (collective, floats) in leaves.items()
+        }
+        arguments = rig.place_by_device("payloads", functools.partial(_operands, data), by_rank)
         # Donating the poisoned arrays makes them the buffers that the results are written to.
         program = rig.compile(
             what,
@@ -53,10 +55,33 @@ def in_one_process(rig: Rig, operations: Sequence[str], large: bool = False) -> 
             donate=(1,),
             variant=large,
         )
-        got = rig.read(what, rig.run(program, *arguments))
-        mismatches = oracles.exact(got, want, tracing.tracer(want, earlier))
-        rig.record(what, "bitwise", devices, mismatches)
-        earlier = {tracing.STALE: want}
+        mismatches: list[Mismatch] = []
+        for rank, got in enumerate(rig.read_by_device(what, rig.run(program, *arguments))):
+            want = {leaf: _in_every_row(of_leaf, rank) for leaf, of_leaf in data.items()}
+            mismatches += oracles.exact(got, want, functools.partial(_origin, data, rank))
+        rig.record(what, "bitwise", devices, tuple(mismatches))
+
+
+def _operands(data: dict[str, Payloads], rank: int) -> tuple[Tree, Tree]:
+    sent = {leaf: of_leaf.sent(rank)[None] for leaf, of_leaf in data.items()}
+    return sent, {
+        leaf: payloads.poison((1, *data[leaf].result_shape), x.dtype) for leaf, x in sent.items()
+    }
+
+
+def _in_every_row(data: Payloads, rank: int) -> Array:
+    """Stands for the whole result, where only this rank's row is looked at."""
+    row = data.expected(rank)
+    return np.broadcast_to(row, (data.ranks, *row.shape))
+
+
+def _origin(data: dict[str, Payloads], rank: int, leaf: str, share: Share, wrong: Array) -> str:
+    now, lookalikes = data[leaf], {}
+    if now.round_:
+        before = replace(now, round_=now.round_ - 1)
+        lookalikes[tracing.STALE] = {leaf: _in_every_row(before, rank)}
+    tracers = (tracing.tracer({leaf: now.expected(n)}, lookalikes) for n in range(now.ranks))
+    return next(filter(None, (trace(leaf, share, wrong) for trace in tracers)), "")
 
 
 def between_processes(rig: Rig, path: Path, operations: Sequence[str]) -> None:

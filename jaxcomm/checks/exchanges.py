@@ -6,7 +6,7 @@ from jaxcomm.core.events import Mismatch
 from jaxcomm.core.task import Devices
 from jaxcomm.models.problem import Array
 from jaxcomm.runtime import oracles, payloads, tracing
-from jaxcomm.runtime.collectives import COLLECTIVES
+from jaxcomm.runtime.collectives import COLLECTIVES, Payloads
 from jaxcomm.runtime.shares import Share
 from jaxcomm.transport.interface import SEND, ByRank, Operation
 from jaxcomm.transport.peers import Peers, Ready
@@ -26,10 +26,12 @@ class Exchange:
     ) -> "Exchange":
         peers.rig.phase("make payloads", "host")
         kind, seed = COLLECTIVES[name], peers.rig.task.seed
-        sent = kind.payloads(seed, round_, len(members), words, floats=kind.reduces)
-        operation = Operation(name, members, sent.shape[1:], sent.dtype.name, root=root)
-        expected = kind.expected(sent, root)
-        return cls(peers, operation, dict(enumerate(sent)), dict(enumerate(expected)))
+        data = Payloads(kind, seed, round_, len(members), words, kind.reduces, root)
+        own = [rank for rank, device in enumerate(members) if device in peers.rig.own]
+        like = data.sent(0)
+        operation = Operation(name, members, like.shape, like.dtype.name, root=root)
+        sent = {rank: data.sent(rank) for rank in own}
+        return cls(peers, operation, sent, {rank: data.expected(rank) for rank in own})
 
     @classmethod
     def message(

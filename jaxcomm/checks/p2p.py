@@ -31,7 +31,8 @@ def between_nodes(rig: Rig) -> None:
 def on_one_gpu(rig: Rig) -> None:
     """Real NCCL with no second GPU. One process does it all, so exclusive mode allows it."""
     (device,) = rig.task.devices
-    os.environ["NCCL_MULTI_RANK_GPU_ENABLE"] = "1"
+    # NCCL refuses two ranks on one GPU if the user insists on reductions in the NVSwitch.
+    os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_NVLS_ENABLE="0")
     with Peers(rig, "transport") as peers:
         _messages(peers, (device,), [(0, 0)])
         # NCCL calls this experimental, so it stays out of the level that gates jobs.

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+import jax
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxcomm.checks.layouts import LAYOUTS, Layout, on_mesh
@@ -69,8 +71,22 @@ def judge(
         error = rig.record_calibrated(what, devices, got, want, bound)
         right = error <= bound
     if right and len(devices) > 1:
-        right = rig.record(what, "replicas", devices, oracles.replicas(got))
+        arrays = named_leaves(results)
+        alike = {n: got[n] for n in got if bound is None or _summed_once(arrays[n].sharding)}
+        if alike:
+            right = rig.record(what, "replicas", devices, oracles.replicas(alike))
     return error if right else math.inf
+
+
+def _summed_once(sharding: NamedSharding) -> bool:
+    """Whether all replicas of a shard have received it from one communicator.
+
+    Communicators may sum in different orders. A value that is replicated over the model axis too,
+    such as the loss, is summed once in each column of the mesh, so its last bits may differ.
+    """
+    axes = {axis for axis, size in sharding.mesh.shape.items() if size > 1}
+    replicated = axes.difference(jax.tree.leaves(tuple(sharding.spec)))
+    return len(axes) == 1 or (len(axes) == 2 and replicated == {"data"})
 
 
 def single_device_error(rig: Rig, problem: Problem, device: int, steps: int = 1) -> float:

@@ -7,7 +7,9 @@ from typing import Any, Literal
 
 from jaxcomm.core import spreads
 from jaxcomm.core.errors import UsageError
-from jaxcomm.core.task import Level, Platform
+from jaxcomm.core.task import Level, Platform, Task
+
+Between = Literal["transport", "xla"]
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,8 @@ class Check:
     moves_only: bool = False  # it moves data from one device to another and computes nothing
     crosses_models: bool = False  # it runs as it is where XLA refuses a mesh of mixed models
     # Each group of devices gets a process, and they talk over the transport or over XLA.
-    between: Literal["transport", "xla"] | None = None
+    between: Between | None = None
+    splits: bool = False  # likewise, but only for groups of different compute capabilities
     timed: bool = False  # it runs alone
     only_where: Callable[[spreads.Site], bool] = lambda site: True  # elsewhere it has no result
 
@@ -51,6 +54,7 @@ def _mixed(
     min_devices: int = 2,
 ) -> Check:
     where: dict[str, Any] = {"crosses_models": True, "only_where": lambda s: len(s.models) > 1}
+    where["splits"] = spread is spreads.across_models
     return Check(f"mixed.{name}", proves, function, {}, spread, min_devices, **where)
 
 
@@ -99,9 +103,7 @@ CHECKS = (
         1,
     ),
     _mixed("mesh", "one sharded program runs over all models", "mixed.mesh", spreads.one_mesh),
-    _mixed(
-        "pipeline", "a pipeline runs between the groups of like devices", "pipeline.in_one_process"
-    ),
+    _mixed("pipeline", "a pipeline runs between the groups of like devices", "mixed.pipeline"),
     _mixed("groups-agree", "the groups' train steps agree with each other", "mixed.groups_agree"),
     Check(
         "ordinal.executable",
@@ -299,6 +301,11 @@ BY_ID = {check.id: check for check in (*CHECKS, *TIMED, *ACROSS_NODES)}
 DEVICE_PROBE = "ordinal.executable"
 LINK_PROBES = ("copy.pairs", "collective.all-reduce")
 NCCL_PROBE = "collective.large-all-reduce"  # on GPUs, where those may bypass NCCL
+
+
+def between(task: Task) -> Between | None:
+    """How the task's processes talk to each other, if it has several."""
+    return "transport" if task.split else BY_ID[task.check].between
 
 
 def offered_by(launcher: str) -> Sequence[Check]:

@@ -63,6 +63,10 @@ ADVICE = {
         "Mend the Python environment; no device is at fault. Install jax, jaxlib, flax and optax "
         "together in a fresh virtual environment, so that pip picks versions that fit."
     ),
+    "unsupported-accelerator": (
+        "jaxcomm check tests NVIDIA GPUs only, so this says nothing of the machine. "
+        "--platform cpu tests the installed JAX on virtual CPU devices."
+    ),
     "cpu-fallback": (
         "Jobs here would silently run on the CPU. Mend the reason above; JAX's CUDA plugin comes "
         "with pip install -U 'jax[cuda12]', and a stray LD_LIBRARY_PATH can hide its libraries."
@@ -76,12 +80,13 @@ ADVICE = {
         "once, best by the UUID that nvidia-smi -L prints."
     ),
     "mixed-gpu-models": (
-        "No card is at fault. Give each job, or each pipeline stage, GPUs of one model:"
+        "No card is at fault. Give each job, or each pipeline stage, GPUs of one model."
     ),
     "nccl-missing": (
-        "Install CuPy and NCCL for your CUDA: pip install cupy-cuda12x nvidia-nccl-cu12, or "
-        "cupy-cuda13x nvidia-nccl-cu13. If your jobs never use CuPy, leave its checks out: "
-        "--skip 'p2p.*' --skip 'reshard.*' --skip '*.processes*'."
+        "Install CuPy and NCCL for your CUDA: pip install -U 'cupy-cuda12x>=13.6' "
+        "nvidia-nccl-cu12, or 'cupy-cuda13x>=13.6' nvidia-nccl-cu13. An older CuPy may not find "
+        "NCCL. If your jobs never use CuPy, leave its checks out: "
+        "--skip 'p2p.*' --skip 'reshard.*' --skip '*.processes*' --skip mixed.pipeline."
     ),
     "nccl-version-mismatch": (
         "Load one NCCL, the one that the framework was built for, on every node. Look at "
@@ -251,7 +256,14 @@ ADVICE = {
 }
 # These say nothing of the machine, so they end a run without a verdict.
 NO_VERDICT = frozenset(
-    {"broken-install", "broken-case", "launcher-failed", "internal-error", "interrupted"}
+    {
+        "broken-install",
+        "unsupported-accelerator",
+        "broken-case",
+        "launcher-failed",
+        "internal-error",
+        "interrupted",
+    }
 )
 _RANK = {cause: rank for rank, cause in enumerate(ADVICE)}
 

@@ -17,6 +17,7 @@ class Phase:
     name: str
     kind: PhaseKind
     devices: Devices = ()
+    starts_nccl: bool = False  # it only creates a communicator
 
 
 @dataclass(frozen=True)
@@ -149,12 +150,13 @@ class Device:
 class Backend:
     """What JAX found when it started."""
 
-    platform: Platform
+    platform: Platform | None  # None for an accelerator that is no GPU
     devices: tuple[Device, ...]
     versions: dict[str, str] = field(default_factory=dict)
     cpu_setting: str | None = None  # the user's setting that keeps JAX off the GPUs
     gpu_error: str | None = None  # what JAX says when it is asked for GPUs and has none
     nccl: str | None = None  # the library that it has loaded
+    foreign: str | None = None  # JAX's name for the backend of an accelerator that is not NVIDIA's
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,8 @@ class Gpu:
     mig_enabled: bool | None = None
     mig_slices: tuple[MigSlice, ...] = ()
     unknown: dict[str, str] = field(default_factory=dict)  # why, by the question that failed
+    fabric_problems: tuple[str, ...] = ()  # of a fabric that is up
+    numa_node: int | None = None  # where the card's memory is one, as on GH200
 
 
 @dataclass(frozen=True)

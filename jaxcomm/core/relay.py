@@ -41,6 +41,7 @@ class State:
     status: int | None
     hung_up: bool
     stopped: bool
+    computing: bool = False
 
 
 @dataclass(frozen=True)

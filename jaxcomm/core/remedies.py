@@ -4,7 +4,7 @@ The NCCL settings are from the page "Environment Variables" of NCCL's user guide
 """
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from jaxcomm.core.task import Changes
@@ -25,12 +25,15 @@ _LEVEL_BELOW = {
     "PIX": "NVL",
     "BOARD": "NVL",
 }
-_SWITCHES = (
-    ("NCCL_P2P_DISABLE", "1", "no P2P at all, so traffic goes through host memory"),
-    ("NCCL_SHM_DISABLE", "1", "sockets in place of shared memory"),
+# These leave the data on the same links.
+_CHEAP = (
     ("NCCL_CUMEM_HOST_ENABLE", "0", "/dev/shm in place of cuMem host memory"),
     ("NCCL_CUMEM_ENABLE", "0", "NCCL's older allocator"),
     ("NCCL_NVLS_ENABLE", "0", "no reductions inside the NVSwitch"),
+)
+_COSTLY = (
+    ("NCCL_P2P_DISABLE", "1", "no P2P at all, so traffic goes through host memory"),
+    ("NCCL_SHM_DISABLE", "1", "sockets in place of shared memory"),
     ("NCCL_IB_DISABLE", "1", "sockets in place of InfiniBand"),
 )
 # Workers set these themselves, or they only choose what is logged.
@@ -47,6 +50,10 @@ class Remedy:
     def is_nccls(self) -> bool:
         return self.changes[0][0].startswith("NCCL_")
 
+    @property
+    def slows_only_reductions(self) -> bool:
+        return self.changes[0][0] == "NCCL_NVLS_ENABLE"
+
     def __str__(self) -> str:
         """As a line for a shell."""
         return "; ".join(
@@ -55,19 +62,25 @@ class Remedy:
         )
 
 
-def remedies(user: Mapping[str, str], distance: str | None) -> list[Remedy]:
-    """`distance` is that of the failing link, if known: "NVLink", or a path such as "SYS"."""
+def remedies(user: Mapping[str, str], distance: str | None, warnings: str = "") -> list[Remedy]:
+    """`distance` is that of the failing link, if known: "NVLink", or a path such as "SYS".
+
+    A setting that NCCL's own `warnings` suggest goes first.
+    """
+
+    def setting(rows: Iterable[tuple[str, str, str]]) -> list[Remedy]:
+        return [
+            Remedy(((name, new),), effect) for name, new, effect in rows if user.get(name) != new
+        ]
+
     levels = [
         ("NCCL_P2P_LEVEL", level, effect)
         for level, effect in _P2P_LEVELS.items()
         if distance is None or _LEVEL_BELOW.get(distance) == level
     ]
-    settings = [
-        Remedy(((name, value),), effect)
-        for name, value, effect in (*levels, *_SWITCHES)
-        if user.get(name) != value
-    ]
-    return settings + list(_dropping(user))[:_MOST_DROPPED]
+    dropping = list(_dropping(user))[:_MOST_DROPPED]
+    everything = [*setting(_CHEAP), *dropping, *setting(levels), *setting(_COSTLY)]
+    return sorted(everything, key=lambda each: "{}={}".format(*each.changes[0]) not in warnings)
 
 
 def _dropping(user: Mapping[str, str]) -> Iterator[Remedy]:

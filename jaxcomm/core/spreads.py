@@ -17,6 +17,11 @@ class Site:
     models: Groups = ()  # the devices of each GPU model
     timing: Timing | None = None
     apart: bool = False  # XLA refuses a mesh that holds more than one model
+    capabilities: Groups = ()  # the devices of each compute capability
+
+    def spans_capabilities(self, groups: Groups) -> bool:
+        held = {device for group in groups for device in group}
+        return sum(not held.isdisjoint(alike) for alike in self.capabilities) > 1
 
     @property
     def like_groups(self) -> Groups:
@@ -126,9 +131,10 @@ def two_meshes(site: Site) -> list[Groups]:
 
 
 def unequal_meshes(site: Site) -> list[Groups]:
-    """At the full level, also a small mesh with a large one."""
-    small = max(len(site.devices) // 4, 1)
-    unequal = [(site.devices[:small], site.devices[small:])] * (site.level == "full")
+    """At the full level, also a small mesh with a large one, both of one model."""
+    alike = max(site.like_groups, key=len)
+    small = max(len(alike) // 4, 1)
+    unequal = [(alike[:small], alike[small:])] if site.level == "full" and len(alike) > 1 else []
     return list(dict.fromkeys(two_meshes(site) + unequal))
 
 

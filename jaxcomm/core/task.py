@@ -46,6 +46,7 @@ class Task:
     purpose: Purpose = "check"
     timing: Timing | None = None
     changes: Changes = ()
+    split: bool = False  # each group gets a process, as their compute capabilities differ
 
     @property
     def devices(self) -> Devices:

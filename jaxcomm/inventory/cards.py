@@ -1,5 +1,6 @@
 """host.gpus: the state of each card."""
 
+import re
 from collections.abc import Iterator
 
 from jaxcomm.core.node import Gpu, Node
@@ -9,6 +10,8 @@ from jaxcomm.inventory.naming import about_card
 
 # Where the processes cannot be listed, this share of memory in use means that there is one.
 _BUSY_SHARE = 0.25
+# The memory of these is a NUMA node of the host, whose kernel keeps pages there after a job.
+_WITH_GRACE = re.compile(r"\bG[HB]\d00\b")
 _HEALTH_FACTS = {
     "ecc_uncorrected": "ECC errors",
     "slowdowns": "slow-clock reasons",
@@ -48,11 +51,11 @@ def _problems(gpu: Gpu, visible: int) -> Iterator[tuple[str, Severity, str]]:
         yield "compute-prohibited", "fail", "is in compute mode Prohibited"
     if gpu.slowdowns:
         yield "gpu-throttled", "warn", f"runs at a slowed clock: {', '.join(gpu.slowdowns)}"
-    if occupants := _occupants(gpu):
+    if users := occupants(gpu):
         shut = "; in exclusive mode, no other process can use it" * (
             gpu.compute_mode == "exclusive"
         )
-        yield "gpu-busy", "warn", f"is busy, not broken: {occupants}{shut}"
+        yield "gpu-busy", "warn", f"is busy, not broken: {users}{shut}"
     if gpu.mig_enabled:
         slices = count(len(gpu.mig_slices), "slice")
         chosen = visible == 1 and (gpu.uuid or "").startswith("MIG-")
@@ -77,11 +80,14 @@ def _memory_errors(gpu: Gpu) -> Iterator[tuple[str, Severity, str]]:
         )
 
 
-def _occupants(gpu: Gpu) -> str | None:
+def occupants(gpu: Gpu) -> str | None:
+    """The evidence that another job uses the card."""
     used, total = gpu.memory_used_mib, gpu.memory_total_mib
     memory = f"{used:,} of {total:,} MiB are in use" if used and total else "it is in use"
     if gpu.processes:
         names = (f"{process.name or 'process'} (pid {process.pid})" for process in gpu.processes)
         return f"{memory}, by {some(names, 4)}"
+    if gpu.numa_node is not None or _WITH_GRACE.search(gpu.name):
+        return None
     # A container sees no process of another container.
     return memory if used and total and used > _BUSY_SHARE * total else None

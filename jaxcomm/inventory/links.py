@@ -18,6 +18,9 @@ def vet(node: Node) -> Iterator[Finding]:
         if is_narrow(gpu) and is_working(gpu):
             problem = f"works on {gpu.pcie_width} of its {gpu.pcie_width_max} PCIe lanes"
             yield about_card(position, gpu, "pcie-degraded", problem, "warn")
+        if gpu.fabric_problems:
+            problem = f"has {' and '.join(gpu.fabric_problems)} in the NVLink fabric"
+            yield about_card(position, gpu, "nvlink-error", problem, "warn")
         up, most = (
             gpu.nvlinks_up or 0,
             max(g.nvlinks_up or 0 for g in node.gpus if g.name == gpu.name),

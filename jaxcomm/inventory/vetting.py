@@ -77,7 +77,8 @@ def unknowns(node: Node) -> Iterator[str]:
     by_gap: dict[str, list[int]] = {}
     for position, gpu in enumerate(node.gpus):
         if not gpu.lost and (unknown := cards.unknown_health(gpu)):
-            by_gap.setdefault(", ".join(unknown), []).append(position)
+            why = f" ({gpu.unknown['everything']})" if "everything" in gpu.unknown else ""
+            by_gap.setdefault(", ".join(unknown) + why, []).append(position)
     for gap, positions in by_gap.items():
         yield f"Unknown on {name_devices(positions)}: {gap}."
     idle = [

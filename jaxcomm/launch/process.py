@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 import socket
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -15,6 +16,8 @@ from jaxcomm.core.events import Event, Started
 from jaxcomm.core.relay import Stream
 
 _READ_BYTES = 1 << 16
+_SAMPLE_SECONDS = 0.5
+_BUSY_SHARE = 0.05  # of one core; low, for overloaded machines
 
 
 class Excerpt:
@@ -62,6 +65,10 @@ class Worker(abc.ABC):
 
     @abc.abstractmethod
     def is_stopped(self) -> bool: ...
+
+    @abc.abstractmethod
+    def is_computing(self) -> bool:
+        """Whether it has kept a processor busy of late."""
 
     @abc.abstractmethod
     def ask_for_stack(self) -> None: ...
@@ -123,6 +130,7 @@ class Process(Worker):
             log[0]: "log",
             stack[0]: "stack",
         }
+        self._sampled_at, self._ticks_used, self._computing = time.monotonic(), 0, False
         for fd in self._streams:
             os.set_blocking(fd, False)
             self._loop.add_reader(fd, self._read, fd)
@@ -145,6 +153,15 @@ class Process(Worker):
     def is_stopped(self) -> bool:
         return self._state() in (b"T", b"t")
 
+    def is_computing(self) -> bool:
+        now = time.monotonic()
+        if (elapsed := now - self._sampled_at) >= _SAMPLE_SECONDS:
+            # In user mode and in the kernel, with those of finished children such as ptxas.
+            ticks = sum(map(int, self._stat()[11:15]))
+            share = (ticks - self._ticks_used) / os.sysconf("SC_CLK_TCK") / elapsed
+            self._sampled_at, self._ticks_used, self._computing = now, ticks, share > _BUSY_SHARE
+        return self._computing
+
     def is_running(self) -> bool:
         """A zombie counts: its other threads may still hold a GPU."""
         return bool(self._state())
@@ -163,9 +180,13 @@ class Process(Worker):
         self.socket.close()
 
     def _state(self) -> bytes:
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{self.pid}/stat", "rb") as stat:
-            return stat.read().rpartition(b")")[2].split()[0] if self.status is None else b""
-        return b""
+        return next(iter(self._stat()), b"")
+
+    def _stat(self) -> list[bytes]:
+        """The fields of proc_pid_stat(5) from the state on."""
+        with contextlib.suppress(OSError), open(f"/proc/{self.pid}/stat", "rb") as stat:
+            return stat.read().rpartition(b")")[2].split() if self.status is None else []
+        return []
 
     def _signal(self, send: Callable[[int, int], None], number: int) -> None:
         if self.pid is not None and self.status is None:

@@ -60,7 +60,7 @@ class Agent:
                 worker.hear(message.stream, message.data.encode("latin-1", "replace"))
             else:
                 worker.status, worker.hung_up = message.status, message.hung_up
-                worker.stopped = message.stopped
+                worker.stopped, worker.computing = message.stopped, message.computing
             worker.on_news()
 
 
@@ -68,7 +68,7 @@ class RemoteWorker(Worker):
     def __init__(self, agent: Agent, number: int) -> None:
         super().__init__()
         self._agent, self._number = agent, number
-        self.stopped = self.killed = False
+        self.stopped = self.computing = self.killed = False
 
     def send_line(self, line: bytes) -> None:
         self._agent.send(Command(self._number, "send", line.decode()))
@@ -78,6 +78,9 @@ class RemoteWorker(Worker):
 
     def is_stopped(self) -> bool:
         return self.stopped
+
+    def is_computing(self) -> bool:
+        return self.computing
 
     def ask_for_stack(self) -> None:
         self._agent.send(Command(self._number, "stack"))

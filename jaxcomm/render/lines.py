@@ -42,7 +42,7 @@ def header(report: Report) -> Iterator[Line]:
         yield plain(count(len(report.devices), "virtual CPU device") + untouched)
     models = dict.fromkeys(device.model for device in report.devices)
     driver = f", driver {report.driver.version}" if report.driver.version else ""
-    for model in models if report.platform == "gpu" or len(models) > 1 else ():
+    for model in models if report.platform != "cpu" or len(models) > 1 else ():
         positions = [n for n, device in enumerate(report.devices) if device.model == model]
         yield plain(f"{len(positions)} x {model} ({name_devices(positions)}){driver}")
     for fault in report.planted:

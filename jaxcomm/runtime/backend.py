@@ -23,7 +23,7 @@ from jaxcomm.survey import libnccl
 class Machine:
     """The devices of one worker, by their position in the run."""
 
-    platform: Platform
+    platform: Platform | None
     devices: dict[int, JaxDevice]
     faults: tuple[Fault, ...] = ()
     # After jax.distributed has joined several workers: the same for each of them, by rank.
@@ -40,37 +40,52 @@ def start(request: StartBackend, supervisor: Supervisor) -> Machine:
     for name, value in request.changes:
         os.environ.pop(name, None)
         os.environ.update({} if value is None else {name: value})
+    if ordinals:
+        compat.limit_gpus(ordinals, [n for n in known.values() if n not in ordinals])
     world.choose_network(network)
     if joins:
-        world.join(request, ordinals, supervisor)
+        world.join(request, supervisor)
     supervisor.emit(Phase("start JAX's backend", "start", owned))
-    if ordinals:
-        compat.limit_gpus(ordinals)
     found = describe()
     supervisor.emit(found)
-    kind, by_ordinal = found.platform, _by_ordinal(found.platform)
-    positions = known.items() or enumerate(by_ordinal)
-    devices = {position: by_ordinal[n] for position, n in positions if n in by_ordinal}
+    local = _by_ordinal()
+    devices = dict(enumerate(local.values()))
+    if owned:
+        devices = {position: local[n] for n, position in enumerate(owned) if n in local}
     if missing := set(owned) - set(devices):
         raise RuntimeError(f"JAX no longer finds {name_devices(missing)}")
     peers = tuple(
-        dict(zip(gpus or devices, jax.local_devices(rank, kind), strict=True))
+        dict(zip(gpus or devices, jax.local_devices(rank), strict=True))
         for rank, gpus in enumerate(request.ranks)
         if joins
     )
-    return Machine(kind, devices, request.faults, peers)
+    return Machine(found.platform, devices, request.faults, peers)
 
 
 def describe() -> Backend:
-    kind: Platform = "gpu" if jax.default_backend() == "gpu" else "cpu"
-    devices = tuple(_describe(device, ordinal) for ordinal, device in _by_ordinal(kind).items())
+    name = jax.default_backend()
+    kind: Platform | None = "cpu" if name == "cpu" else "gpu" if name == "gpu" else None
+    devices = tuple(_describe(device, ordinal) for ordinal, device in _by_ordinal().items())
     cpu_setting, gpu_error = _why_no_gpu() if kind == "cpu" else (None, None)
-    return Backend(kind, devices, _versions(), cpu_setting, gpu_error, libnccl.loaded())
+    foreign = None if kind == "cpu" else _foreign_backend()
+    return Backend(kind, devices, _versions(), cpu_setting, gpu_error, libnccl.loaded(), foreign)
 
 
-def _by_ordinal(kind: Platform) -> dict[int, JaxDevice]:
-    found = jax.local_devices(backend=kind)
-    numbers = [device.local_hardware_id for device in found] if kind == "gpu" else range(len(found))
+def _foreign_backend() -> str | None:
+    """JAX calls AMD's cards "gpu" too."""
+    name = jax.default_backend()
+    if name != "gpu":
+        return name
+    try:
+        jax.devices("cuda")
+    except RuntimeError:
+        return " ".join(str(jax.local_devices()[0].client.platform_version).split())
+    return None
+
+
+def _by_ordinal() -> dict[int, JaxDevice]:
+    found, on_gpus = jax.local_devices(), jax.default_backend() == "gpu"
+    numbers = [device.local_hardware_id for device in found] if on_gpus else range(len(found))
     return dict(zip(numbers, found, strict=True))
 
 

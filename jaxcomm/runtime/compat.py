@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
@@ -36,9 +37,18 @@ def shard_map(
     return mapped
 
 
-def limit_gpus(ordinals: Sequence[int]) -> None:
-    """Keeps JAX off the other GPUs without renumbering these. Call it before the backend starts."""
-    jax.config.update("jax_cuda_visible_devices", ",".join(map(str, ordinals)))
+def limit_gpus(ordinals: Sequence[int], others: Sequence[int]) -> None:
+    """Makes these GPUs CUDA's first, and keeps JAX off the others. Call it before CUDA starts.
+
+    JAX 0.11.2 can compile nothing for a GPU unless it uses all those before it too.
+    The others stay visible, so that NCCL chooses its paths as in a job that sees them.
+    """
+    first = list(range(len(ordinals)))
+    if list(ordinals) != first:
+        mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+        entries = (mask.split(",")[n].strip() if mask else str(n) for n in (*ordinals, *others))
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(entries)
+    jax.config.update("jax_cuda_visible_devices", ",".join(map(str, first)))
 
 
 def use_gloo_on(address: str) -> None:

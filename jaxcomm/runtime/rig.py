@@ -1,7 +1,7 @@
 """The rig on which a check runs. Every step announces itself before it can block."""
 
 import math
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +9,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxcomm.core.catalog import BY_ID
+from jaxcomm.core import catalog
 from jaxcomm.core.events import Comparison, Fact, Method, Mismatch, Phase, PhaseKind
 from jaxcomm.core.task import Devices, Task
 from jaxcomm.runtime import compat, fingerprint, oracles, proof, shares
 from jaxcomm.runtime.backend import Machine
 from jaxcomm.runtime.planted import PlantedFaults, Senders
-from jaxcomm.runtime.shares import Shares
+from jaxcomm.runtime.shares import Share, Shares
 from jaxcomm.runtime.supervisor_link import Supervisor
 
 
@@ -34,6 +34,7 @@ _programs: dict[Hashable, Program] = {}  # the least recently used first
 
 class Rig:
     def __init__(self, machine: Machine, task: Task, supervisor: Supervisor, rank: int = 0) -> None:
+        assert machine.platform is not None
         self.task = task
         self.platform = machine.platform
         self.emit = supervisor.emit
@@ -44,7 +45,7 @@ class Rig:
             self.devices.update({position: of_process[position] for position in group})
         self.positions = {device: position for position, device in self.devices.items()}
         # The devices of the task that this process drives.
-        self.own = frozenset(task.groups[rank] if BY_ID[task.check].between else task.devices)
+        self.own = frozenset(task.groups[rank] if catalog.between(task) else task.devices)
         self.faults = PlantedFaults(machine.faults, self.positions, task.seed, self.emit)
 
     @property
@@ -82,6 +83,22 @@ class Rig:
             return jax.block_until_ready(jax.device_put(tree, shardings))
         # device_put would first compare the processes' arrays, in a collective of its own.
         return jax.block_until_ready(jax.tree.map(_own_part, tree, shardings))
+
+    def place_by_device(self, what: str, make: Callable[[int], Any], by_rows: NamedSharding) -> Any:
+        """Uploads each device's row, from `make(its number)`, before it makes the next."""
+        devices, rows = self.devices_of(by_rows), []
+        for number, device in enumerate(devices):
+            self.phase(f"make {what}", "host")
+            row = make(number)
+            self.phase(f"upload {what}", "run", devices)
+            rows.append(jax.block_until_ready(jax.device_put(row, self.devices[device])))
+            del row
+
+        def joined(*parts: jax.Array) -> jax.Array:
+            shape = (len(parts), *parts[0].shape[1:])
+            return jax.make_array_from_single_device_arrays(shape, by_rows, list(parts))
+
+        return jax.tree.map(joined, *rows)
 
     def compile(
         self,
@@ -158,6 +175,23 @@ class Rig:
         held = shares.read(results, self.positions)
         self.phase(f"judge {what}", "host")
         return held
+
+    def read_by_device(self, what: str, results: Any) -> Iterator[Shares]:
+        """In mesh order. It uses the results up, as each would keep its copy on the host."""
+        arrays = shares.named_leaves(results)
+        devices = self.devices_of(jax.tree.leaves(results)[0].sharding)
+        held = {
+            name: {self.positions[shard.device]: shard for shard in array.addressable_shards}
+            for name, array in arrays.items()
+        }
+        for device in devices:
+            self.phase(f"read {what}", "run", devices)
+            own = {name: by_device[device] for name, by_device in held.items()}
+            got = {name: [Share(device, s.index, np.asarray(s.data))] for name, s in own.items()}
+            self.phase(f"judge {what}", "host")
+            yield got
+            for shard in own.values():
+                shard.data.delete()
 
     def record(
         self, what: str, method: Method, devices: Devices, mismatches: tuple[Mismatch, ...]

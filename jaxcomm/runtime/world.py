@@ -5,7 +5,6 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Sequence
 
 import jax
 
@@ -13,16 +12,21 @@ from jaxcomm.core.events import Phase
 from jaxcomm.core.wire import Network, StartBackend
 from jaxcomm.runtime import compat
 from jaxcomm.runtime.supervisor_link import Supervisor
+from jaxcomm.survey import libnccl
+from jaxcomm.survey.host import nccl_settings
 
 _LOOPBACK = "127.0.0.1"
 # NCCL reads these when it is first used, be that by XLA or by CuPy.
 _NCCL_SETTINGS = {
     "NCCL_RAS_ENABLE": "0",  # it would listen on one fixed port
-    # NCCL's warnings and its choice of path go to the worker's own log.
+    # NCCL's warnings, the course of its start and its choice of path go to the worker's own log.
     "NCCL_DEBUG": "INFO",
-    "NCCL_DEBUG_SUBSYS": "P2P,SHM,NET,ENV",
+    "NCCL_DEBUG_SUBSYS": "INIT,P2P,SHM,NET,ENV",
     "NCCL_DEBUG_FILE": "/dev/stdout",
 }
+# The first would make all communicators meet at one address, and CuPy cannot handle those that do
+# not block. host.settings warns of both.
+_DROPPED = ("NCCL_COMM_ID", "NCCL_COMM_BLOCKING")
 
 
 def choose_network(network: Network | None) -> None:
@@ -30,12 +34,15 @@ def choose_network(network: Network | None) -> None:
     if network is None or network.interface:
         os.environ["NCCL_SOCKET_IFNAME"] = f"={network.interface}" if network else "lo"
     proxies = [name for name in os.environ if name.lower().endswith("_proxy")]
-    # CuPy cannot handle communicators that do not block; host.settings warns of that setting.
-    for name in ("NCCL_COMM_ID", "NCCL_COMM_BLOCKING", *proxies):
+    for name in (*_DROPPED, *proxies):
         os.environ.pop(name, None)
+    if any(name in _DROPPED for file in nccl_settings(os.environ).values() for name in file):
+        libnccl.read_configuration()
+        for name in _DROPPED:
+            os.unsetenv(name)
 
 
-def join(request: StartBackend, ordinals: Sequence[int], supervisor: Supervisor) -> None:
+def join(request: StartBackend, supervisor: Supervisor) -> None:
     rank, own = request.rank, request.network.address if request.network else _LOOPBACK
     if request.network:
         _reach_first_rank(request, own, supervisor)
@@ -56,7 +63,7 @@ def join(request: StartBackend, ordinals: Sequence[int], supervisor: Supervisor)
             coordinator_bind_address=f"{host}:{port}",
             num_processes=len(request.ranks),
             process_id=rank,
-            local_device_ids=list(ordinals) or [0],
+            local_device_ids=list(range(len(request.ranks[rank]))) or [0],
         )
 
 

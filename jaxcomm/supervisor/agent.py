@@ -153,7 +153,9 @@ class _Agent:
         worker.inbox.clear()  # the supervisor reads the same bytes
         if worker.gone:
             worker.drain()
-        state = State(number, worker.status, worker.hung_up, worker.is_stopped())
+        state = State(
+            number, worker.status, worker.hung_up, worker.is_stopped(), worker.is_computing()
+        )
         if self._states.get(number) != state:
             self._states = {n: s for n, s in self._states.items() if n in self._workers}
             self._states[number] = state

@@ -38,7 +38,7 @@ class Bisector:
         else:
             report = await self._search(report, good, bad)
         if seen := next(iter(self._reports.values()), None):
-            gaps = cases.untested(seen.platform, len(seen.devices))
+            gaps = cases.untested(seen)
             report = replace(report, platform=seen.platform, devices=seen.devices, not_tested=gaps)
         results = tuple(self._tried[version] for version in sorted(self._tried, key=Version))
         return replace(report, results=results, seconds=round(halt.elapsed, 2))

@@ -14,7 +14,7 @@ from jaxcomm.core.remedies import Remedy, remedies
 from jaxcomm.core.report import Report
 from jaxcomm.core.spreads import Site, avoiding
 from jaxcomm.core.task import Task, Timing
-from jaxcomm.core.trial import Trial
+from jaxcomm.core.trial import Breakdown, Trial
 from jaxcomm.supervisor import plan
 
 _TREATABLE = ("wrong-result", "compiler-bug", *STALLS)
@@ -46,7 +46,7 @@ class CureSearch:
         task = next(iter(self._clear_of_others(smallest.task, charge)), None)
         if task is None:
             return None
-        candidates = self._candidates(smallest)
+        candidates = self._candidates(smallest, charge)
         size = 1 if self._site.platform == "gpu" else _CPU_BATCH
         treatment = Treatment()
         for batch in (candidates[n : n + size] for n in range(0, len(candidates), size)):
@@ -64,12 +64,21 @@ class CureSearch:
                     treatment = replace(treatment, traded=_trade(remedy, trial, smallest))
         return replace(treatment, cut_short=len(treatment.tried) < len(candidates))
 
-    def _candidates(self, failure: Sighting) -> list[Remedy]:
+    def _candidates(self, failure: Sighting, charge: Charge) -> list[Remedy]:
         pair = self._report.pair_of(failure.part)
         distance = pair and ("NVLink" if pair.nvlink else pair.distance)
+        log = failure.evidence.log if isinstance(failure.evidence, Breakdown) else ""
+        warnings = "\n".join(line for line in log.splitlines() if " NCCL INFO " not in line)
+        alone = charge.ground == "alone" and not catalog.BY_ID[failure.task.check].moves_only
         # On virtual devices NCCL has no part anywhere, and planted faults react to any setting.
-        nccl_matters = self._site.platform == "cpu" or _uses_nccl(failure.task)
-        return [r for r in remedies(self._user, distance or None) if nccl_matters or not r.is_nccls]
+        nccl_matters = self._site.platform == "cpu" or (_uses_nccl(failure.task) and not alone)
+        # Other cards run the same program right, so another program would only hide the fault.
+        xla_matters = not charge.blames_a_card
+        return [
+            remedy
+            for remedy in remedies(self._user, distance or None, warnings)
+            if (nccl_matters if remedy.is_nccls else xla_matters)
+        ]
 
     async def _prove(self, treatment: Treatment, task: Task, charge: Charge) -> Treatment:
         """The case must fail again without the remedy, and the failed checks pass with it."""
@@ -132,7 +141,7 @@ class CureSearch:
         """Bandwidth without and with the remedy, on a pair of GPUs that works either way."""
         bad = [part for c in self._case.charges() for part in (*c.culprits, *c.suspects)]
         healthy = max(avoiding(self._site.devices, bad), key=len, default=())[:2]
-        if self._site.platform != "gpu" or len(healthy) < 2:
+        if self._site.platform != "gpu" or len(healthy) < 2 or remedy.slows_only_reductions:
             return None
         groups = tuple((device,) for device in healthy)
         task = Task("p2p.timed-transport", groups, purpose="cure", timing=_COST_TIMING)
@@ -157,8 +166,11 @@ def _uses_nccl(task: Task) -> bool:
 
 def _on_nccl_alone(task: Task) -> bool:
     """device_put ignores NCCL's settings, and a pipeline in one process relies on it."""
-    check = catalog.BY_ID[task.check]
-    return _uses_nccl(task) and check.function != "pipeline.in_one_process"
+    is_pipeline = catalog.BY_ID[task.check].function in (
+        "pipeline.in_one_process",
+        "mixed.pipeline",
+    )
+    return _uses_nccl(task) and (task.split or not is_pipeline)
 
 
 def _awkwardness(failure: Sighting) -> tuple[bool, int]:

@@ -6,15 +6,16 @@ import sys
 import time
 from dataclasses import dataclass, replace
 
-from jaxcomm.analysis import host
+from jaxcomm.analysis import host, mixed
 from jaxcomm.analysis.cases import Judged, judge_case
-from jaxcomm.core.events import Backend, Fact, Phase
+from jaxcomm.core.events import Backend, Device, Fact, Phase
 from jaxcomm.core.node import Node
 from jaxcomm.core.options import MAX_VIRTUAL_DEVICES, Options
 from jaxcomm.core.report import Report
 from jaxcomm.core.task import Changes
 from jaxcomm.core.trial import Outcome
 from jaxcomm.core.wire import Examine, StartBackend
+from jaxcomm.inventory.mixed import like_groups
 from jaxcomm.inventory.vetting import Vetting
 from jaxcomm.launch import environment
 from jaxcomm.launch.local import Template, usable_cores
@@ -44,10 +45,14 @@ class Examiner:
         self._template_lock = asyncio.Lock()
         self._lanes = asyncio.Semaphore(1)
         self._idle: list[_Worker] = []
+        self._request = StartBackend()
         self.backend: Backend | None = None
 
-    async def start(self, report: Report) -> Report:
-        """Adds the devices to the report; or else why no case can run, as results and findings."""
+    async def start(self, report: Report, one_model: bool = False) -> Report:
+        """Adds the devices to the report; or else why no case can run, as results and findings.
+
+        With `one_model`, cases get only the largest group of like GPUs.
+        """
         options = self._options
         if options.platform == "cpu":
             surveyed = Outcome()
@@ -67,9 +72,20 @@ class Examiner:
         if backend is None or not host.may_run_programs(vetting, backend):
             return _refused(report, vetting)
         self.backend = backend
-        lanes = 1 if backend.platform == "gpu" else min(usable_cores(), _MOST_LANES)
-        self._lanes = asyncio.Semaphore(lanes)
+        if backend.platform == "cpu":
+            self._lanes = asyncio.Semaphore(min(usable_cores(), _MOST_LANES))
+        elif not backend.foreign:
+            group = like_groups(mixed.cards_of(report))[0] if one_model else None
+            chosen = tuple(backend.devices[n] for n in group) if group else backend.devices
+            await self._limit_to(chosen, host.with_every_gpu(backend, node).devices)
+            report = host.describing(report, node, replace(backend, devices=chosen))
         return report
+
+    async def _limit_to(self, chosen: tuple[Device, ...], visible: tuple[Device, ...]) -> None:
+        if others := [device for device in visible if device not in chosen]:
+            ordinals = tuple(device.ordinal for device in (*chosen, *others))
+            self._request = StartBackend(ordinals=ordinals, ranks=(tuple(range(len(chosen))),))
+            await self._retire(self._idle.pop())
 
     async def examine(self, id_: str, case: Examine) -> Judged | None:
         """None where the run ended before the case could start."""
@@ -121,7 +137,7 @@ class Examiner:
         worker.process.kill()
         # Only the end of a process frees its GPUs.
         give_up = time.monotonic() + _EXIT_SECONDS
-        on_gpus = self.backend is not None and self.backend.platform == "gpu"
+        on_gpus = self.backend is not None and self.backend.platform != "cpu"
         while on_gpus and worker.process.is_running() and time.monotonic() < give_up:
             if self._watcher.halt.reason:
                 break
@@ -147,7 +163,7 @@ class Examiner:
         if self._template is None:
             return None, imported
         process = self._template.fork()
-        process.send(StartBackend(changes=changes))
+        process.send(replace(self._request, changes=changes))
         startup = await self._watcher.follow_one(process, Phase("start a worker", "start"))
         if startup.breakdown:
             process.kill()

@@ -29,14 +29,27 @@ def make_plan(checks: Iterable[Check], site: Site, seed: int) -> Plan:
 
 
 def in_running_order(tasks: Iterable[Task]) -> list[Task]:
-    """Tasks of several processes go last, so that workers need to be replaced only once."""
-    return sorted(tasks, key=lambda t: len(t.groups) if catalog.BY_ID[t.check].between else 0)
+    """Tasks that need the same workers go together, the largest workers first."""
+
+    def workers(task: Task) -> tuple[int, int]:
+        several = catalog.between(task)
+        return (len(task.groups), -max(map(len, task.groups))) if several else (0, 0)
+
+    return sorted(tasks, key=workers)
 
 
 def tasks_for(check: Check, site: Site, seed: int, purpose: Purpose = "check") -> list[Task]:
     meshes = site.like_groups if site.apart and not check.crosses_models else (site.devices,)
     return [
-        Task(check.id, groups, seed, site.level, purpose, site.timing)
+        Task(
+            check.id,
+            groups,
+            seed,
+            site.level,
+            purpose,
+            site.timing,
+            split=check.splits and site.spans_capabilities(groups),
+        )
         for devices in meshes
         if len(devices) >= check.min_devices
         for groups in check.spread(replace(site, devices=devices))

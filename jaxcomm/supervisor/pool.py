@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from jaxcomm.core import catalog
-from jaxcomm.core.events import Backend, Phase
+from jaxcomm.core.events import Phase
 from jaxcomm.core.faults import Fault
-from jaxcomm.core.task import Devices, Task
+from jaxcomm.core.spreads import Site
+from jaxcomm.core.task import Task
 from jaxcomm.core.trial import Outcome, Trial
 from jaxcomm.core.wire import Assignment, StartBackend
 from jaxcomm.launch.environment import for_experiment
@@ -37,7 +38,7 @@ class Pool:
         self._imported = Outcome()
         self._template_lock = asyncio.Lock()
         self._ordinals: tuple[int, ...] = ()
-        self._gpus: Devices = ()
+        self._site = Site((), "cpu")
         self._live: list[_Crew] = []
         self._idle: list[_Crew] = []
         self._dying: list[_Crew] = []
@@ -59,21 +60,26 @@ class Pool:
     async def discover(self) -> Outcome:
         """Starts the first worker, which finds the devices."""
         crew, (outcome,) = await self._start(Seat())
-        if crew:
-            backend = outcome.events_of(Backend)[0]
-            self._ordinals = tuple(device.ordinal for device in backend.devices)
-            self._gpus = tuple(range(len(backend.devices))) if backend.platform == "gpu" else ()
-            self._live = [_Crew(Seat((self._gpus,)), crew.workers)]
-            self._idle = list(self._live)
+        self._idle = [crew] if crew else []
         return replace(outcome, log=self._imported.log + outcome.log)
+
+    def use(self, site: Site, ordinals: tuple[int, ...]) -> None:
+        """Follows `discover`. `ordinals` has one for each position, be it in the site or not."""
+        self._site, self._ordinals = site, ordinals
+        if site.platform == "gpu":
+            (first,) = self._live
+            self._live = [_Crew(Seat((site.devices,)), first.workers)]
+            self._idle = list(self._live)
+            if len(site.devices) < len(ordinals):  # it has numbered its GPUs without the gaps
+                self._retire(self._live[0])
 
     def has_room(self, task: Task, most_workers: int) -> bool:
         """Whether it can start now. `most_workers` limits the processes on virtual devices."""
         tasks = [*self._running, task]
         if len(tasks) > 1 and any(catalog.BY_ID[each.check].timed for each in tasks):
             return False
-        seats = [seat for each in tasks for seat in seats_for(each, self._gpus)]
-        if self._gpus:
+        seats = [seat for each in tasks for seat in seats_for(each, self._site)]
+        if self._site.platform == "gpu":
             return len({gpu for seat in seats for gpu in seat.gpus}) == sum(
                 len(s.gpus) for s in seats
             )
@@ -89,7 +95,7 @@ class Pool:
         self._drop_template()
 
     async def _run(self, task: Task, most_workers: int) -> Trial:
-        started, seats = time.monotonic(), seats_for(task, self._gpus)
+        started, seats = time.monotonic(), seats_for(task, self._site)
         try:
             taken = await asyncio.gather(*(self._occupy(seat, most_workers) for seat in seats))
             crews = [crew for crew, _ in taken if crew]
@@ -118,7 +124,9 @@ class Pool:
                 return crew, (Outcome(),) * len(crew.workers)
         for crew in list(self._idle):
             workers = len(seat.ranks) + sum(len(each.workers) for each in self._live)
-            if seat.excludes(crew.seat) or (not self._gpus and workers > most_workers):
+            if seat.excludes(crew.seat) or (
+                self._site.platform == "cpu" and workers > most_workers
+            ):
                 self._retire(crew)
         # Only the end of a process frees its GPUs. One that is stuck in the driver never ends.
         give_up = time.monotonic() + _EXIT_SECONDS

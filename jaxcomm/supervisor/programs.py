@@ -32,7 +32,9 @@ async def run_programs(
 ) -> None:
     case, soak_until = schedule.case, time.monotonic() + (options.soak or 0)
     await schedule.run([check for check in checks if check.id == mixed.MESH], site, options.seed)
-    site = replace(site, apart=case.refusal is not None)
+    # Where the chosen checks did not ask XLA, their experiments must not meet its refusal.
+    was_asked = any(check.id == mixed.MESH for check in checks)
+    site = replace(site, apart=case.refusal is not None if was_asked else len(site.models) > 1)
     checks = [check for check in checks if check.id != mixed.MESH]
     await schedule.run(checks, site, options.seed)
     for _ in range(_REMEASUREMENTS):
@@ -57,11 +59,11 @@ async def _with_cpu_opinion(
     computes = not catalog.BY_ID[task.check].moves_only
     if site.platform != "gpu" or not (blameless and computes) or watcher.halt.reason:
         return treatment
-    pool = Pool(environment.for_workers(os.environ, len(site.devices), cpu_only=True), (), watcher)
+    pool = Pool(environment.for_workers(os.environ, max(site.devices) + 1, True), (), watcher)
     try:
         if (await pool.discover()).breakdown:
             return treatment
-        trial = await pool.start(replace(task, purpose="cure"), len(task.groups))
+        trial = await pool.start(replace(task, purpose="cure", split=False), len(task.groups))
     finally:
         pool.close()
     return (

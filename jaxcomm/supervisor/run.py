@@ -15,7 +15,6 @@ from jaxcomm.core.events import FaultActed
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Finding, Report, Result
 from jaxcomm.core.spreads import Site
-from jaxcomm.inventory.mixed import like_groups
 from jaxcomm.inventory.vetting import Vetting
 from jaxcomm.launch import environment
 from jaxcomm.render.progress import Progress
@@ -59,7 +58,7 @@ class _Run:
     async def execute(self) -> Report:
         try:
             report, vetting, site = await self._start()
-            case = Case(len(report.devices))
+            case = Case(len(site.devices) if site else 0)
             findings = self._begin(report, vetting, site)
             if site:
                 await self._run_programs(case, site, report)
@@ -100,20 +99,17 @@ class _Run:
             startup = await self._pool.discover()
         self._journal.keep("survey", [surveyed])
         self._journal.keep("start", [startup])
-        backend = host.backend_of(startup)
-        report = host.describing(report, host.node_of(surveyed), backend)
-        demands = host.Demands(options.platform, options.expect_gpus)
+        backend, node = host.backend_of(startup), host.node_of(surveyed)
+        report = host.describing(report, node, backend and host.with_every_gpu(backend, node))
+        demands = host.Demands(options.platform, options.expect_gpus, needs_cuda=True)
         vetting = host.judge_start(report.node, surveyed, startup, demands)
         if backend is None or not host.may_run_programs(vetting, backend):
             return report, vetting, None
         for fault in options.inject:
-            fault.require_target(len(backend.devices))
-        devices, models = tuple(range(len(backend.devices))), like_groups(mixed.cards_of(report))
-        return (
-            report,
-            vetting,
-            Site(devices, backend.platform, options.level, models, options.timing),
-        )
+            fault.require_target(len(report.devices))
+        site = replace(host.site_of(report, backend), level=options.level, timing=options.timing)
+        self._pool.use(site, tuple(device.ordinal for device in report.devices))
+        return report, vetting, site
 
     def _begin(self, report: Report, vetting: Vetting, site: Site | None) -> tuple[Finding, ...]:
         """Settles which checks have a result here, and returns the host's findings for those."""
@@ -129,14 +125,16 @@ class _Run:
         }
         # Whatever needs a mesh depends on whether the models can share one.
         if is_mixed and any(check.family == "mixed" or check.needs_mesh for check in self._checks):
-            chosen |= {check.id for check in catalog.CHECKS if check.family == "mixed"}
+            chosen |= {
+                check.id
+                for check in catalog.CHECKS
+                if check.family == "mixed" and not (check.splits and self._is_skipped(check.id))
+            }
         troubled = {r.id for r in vetting.results if r.status not in ("pass", "skip")}
         chosen |= troubled.intersection(_ESSENTIAL) if site else troubled
         # A card that is known to be dead is not hidden by --only, but --skip may waive it.
         failed = {result.id for result in vetting.results if result.status == "fail"}
-        chosen |= {
-            id_ for id_ in failed if not any(fnmatchcase(id_, glob) for glob in options.skip)
-        }
+        chosen |= {id_ for id_ in failed if not self._is_skipped(id_)}
         vetted = {result.id: result for result in vetting.results if result.id in chosen}
         here = site or Site((), "cpu")
         self._checks = [
@@ -149,6 +147,9 @@ class _Run:
         for result in vetted.values():
             self._finish(result)
         return tuple(finding for finding in vetting.findings if finding.checks[0] in chosen)
+
+    def _is_skipped(self, check: str) -> bool:
+        return any(fnmatchcase(check, glob) for glob in self._options.skip)
 
     async def _run_programs(self, case: Case, site: Site, report: Report) -> None:
         announced: set[str] = set()

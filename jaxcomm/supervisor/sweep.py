@@ -15,6 +15,7 @@ from jaxcomm.core.wire import Examine
 from jaxcomm.generator.compose import draw
 from jaxcomm.generator.known import KNOWN
 from jaxcomm.generator.program import Program, source_of
+from jaxcomm.inventory.naming import mask_of
 from jaxcomm.supervisor.examiner import Examiner
 from jaxcomm.supervisor.heading import heading
 from jaxcomm.supervisor.shrink import Shrinker
@@ -36,14 +37,15 @@ class Sweep:
 async def run_sweep(sweep: Sweep, options: Options, watcher: Watcher) -> Report:
     examiner = Examiner(options, watcher)
     try:
-        report = await examiner.start(replace(heading("sweep", options.strict), seed=options.seed))
+        report = replace(heading("sweep", options.strict), seed=options.seed)
+        report = await examiner.start(report, one_model=True)
         if examiner.backend and len(report.devices) > 1:
             report = await _Run(sweep, options, watcher, examiner, report).execute()
         else:
             watcher.progress.begin(report, ())
     finally:
         examiner.close()
-    gaps = [*cases.untested(report.platform, len(report.devices)), *bugs.refusals(report.results)]
+    gaps = [*cases.untested(report), *bugs.refusals(report.results)]
     if len(report.devices) == 1:
         gaps.append("Nothing can be sharded over one device: try --platform cpu --devices 8.")
     report = replace(report, not_tested=tuple(gaps), seconds=round(watcher.halt.elapsed, 2))
@@ -89,7 +91,15 @@ class _Run:
         found = await asyncio.gather(*map(self._bug, bugs.grouped(simple)))
         cut_short = f"interrupted by {self._watcher.halt.reason}"
         results = [self._results.get(i) or Result(i, "skip", cut_short) for i in (*known, *numbers)]
-        return replace(self._report, results=tuple(results), findings=(*found, *self._findings[:1]))
+        findings = (*map(self._on_the_same_gpus, found), *self._findings[:1])
+        return replace(self._report, results=tuple(results), findings=findings)
+
+    def _on_the_same_gpus(self, found: Finding) -> Finding:
+        report = self._report
+        if report.platform != "gpu" or len(report.gpus) == self._devices:
+            return found
+        mask = mask_of(report.gpus[: self._devices], report.environment.get("CUDA_VISIBLE_DEVICES"))
+        return replace(found, rerun=f"{mask} {found.rerun}")
 
     async def _case(
         self,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from jaxcomm.analysis import cases, judge
+from jaxcomm.analysis import cases, judge, mixed
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Report, Result
@@ -45,11 +45,11 @@ async def verify_cases(
             report = replace(
                 report,
                 results=tuple(each.result for each in judged),
-                findings=tuple(found for each in judged for found in each.findings),
+                findings=tuple(mixed.with_masks(f, report) for j in judged for f in j.findings),
             )
     finally:
         examiner.close()
-    gaps = cases.untested(report.platform, len(report.devices))
+    gaps = cases.untested(report)
     report = replace(report, not_tested=gaps, seconds=round(watcher.halt.elapsed, 2))
     return judge.with_verdict(report, watcher.halt.reason)
 

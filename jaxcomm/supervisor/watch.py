@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jaxcomm.analysis.signatures import dooms_the_launch
+from jaxcomm.analysis.signatures import dooms_the_launch, is_starting_nccl
 from jaxcomm.core.events import Done, Event, Failed, Offer, Phase
 from jaxcomm.core.task import Task
 from jaxcomm.core.trial import Breakdown, Ending, Outcome
@@ -17,16 +17,16 @@ from jaxcomm.render.progress import Progress
 from jaxcomm.supervisor.halt import Halt
 
 FLOOD_BYTES = 64 << 20
-# How many time-outs a phase may take.
+# How many time-outs a phase may take: without a sign of work, and at the most.
 _PATIENCE = {
-    "import": 6,
-    "start": 6,
-    "host": 6,
-    "trace": 6,
-    "compile": 6,
-    "connect": 3,
-    "run": 1,
-    "wait": 1,
+    "import": (6, 30),
+    "start": (6, 6),
+    "host": (6, 30),
+    "trace": (6, 30),
+    "compile": (6, 30),
+    "connect": (3, 9),
+    "run": (1, 1),
+    "wait": (1, 1),
 }
 _TICK = 0.05
 # A longer gap between ticks means that the supervisor itself was suspended, as by Ctrl-Z.
@@ -54,6 +54,13 @@ class _Follower:
     @property
     def busy(self) -> bool:
         return not self.done and self.ending is None
+
+    def is_at_work(self) -> bool:
+        """A busy processor proves nothing while a GPU is awaited, as CUDA and NCCL spin."""
+        if self.phase.kind == "connect":
+            return self.phase.starts_nccl or is_starting_nccl(self.process.log.text())
+        usual, most = _PATIENCE[self.phase.kind]
+        return most > usual and self.process.is_computing()
 
     def take_news(self) -> bool:
         """Returns whether the worker made progress. Output alone is not progress."""
@@ -160,26 +167,29 @@ class Watcher:
         news, loop = asyncio.Event(), asyncio.get_running_loop()
         for process in processes:
             process.on_news = news.set
-        idle, last_tick = 0.0, time.monotonic()
+        idle, worked_at, last_tick = 0.0, 0.0, time.monotonic()
         while True:
             news.clear()
             now = time.monotonic()
             idle, last_tick = idle + min(now - last_tick, _LONGEST_TICK), now
             if moved := [each for each in followers if each.busy and each.take_news()]:
-                idle = 0.0
+                idle = worked_at = 0.0
                 self.progress.working(task, moved[-1].phase)
+            elif idle > self.timeout and any(f.busy and f.is_at_work() for f in followers):
+                worked_at = idle
             _answer_offers(followers)
-            self._end_overdue(followers, idle)
+            self._end_overdue(followers, idle, worked_at)
             if not any(follower.busy for follower in followers):
                 return tuple(await asyncio.gather(*(each.outcome() for each in followers)))
             tick = loop.call_later(_TICK, news.set)
             await news.wait()
             tick.cancel()
 
-    def _end_overdue(self, followers: list[_Follower], idle: float) -> None:
-        """`idle` is the time since any of them made progress."""
+    def _end_overdue(self, followers: list[_Follower], idle: float, worked_at: float) -> None:
+        """Seconds since any of them made progress: until now, and until the last sign of work."""
         busy = [follower for follower in followers if follower.busy]
-        allowed = self.timeout * max((_PATIENCE[each.phase.kind] for each in busy), default=1)
+        usual, most = max((_PATIENCE[each.phase.kind] for each in busy), default=(1, 1))
+        allowed = min(round(worked_at) + usual * self.timeout, most * self.timeout)
         if idle > _DOOMED_SECONDS and any(dooms_the_launch(f.process.log.text()) for f in busy):
             allowed = _DOOMED_SECONDS
         # The others get a moment to show their own errors, which may be the more telling.

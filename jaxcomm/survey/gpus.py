@@ -11,6 +11,13 @@ from jaxcomm.core.node import Driver, Gpu, Node
 from jaxcomm.survey import masks, nvml
 from jaxcomm.survey.cuda import CudaView, ask_cuda, cuda_version
 
+_OUT_OF_REACH = (
+    pynvml.NVMLError_GpuIsLost,
+    pynvml.NVMLError_InsufficientPower,  # a loose power cable
+    pynvml.NVMLError_IrqIssue,
+    pynvml.NVMLError_Unknown,
+)
+
 
 def survey(
     node: Node, environment: Mapping[str, str], use_cuda: bool, announce: nvml.Announce
@@ -89,7 +96,9 @@ def _identify(count: int, announce: nvml.Announce) -> tuple[list[Gpu], dict[int,
             handles[index] = pynvml.nvmlDeviceGetHandleByIndex(index)
         except pynvml.NVMLError_NoPermission:
             continue  # a container or a scheduler keeps it from us, and from CUDA too
-        except (pynvml.NVMLError_GpuIsLost, pynvml.NVMLError_Unknown) as error:
+        except pynvml.NVMLError_ResetRequired:
+            cards.append(Gpu(index=index, reset_required=True))
+        except _OUT_OF_REACH as error:
             cards.append(Gpu(index=index, lost=nvml.describe_error(error)))
         except pynvml.NVMLError as error:
             cards.append(Gpu(index=index, unknown={"everything": nvml.describe_error(error)}))
@@ -103,9 +112,14 @@ def _numbered(gpus: list[Gpu]) -> tuple[Gpu, ...]:
 
 
 def _as_cuda_shows(uuids: tuple[str, ...], cards: list[Gpu]) -> tuple[Gpu, ...]:
+    # A card without a handle has no UUID. That CUDA shows it disproves only an unknown error.
+    vague = nvml.describe_error(pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN))
+    sick = (c for c in cards if not c.uuid and (c.reset_required or c.lost not in (None, vague)))
+
     def find(uuid: str) -> Gpu:
         known = masks.device_with_uuid(f"GPU-{uuid}", cards)
         known = known or masks.device_with_uuid(f"MIG-{uuid}", cards)
-        return known or Gpu(uuid=f"GPU-{uuid}", unknown={"everything": "NVML does not list it"})
+        unlisted = Gpu(unknown={"everything": "NVML does not list it"})
+        return known or replace(next(sick, unlisted), uuid=f"GPU-{uuid}")
 
     return _numbered([find(uuid) for uuid in uuids])

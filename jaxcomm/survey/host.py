@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import resource
 import shutil
 import socket
@@ -16,6 +17,10 @@ from jaxcomm.core.text import is_secret
 from jaxcomm.survey.pci import pci_gpus
 
 SYSFS = Path("/sys")
+_HYPERVISORS = re.compile(
+    "KVM|QEMU|VMware|Xen|OpenStack|KubeVirt|Cloud Hypervisor|Virtual Machine|Amazon EC2"
+    "|Google Compute Engine|Alibaba Cloud ECS|linux,dummy-virt"
+)
 _CUDA_PACKAGES = (
     "jax-cuda{}-plugin",
     "jax-cuda{}-pjrt",
@@ -36,7 +41,7 @@ def describe_host(environment: Mapping[str, str]) -> Host:
     return Host(
         pci_gpus=pci_gpus(SYSFS),
         in_container=_in_container(environment),
-        in_virtual_machine=" hypervisor" in _read(Path("/proc/cpuinfo")),
+        in_virtual_machine=in_virtual_machine(Path("/")),
         has_infiniband=any((SYSFS / "class/infiniband").glob("*")),
         interfaces=_interfaces(),
         shm_free_mib=_free_mib("/dev/shm"),
@@ -44,10 +49,20 @@ def describe_host(environment: Mapping[str, str]) -> Host:
         temp_free_mib=_free_mib(temp_folder),
         memlock_kib=None if memlock == resource.RLIM_INFINITY else memlock >> 10,
         device_mask=environment.get("CUDA_VISIBLE_DEVICES"),
-        nccl_settings=_nccl_settings(environment),
+        nccl_settings=nccl_settings(environment),
         packages=packages,
         jax_requires=_jax_requires(packages),
     )
+
+
+def in_virtual_machine(root: Path) -> bool:
+    """Only x86 processors have a flag for it. On others the firmware names the hypervisor."""
+    if " hypervisor" in _read(root / "proc/cpuinfo") or _read(root / "sys/hypervisor/type"):
+        return True
+    names = " ".join(_read(root / "sys/class/dmi/id" / n) for n in ("sys_vendor", "product_name"))
+    names += _read(root / "sys/firmware/devicetree/base/compatible")
+    # Clouds give their rented bare metal the same vendor, and a product such as g5g.metal.
+    return bool(_HYPERVISORS.search(names)) and "metal" not in names
 
 
 def _in_container(environment: Mapping[str, str]) -> bool:
@@ -69,7 +84,8 @@ def _free_mib(folder: str) -> int | None:
     return None
 
 
-def _nccl_settings(environment: Mapping[str, str]) -> dict[str, dict[str, str]]:
+def nccl_settings(environment: Mapping[str, str]) -> dict[str, dict[str, str]]:
+    """By where they are made: "the environment", or a file."""
     own_file = environment.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
     sources = {"the environment": dict(environment)}
     for file in (own_file, "/etc/nccl.conf"):

@@ -37,6 +37,15 @@ def find(environment: Mapping[str, str]) -> Nccl:
     return Nccl(cupy, xla or f"{_SONAME} was not found", header)
 
 
+def read_configuration() -> None:
+    """Has NCCL copy its nccl.conf files into the C environment, as it does at its first call."""
+    wheel = _wheel()
+    with contextlib.suppress(OSError):
+        library = ctypes.CDLL(str(wheel / "lib" / _SONAME) if wheel else _SONAME)
+        library.ncclGroupStart()
+        library.ncclGroupEnd()
+
+
 def _of_cupy() -> str:
     if importlib.util.find_spec("cupy") is None:
         return "CuPy is not installed"

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -15,14 +16,21 @@ Announce = Callable[[str], None]
 Facts = dict[str, Any]
 Handle = Any
 
+_HARDWARE_SLOWDOWN = 0x8
+_SETTLING_SECONDS = 0.5
 # Idling, application clocks and the power cap also slow the clocks, and are normal.
 _SLOWDOWNS: dict[Slowdown, int] = {
-    "hardware slowdown": 0x8,
+    "hardware slowdown": _HARDWARE_SLOWDOWN,
     "thermal slowdown": 0x20 | 0x40,
     "power brake": 0x80,
 }
 _COMPUTE_MODES = {0: "default", 1: "exclusive", 2: "prohibited", 3: "exclusive"}
 _FABRIC_STATES = {1: "not started", 2: "in progress", 3: "complete"}
+# Two bits of the fabric's health mask for each, at this shift. 1 means that it holds.
+_FABRIC_PROBLEMS = {0: "degraded bandwidth", 4: "an unhealthy route"}
+_RECOVERY_ACTION = 230  # a field; every action but 0 needs an operator
+# An older pynvml has no such class.
+_OLD_DRIVER: type[Exception] = getattr(pynvml, "NVMLLibraryMismatchError", pynvml.NVMLError)
 _DISTANCES = {0: "BOARD", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
 # pynvml's own constant for reads is a tuple, by mistake.
 _P2P_READ, _P2P_NVLINK = 0, 2
@@ -53,11 +61,20 @@ def _remapped_rows(handle: Handle) -> Facts:
     return {"remapped_rows": rows, "remap_pending": bool(pending), "remap_failed": bool(failed)}
 
 
-def _slowdowns(handle: Handle) -> Facts:
+def _clock_reasons(handle: Handle) -> int:
     try:
         reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(handle)
     except pynvml.NVMLError_FunctionNotFound:
         reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
+    return int(reasons)
+
+
+def _slowdowns(handle: Handle) -> Facts:
+    reasons = _clock_reasons(handle)
+    # NVML also reports a hardware slowdown while the clocks change, as when CUDA has just started.
+    if reasons & _HARDWARE_SLOWDOWN:
+        time.sleep(_SETTLING_SECONDS)
+        reasons = reasons & ~_HARDWARE_SLOWDOWN | _clock_reasons(handle)
     return {"slowdowns": tuple(name for name, bits in _SLOWDOWNS.items() if reasons & bits)}
 
 
@@ -93,7 +110,23 @@ def _fabric(handle: Handle) -> Facts:
         info = pynvml.c_nvmlGpuFabricInfo_t()
         pynvml.nvmlDeviceGetGpuFabricInfo(handle, ctypes.byref(info))
     state = _FABRIC_STATES.get(info.state & 0xFF)  # one byte in nvml.h, four in pynvml
-    return {"fabric": "failed" if state == "complete" and info.status else state}
+    health = getattr(info, "healthMask", 0) if state == "complete" else 0
+    problems = tuple(name for shift, name in _FABRIC_PROBLEMS.items() if health >> shift & 3 == 1)
+    failed = state == "complete" and info.status
+    return {"fabric": "failed" if failed else state, "fabric_problems": problems}
+
+
+def _recovery_action(handle: Handle) -> Facts:
+    (field,) = pynvml.nvmlDeviceGetFieldValues(handle, [_RECOVERY_ACTION])
+    if field.nvmlReturn:
+        raise pynvml.NVMLError(field.nvmlReturn)
+    return {"reset_required": bool(field.value.uiVal)}
+
+
+def _sram_errors(handle: Handle) -> Facts:
+    status = pynvml.c_nvmlEccSramErrorStatus_v1_t()
+    pynvml.nvmlDeviceGetSramEccErrorStatus(handle, ctypes.byref(status))
+    return {"beyond_repair": bool(status.bThresholdExceeded)}
 
 
 def _mig(handle: Handle) -> Facts:
@@ -129,6 +162,11 @@ HEALTH: dict[str, Callable[[Handle], Facts]] = {
     "lifetime errors": _one("ecc_uncorrected_lifetime", "TotalEccErrors", _UNCORRECTED, _LIFETIME),
     "remapped rows": _remapped_rows,
     "retired pages": _one("retirement_pending", "RetiredPagesPendingStatus", convert=bool),
+    "pending repairs": _one("retirement_pending", "RepairStatus", convert=any),
+    "SRAM errors": _sram_errors,
+    "unrepairable memory": _one("beyond_repair", "UnrepairableMemoryFlag_v1", convert=bool),
+    "recovery action": _recovery_action,
+    "NUMA node": _one("numa_node", "NumaNodeId"),
     "slow-clock reasons": _slowdowns,
     "PCIe generation": _one("pcie_generation", "CurrPcieLinkGeneration"),
     "best PCIe generation": _one("pcie_generation_max", "MaxPcieLinkGeneration"),
@@ -157,13 +195,15 @@ def ask(
             break
         announce(f"ask NVML about the {topic} of {gpu.uuid or f'GPU {gpu.index}'}")
         try:
-            gpu = replace(gpu, **question(handle))
+            # Some facts have two questions, and one alarm is enough.
+            facts = {n: v for n, v in question(handle).items() if getattr(gpu, n) is not True}
+            gpu = replace(gpu, **facts)
         except pynvml.NVMLError_GpuIsLost as error:
             gpu = replace(gpu, lost=describe_error(error))
         except pynvml.NVMLError_ResetRequired:
             gpu = replace(gpu, reset_required=True)
-        # An older pynvml lacks some functions, and some drivers return names that are not text.
-        except (pynvml.NVMLError, AttributeError, UnicodeError) as error:
+        # An older pynvml or driver lacks some functions, and some names are not text.
+        except (pynvml.NVMLError, _OLD_DRIVER, AttributeError, UnicodeError) as error:
             gpu = replace(gpu, unknown={**gpu.unknown, topic: describe_error(error)})
     return gpu
 

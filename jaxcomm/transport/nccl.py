@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxcomm.core.events import Phase
 from jaxcomm.core.task import Devices
 from jaxcomm.core.text import name_devices
 from jaxcomm.runtime import payloads
@@ -68,11 +69,12 @@ class NcclTransport:
 
     def connect(self, members: Devices) -> "_Communicator":
         rig, binding = self._rig, _binding()
-        creating = f"create the NCCL communicator of {name_devices(members)}"
-        rig.phase(creating, "connect", members)
+        name = f"create the NCCL communicator of {name_devices(members)}"
+        creating = Phase(name, "connect", members, starts_nccl=True)
+        rig.emit(creating)
         mine = _id_to_text(binding.get_unique_id()) if members[0] in rig.own else ""
         unique_id = _id_from_text(max(rig.gather("hand over NCCL's id", mine)))
-        rig.phase(creating, "connect", members)
+        rig.emit(creating)
         devices = {
             rank: cupy_device.CupyDevice(rig.devices[position])
             for rank, position in enumerate(members)

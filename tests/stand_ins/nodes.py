@@ -1,4 +1,4 @@
-"""Made-up nodes, as answers for the stand-in driver."""
+"""Made-up nodes, as answers for the emulator's NVML. It builds and runs without the rest."""
 
 import functools
 import subprocess
@@ -6,19 +6,20 @@ import tempfile
 from itertools import combinations
 from pathlib import Path
 
-HERE = Path(__file__).parent
+SOFTGPU = Path(__file__).parents[2] / "tools" / "softgpu"
 H100, A100, A800 = "NVIDIA H100 80GB HBM3", "NVIDIA A100 80GB PCIe", "NVIDIA A800 80GB PCIe"
 _CAPABILITIES = {"H100": "9 0", "A100": "8 0", "A800": "8 0", "T400": "7 5", "4090": "8 9"}
-_BUILD = tempfile.TemporaryDirectory(prefix="jaxcomm-stand-ins-")
+_BUILD = tempfile.TemporaryDirectory(prefix="jaxcomm-nvml-")
 
 
 @functools.cache
-def library(source, soname):
-    """Compiles a stand-in, alone in a folder."""
-    path = Path(tempfile.mkdtemp(dir=_BUILD.name), soname)
-    command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{soname}", "-o", path, HERE / source]
-    subprocess.run(command, check=True, timeout=120)
-    return path
+def _libraries():
+    folder = Path(_BUILD.name)
+    sources = [SOFTGPU / "nvml/nvml.cc", SOFTGPU / "core/machine.cc"]
+    command = ["c++", "-std=c++20", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1"]
+    subprocess.run([*command, *sources], check=True, timeout=300)
+    (folder / "libcuda.so.1").write_text("")  # a file that cannot be loaded hides a real CUDA
+    return folder
 
 
 def uuid(number, kind="GPU"):
@@ -50,6 +51,7 @@ def healthy(*names):
             "EccMode": "1 1",
             "MigMode": "0 0",
             "RemappedRows": "0 0 0 0",
+            "CurrentClocksEventReasons": "error 13",  # as in an old driver, which lacks that name
             "CurrentClocksThrottleReasons": 0x1 | 0x4,
             "CurrPcieLinkGeneration": 1,
             "MaxPcieLinkGeneration": 4,
@@ -70,33 +72,8 @@ def healthy(*names):
     return answers
 
 
-def cuda_showing(*cards):
-    """Answers of CUDA's own, which the product prefers to its reading of the mask."""
-    hexes = {f"cuUuid {n}": uuid(card)[4:].replace("-", "") for n, card in enumerate(cards)}
-    return {"cuInit": "", "cuCount": len(cards), **hexes}
-
-
 def playing(folder, answers):
-    """The environment in which the driver gives these answers."""
-    (folder / "answers").write_text("".join(f"{key}={value}\n" for key, value in answers.items()))
-    folders = [library("driver.c", name).parent for name in ("libnvidia-ml.so.1", "libcuda.so.1")]
-    if "cuInit" not in answers:  # a file that cannot be loaded also hides a real CUDA
-        (folder / "libcuda.so.1").write_text("")
-        folders[1] = folder
-    return {
-        "LD_LIBRARY_PATH": ":".join(map(str, folders)),
-        "STAND_IN_DRIVER": folder / "answers",
-        "STAND_IN_DRIVER_CALLS": folder / "calls",
-    }
-
-
-def gpu_box(folder, names, refusal="raise"):
-    """The environment in which JAX's CPU devices pass for these GPUs. See jax_gpus.py."""
-    (folder / "sitecustomize.py").write_text((HERE / "jax_gpus.py").read_text())
-    return {
-        **playing(folder, healthy(*names) | cuda_showing(*range(len(names)))),
-        "PYTHONPATH": folder,
-        "JAX_PLATFORMS": "cpu,cpu",  # plain "cpu" is how the product asks for no GPUs
-        "STAND_IN_GPUS": ",".join(names),
-        "STAND_IN_REFUSAL": refusal,
-    }
+    """The environment in which NVML gives these answers, and there is no CUDA."""
+    (folder / "nvml").write_text("".join(f"{key}={value}\n" for key, value in answers.items()))
+    (folder / "journal").write_text("")
+    return {"LD_LIBRARY_PATH": _libraries(), "SOFTGPU_MACHINE": folder, "SOFTGPU_TRACE": 1}

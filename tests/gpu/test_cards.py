@@ -1,0 +1,94 @@
+"""Cards that are faulty, taken, masked or exclusive."""
+
+import re
+
+import pytest
+
+from tests.command import around_programs
+from tests.gpu.machines import emulated, only, uuids
+
+pytestmark = pytest.mark.gpu
+
+EXCLUSIVE = ["--compute-mode=exclusive"]
+SMALL = only("ordinal.executable", "shard.data")
+
+
+def test_exclusive_mode_passes():
+    run = emulated("A100,A100", options=EXCLUSIVE).check()
+    assert (run.code, run.findings) == (0, []), run.text
+
+
+def test_experiments_never_share_a_gpu_in_exclusive_mode():
+    machine = emulated("A100,A100,A100,A100", "copy-zeros:1,2", options=EXCLUSIVE)
+    run = machine.check(*only("copy.pairs"))
+    assert (run.code, run.blamed) == (1, [("wrong-result", [], [[1, 2]])]), run.text
+    first, second, _, fourth = uuids(run)
+    assert f"export CUDA_VISIBLE_DEVICES={first},{second},{fourth}" in run.text
+
+
+def test_a_permuted_mask_keeps_workers_off_the_hidden_card():
+    machine = emulated("A100,A100,A100", options=EXCLUSIVE)
+    run = machine.check(*SMALL, *only("p2p.*", "reshard.*"), env={"CUDA_VISIBLE_DEVICES": "2, 0"})
+    assert (run.code, [gpu["index"] for gpu in run.report["gpus"]]) == (0, [2, 0]), run.text
+    assert set(re.findall(r" context card (\d)", machine.journal)) == {"0", "2"}
+
+
+def test_a_bad_card_is_named_under_a_permuted_mask():
+    run = emulated("A100,A100,A100", "matmul-flip:2").check(
+        *only("ordinal.executable"), env={"CUDA_VISIBLE_DEVICES": "1,2,0"}
+    )
+    assert (run.code, run.blamed) == (1, [("wrong-result", [1], [])])
+    assert "PCI 0000:37:00.0" in run.findings[0]["summary"]
+
+
+def test_a_card_that_multiplies_wrongly_is_named_and_no_flag_passes_for_its_cure():
+    # Without the emulator's own flag against Triton, the products would bypass the faulty cuBLAS.
+    flags = {"XLA_FLAGS": "--xla_gpu_autotune_level=0"}
+    run = emulated("A100,A100", "matmul-flip:1").check(*SMALL, env=flags)
+    assert (run.code, run.blamed) == (1, [("wrong-result", [1], [])]), run.text
+    assert run.findings[0]["cure"] is None
+    assert "Leave out device 1" in run.text
+    assert f"export CUDA_VISIBLE_DEVICES={uuids(run)[0]}\n" in run.text
+
+
+@pytest.mark.parametrize(
+    ("options", "chosen"),
+    [
+        ([], only("ordinal.executable", "shard.*", "p2p.*")),
+        ([], [*only("shard.data"), "--timeout=3"]),
+        (["--default-xla"], only("ordinal.executable")),
+    ],
+    ids=["alone", "while its peer waits", "while XLA tunes its kernels"],
+)
+def test_an_uncorrectable_error_names_its_card(options, chosen):
+    machine = emulated("A100,A100", "kernel-ecc:1", options=options, alarms="card 1: planted")
+    run = machine.check(*chosen)
+    assert (run.code, run.blamed) == (1, [("ecc-error", [1], [])]), run.text
+    assert uuids(run)[1] in run.findings[0]["summary"]
+
+
+def test_a_card_without_a_context_fails_and_the_others_keep_their_numbers():
+    run = emulated("A100,A100,A100", "no-context:0").check(*SMALL)
+    assert (run.code, run.blamed) == (1, [("missing-gpu", [0], [])]), run.text
+    assert "XLA says: " in run.text and "CUDA_ERROR_UNKNOWN" in run.text
+    assert (run.statuses["shard.data"], run.results["shard.data"]["devices"]) == ("pass", [1, 2])
+
+
+@pytest.mark.parametrize(("held", "options"), [("1G", EXCLUSIVE), ("81900M", [])])
+def test_a_card_that_another_job_holds_gives_no_verdict(held, options):
+    machine = emulated("A100,A100", f"busy:0@{held}", options=options, alarms="refused card 0")
+    run = machine.check(*only("ordinal.executable"))
+    assert (run.code, run.blamed) == (2, [("gpu-busy", [0], [])]), run.text
+    assert run.results["ordinal.executable"]["devices"] == [1]
+    assert "there is only one" not in run.text
+
+
+def test_a_compiler_bug_is_tried_on_virtual_devices_too(tmp_path):
+    bug = """
+        def around(execute, devices):
+            return spoiled(execute(), devices[0]) if len(devices) > 2 else execute()
+    """
+    machine = emulated("A100,A100,A100")
+    run = machine.check(*only("collective.permute"), env=around_programs(tmp_path, bug))
+    assert (run.code, run.blamed) == (1, [("compiler-bug", [], [])])
+    assert "on virtual CPU devices the same program is wrong too" in run.text

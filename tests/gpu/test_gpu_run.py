@@ -1,0 +1,36 @@
+"""tools/gpu_run.sh, on the machine that it is planned for."""
+
+import sys
+
+import pytest
+
+from tests.command import ROOT
+from tests.gpu.machines import emulated
+
+pytestmark = pytest.mark.gpu
+
+
+def gpu_run(machine, folder, *steps, **settings):
+    env = {"PYTHON": sys.executable, "OUT": folder, **settings}
+    return machine.execute("bash", ROOT / "tools/gpu_run.sh", *steps, env=env)
+
+
+def test_one_healthy_gpu_passes_with_no_link_to_measure(tmp_path):
+    done = gpu_run(emulated("H100"), tmp_path, "inventory", "planted", "bandwidth", "verify")
+    assert done.returncode == 0, done.stdout
+    assert "bandwidth: left out" in (tmp_path / "log.txt").read_text()
+    reports = {path.stem for path in tmp_path.glob("*.json")}
+    assert reports == {"inventory", "planted", "verify"}
+
+
+def test_a_bad_card_fails(tmp_path):
+    machine = emulated("H100", options=["--nvml=TotalEccErrors 0 1 0=3"])
+    done = gpu_run(machine, tmp_path, "inventory")
+    assert done.returncode == 1 and "inventory: failed" in done.stdout
+
+
+def test_a_run_that_is_cut_off_keeps_its_log_and_report_and_does_not_pass(tmp_path):
+    done = gpu_run(emulated("H100", "kernel-hang:0"), tmp_path, "quick", "full", BUDGET=20)
+    log = (tmp_path / "log.txt").read_text()
+    assert done.returncode == 2 and (tmp_path / "quick.json").exists()
+    assert "quick: no verdict" in log and "full: not run" in log

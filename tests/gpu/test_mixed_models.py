@@ -1,0 +1,103 @@
+"""Boxes with several models of GPU."""
+
+import pytest
+
+from tests.command import ROOT, around_programs, site
+from tests.gpu.machines import emulated, only, uuids
+
+pytestmark = pytest.mark.gpu
+
+ONE_PROCESS = "One process cannot drive GPUs of different compute capabilities"
+
+
+@pytest.mark.parametrize("models", ["A100,A800", "H100,A100"])
+def test_the_mix_is_the_only_finding_and_may_be_allowed(models):
+    run = emulated(models).check()
+    assert (run.code, run.blamed) == (1, [("mixed-gpu-models", [], [])]), run.text
+    assert {c for c, status in run.statuses.items() if status not in ("pass", "skip")} == {
+        "mixed.mesh"
+    }
+    assert (ONE_PROCESS in run.findings[0]["advice"]) == (models == "H100,A100")
+    assert "needs 2 devices of one model" in run.results["shard.data"]["detail"]
+    for check in ("ordinal.train-step", "mixed.groups-agree", "mixed.pipeline", "p2p.pairs"):
+        assert run.results[check]["devices"] == [0, 1]
+    allowed = emulated(models).check("--allow-mixed")
+    assert (allowed.code, allowed.report["verdict"]) == (0, "warn"), allowed.text
+    assert (allowed.blamed, allowed.statuses["mixed.mesh"]) == (run.blamed, "warn")
+
+
+def test_checks_run_within_the_groups_and_each_gets_its_mask():
+    chosen = only("shard.data", "copy.pairs", "reshard.*", "pipeline.processes")
+    run = emulated("A100,H100,A100", options=["--compute-mode=exclusive"]).check(
+        "--level", "full", *chosen, env={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    )
+    assert (run.code, run.blamed) == (1, [("mixed-gpu-models", [], [])]), run.text
+    assert [check for check, status in run.statuses.items() if status != "pass"] == ["mixed.mesh"]
+    assert run.results["shard.data"]["devices"] == [0, 2]
+    assert run.results["copy.pairs"]["devices"] == [0, 1, 2]
+    for check in ("mixed.pipeline", "pipeline.processes"):
+        assert run.results[check]["facts"]["stages"] == [[0, 2], [1]]
+    first, second, third = uuids(run)
+    for line in (
+        "programs on single devices, with a process for each compute capability: works",
+        "one sharded program over all devices: fails",
+        'cannot run it on device CUDA:1 of type "NVIDIA H100 80GB HBM3"',
+        f"CUDA_VISIBLE_DEVICES={first},{third}\n",
+        f"CUDA_VISIBLE_DEVICES={second}\n",
+    ):
+        assert line in run.text
+
+
+def test_groups_in_processes_of_their_own_are_compared_with_each_other(tmp_path):
+    machine = emulated("H100,A100")
+    run = machine.check(*only("mixed.groups-agree"), "--skip", "mixed.pipeline", "--logs", tmp_path)
+    assert "mixed.pipeline" not in run.results
+    events = next(tmp_path.glob("*/events.jsonl")).read_text()
+    assert events.count("one model against another") == 2
+
+
+@pytest.mark.parametrize("refusal", ["time.sleep(999)", "os.abort()"])
+def test_a_refusal_by_a_hang_or_an_abort_is_the_same_finding(tmp_path, refusal):
+    words = "executable is built for device CUDA:0; cannot run it on device CUDA:1"
+    older_xla = f"""
+        import os, time
+
+        def around(execute, devices):
+            if len(devices) > 1:
+                print({words!r} if "sleep" in {refusal!r} else "")
+                {refusal}
+            return execute()
+    """
+    options = (*only("mixed.mesh"), "--skip=mixed.pipeline", "--allow-mixed", "--timeout", 200)
+    run = emulated("A100,A800").check(*options, env=around_programs(tmp_path, older_xla))
+    assert (run.code, run.blamed) == (0, [("mixed-gpu-models", [], [])]), run.text
+
+
+def test_the_real_launch_decides(tmp_path):
+    other_names = """
+        import jax
+        jax.Device.device_kind = property(lambda device: f"model {device.id}")
+    """
+    run = emulated("A100,A100").check(*only("shard.data"), env=site(tmp_path, other_names))
+    assert (run.code, run.findings, run.results["shard.data"]["devices"]) == (0, [], [0, 1])
+    assert run.statuses["mixed.mesh"] == "pass"
+
+
+def test_allow_mixed_does_not_excuse_a_bad_card():
+    run = emulated("A100,A800", "matmul-flip:1").check(*only("mixed.mesh"), "--allow-mixed")
+    assert run.code == 1
+    assert sorted(run.blamed) == [("mixed-gpu-models", [], []), ("wrong-result", [1], [])]
+
+
+def test_verify_lists_the_groups():
+    run = emulated("A100,A800").jaxcomm("verify", ROOT / "tests/samples/case.py")
+    assert (run.code, run.blamed) == (1, [("mixed-gpu-models", [], [])])
+    masks = [line for line in run.findings[0]["advice"].splitlines() if line.startswith("CUDA_")]
+    assert masks == [f"CUDA_VISIBLE_DEVICES={uuid}" for uuid in uuids(run)]
+
+
+def test_a_sweep_runs_within_the_largest_group():
+    run = emulated("H100,A100,A100").jaxcomm("sweep", "--cases", 3, "--no-regressions")
+    assert (run.code, set(run.statuses.values())) == (0, {"pass"}), run.text
+    assert [device["ordinal"] for device in run.report["devices"]] == [1, 2]
+    assert "Left out: GPU 0 (NVIDIA H100" in run.text
