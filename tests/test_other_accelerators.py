@@ -38,3 +38,4 @@ def test_verify_still_runs_there_and_says_so(tmp_path):
     run = as_run(done.returncode, done.stdout, done.stderr)
     assert (run.code, run.report["platform"]) == (0, None)
     assert "8 x TPU v5 lite" in run.text and "CPU" not in run.text
+    assert jaxcomm("verify", "--platform=gpu", tmp_path / "fine.py", env=env).returncode == 1

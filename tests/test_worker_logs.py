@@ -4,6 +4,7 @@ import pytest
 
 from jaxcomm.analysis import evidence, signatures
 from jaxcomm.core.remedies import remedies
+from jaxcomm.launch.process import Excerpt
 
 INFO = "gpu7:41:77 [0] NCCL INFO "
 VERSION = INFO + "NCCL version 2.27.7+cuda12.9"
@@ -31,6 +32,16 @@ CLIQUE = "[0] [rank=0] Initialize clique: devices=2:[0,1]"
 )
 def test_whether_a_communicator_is_still_being_created(lines, starting):
     assert signatures.is_starting_nccl("\n".join(lines)) == starting
+
+
+def test_the_end_of_a_start_is_not_lost_in_a_long_log():
+    chatter = f"{INFO}Channel 00/24 : 0 1 2 3\n" * 1000
+    text = f"{VERSION}\n{START.format('0xa')}\n{chatter}{COMPLETE.format('0xa')}\n{chatter}"
+    log = Excerpt()
+    for start in range(0, len(text), 7):
+        log.add(text[start : start + 7].encode())
+    assert "COMPLETE" not in log.text() and len(log.milestones) == 3
+    assert not signatures.is_starting_nccl("\n".join(log.milestones))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from jaxcomm.analysis import link_classes
 from jaxcomm.analysis.sightings import DEAD_CARD, STALLS, Sighting, grouped
 from jaxcomm.core import catalog
 from jaxcomm.core.events import Comparison
-from jaxcomm.core.task import Devices
+from jaxcomm.core.task import Devices, Groups
 
 Ground = Literal[
     "alone",  # the device fails by itself
@@ -52,14 +52,19 @@ class Charge:
         return self.ground not in ("undecided", "every-link")
 
 
-def blame(sightings: Sequence[Sighting], device_count: int, rotated: bool = True) -> list[Charge]:
-    """Without `rotated`, no conclusion is drawn from where in a mesh the wrong values lie."""
+def blame(
+    sightings: Sequence[Sighting], device_count: int, rotated: bool = True, alike: Groups = ()
+) -> list[Charge]:
+    """Without `rotated`, no conclusion is drawn from where in a mesh the wrong values lie.
+
+    `alike` groups the devices that run the same machine code, if not all do.
+    """
 
     def inquire(failures: Iterable[Sighting]) -> list[Charge]:
         return [
             charge
             for cause, of_cause in grouped(failures, lambda s: str(s.cause)).items()
-            for charge in _Inquiry(cause, of_cause, sightings, device_count).charges(rotated)
+            for charge in _Inquiry(cause, of_cause, sightings, device_count, alike).charges(rotated)
         ]
 
     charges = []
@@ -76,9 +81,14 @@ class _Inquiry:
     """Explains the failures of one cause, with the most direct evidence first."""
 
     def __init__(
-        self, cause: str, failures: list[Sighting], everything: Sequence[Sighting], devices: int
+        self,
+        cause: str,
+        failures: list[Sighting],
+        everything: Sequence[Sighting],
+        devices: int,
+        alike: Groups,
     ) -> None:
-        self._cause, self._device_count = cause, devices
+        self._cause, self._device_count, self._alike = cause, devices, alike
         self._all = sorted(failures, key=lambda s: (len(s.devices), s.task.purpose != "check"))
         self._open = [failure for failure in self._all if failure.devices]
         passes = grouped((s for s in everything if not s.cause), lambda s: s.work)
@@ -134,7 +144,12 @@ class _Inquiry:
             stored = (
                 isinstance(failure.evidence, Comparison) and failure.evidence.method == "bitwise"
             )
-            if self._controls(failure.work) or (stored and self._device_count == 1):
+            controls = self._controls(failure.work)
+            # A bug in the compiler may spoil the code for one capability only.
+            if self._alike and not stored and self._cause not in DEAD_CARD:
+                twins = next((g for g in self._alike if failure.devices[0] in g), ())
+                controls = {part for part in controls if part[0] in twins}
+            if controls or (stored and self._device_count == 1):
                 yield Charge(self._cause, "alone", (), (failure.part,))
 
     def _bad_with_all(self) -> Iterator[Charge]:

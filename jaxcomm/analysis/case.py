@@ -5,19 +5,19 @@ from jaxcomm.analysis.blame import Charge, blame
 from jaxcomm.analysis.hazards import Hazards, hazards
 from jaxcomm.analysis.sightings import Sighting, sightings_of
 from jaxcomm.analysis.treatment import Treatment
-from jaxcomm.core.task import Task
+from jaxcomm.core.task import Groups, Task
 from jaxcomm.core.trial import Breakdown, Trial
 
 
 class Case:
-    def __init__(self, device_count: int) -> None:
+    def __init__(self, device_count: int, capabilities: Groups = ()) -> None:
         self.trials: list[Trial] = []
         self.sightings: list[Sighting] = []
         # How XLA refused a mesh of mixed models. That is expected, and no part is to blame.
         self.refusal: Breakdown | None = None
         self.avoided: list[Task] = []  # planned, and left out for a known hang or crash
         self.treatments: dict[Charge, Treatment] = {}
-        self._device_count = device_count
+        self._device_count, self._capabilities = device_count, capabilities
         self._charges: list[Charge] | None = None
 
     def add(self, trial: Trial) -> None:
@@ -30,7 +30,7 @@ class Case:
 
     def charges(self) -> list[Charge]:
         if self._charges is None:
-            self._charges = blame(self.sightings, self._device_count)
+            self._charges = blame(self.sightings, self._device_count, alike=self._capabilities)
         return self._charges
 
     def tries(self, failure: Sighting) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """The host.* checks: what the survey of the node and the start of JAX show together."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from jaxcomm.core.report import Finding, Report, Result, Status
 from jaxcomm.core.spreads import Site
 from jaxcomm.core.text import clip, count
 from jaxcomm.core.trial import Breakdown, Outcome
-from jaxcomm.inventory import cards, driver, vetting
+from jaxcomm.inventory import driver, vetting
 from jaxcomm.inventory.mixed import capability_groups, like_groups
 from jaxcomm.inventory.naming import about_card, name_card
 from jaxcomm.inventory.vetting import Vetting
@@ -21,6 +22,7 @@ from jaxcomm.inventory.vetting import Vetting
 # Predictions that JAX cannot start on the GPUs. If it did, they were only risks.
 _DISPROVED_BY_A_START = ("jax-plugin-mismatch", "driver-too-old", "driver-unavailable")
 _OF_THE_SOFTWARE = ("jax-plugin-mismatch", "mixed-cuda-packages", "disk-full")
+_FULL_SHARE = 0.9
 _DROPPED_ADVICE = (
     "A job here would go on with one GPU fewer. Look for Xid errors in dmesg, and reset the card "
     "(nvidia-smi -r). Until it works, leave it out with CUDA_VISIBLE_DEVICES."
@@ -68,7 +70,7 @@ def _dropped(node: Node, backend: Backend) -> list[int]:
     return [
         position
         for position, gpu in enumerate(node.gpus)
-        if gpu.ordinal not in (None, *used) and not (gpu.lost or gpu.mig_enabled)
+        if gpu.ordinal not in (None, *used) and not gpu.mig_enabled
     ]
 
 
@@ -118,24 +120,27 @@ def judge_start(node: Node, survey: Outcome, startup: Outcome, demands: Demands)
         _add_failed_survey(verdict, node, survey.breakdown)
     if backend:
         verdict.add("host.jax")
-        if backend.foreign:
-            _add_foreign_backend(verdict, backend, demands)
+        if backend.foreign and demands.needs_cuda:
+            _add_foreign_backend(verdict, backend)
         else:
             verdict.add("host.devices", _devices(node, backend, startup.log, demands, cpu_wanted))
             _withhold_verdict_on_busy_gpus(verdict)
-    _add_breakdown(verdict, "host.jax", startup.breakdown, "JAX does not start")
+    said = startup.breakdown.detail + startup.log if startup.breakdown else ""
+    if node.gpus and all(_is_held_by_a_job(gpu, said) for gpu in node.gpus):
+        summary = "JAX does not start, as other jobs hold every GPU"
+        verdict.add("host.jax", [finding("gpu-busy", summary, "warn")])
+        _withhold_verdict_on_busy_gpus(verdict)
+    else:
+        _add_breakdown(verdict, "host.jax", startup.breakdown, "JAX does not start")
     return verdict
 
 
-def _add_foreign_backend(verdict: Vetting, backend: Backend, demands: Demands) -> None:
-    if demands.needs_cuda:
-        models = Counter(device.model for device in backend.devices)
-        found = " and ".join(f"{number} x {model}" for model, number in models.items())
-        summary = f"JAX runs on {found} ({backend.foreign}), which jaxcomm cannot check"
-        verdict.results.append(Result("host.devices", "error", summary))
-        verdict.findings.append(
-            finding("unsupported-accelerator", summary, checks=("host.devices",))
-        )
+def _add_foreign_backend(verdict: Vetting, backend: Backend) -> None:
+    models = Counter(device.model for device in backend.devices)
+    found = " and ".join(f"{number} x {model}" for model, number in models.items())
+    summary = f"JAX runs on {found} ({backend.foreign}), which jaxcomm cannot check"
+    verdict.results.append(Result("host.devices", "error", summary))
+    verdict.findings.append(finding("unsupported-accelerator", summary, checks=("host.devices",)))
 
 
 def _withhold_verdict_on_busy_gpus(verdict: Vetting) -> None:
@@ -188,7 +193,7 @@ def _devices(
     gpus = len(backend.devices) if backend.platform == "gpu" else 0
     present = driver.gpus_present(node)
     sees = f"JAX sees {count(gpus, 'GPU')}"
-    dropped = _dropped(node, backend)
+    dropped = [position for position in _dropped(node, backend) if not node.gpus[position].lost]
     yield from (_of_dropped_gpu(position, node.gpus[position], log) for position in dropped)
     if not gpus and present and not cpu_wanted:
         reasons = (_why_on_cpu(node, backend, log), *driver.container_hint(node))
@@ -206,11 +211,8 @@ def _devices(
 
 def _of_dropped_gpu(position: int, gpu: Gpu, log: str) -> Finding:
     reason = signatures.why_dropped(log, gpu.ordinal or 0)
-    cause, _ = signatures.recognise(f"RuntimeError: {reason}", "") or (None, "")
     said = (f"XLA says: {clip(reason, 400)}",) if reason else ()
-    is_taken = cause == "gpu-busy" and gpu.compute_mode == "exclusive"
-    is_full = "OUT_OF_MEMORY" in reason and cards.occupants(gpu)
-    if is_taken or is_full:
+    if _is_held_by_a_job(gpu, reason):
         problem = "is held by another job, so JAX cannot use it"
         return about_card(position, gpu, "gpu-busy", problem, "warn", evidence=said)
     problem = "is shown by CUDA, but JAX cannot use it"
@@ -218,7 +220,17 @@ def _of_dropped_gpu(position: int, gpu: Gpu, log: str) -> Finding:
     return replace(found, advice=_DROPPED_ADVICE)
 
 
+def _is_held_by_a_job(gpu: Gpu, reason: str) -> bool:
+    """`reason` is CUDA's, for making no context on the card."""
+    if "DEVICE_UNAVAILABLE" in reason:
+        return gpu.compute_mode == "exclusive"
+    is_full = (gpu.memory_used_mib or 0) > _FULL_SHARE * (gpu.memory_total_mib or math.inf)
+    return is_full and "OUT_OF_MEMORY" in reason
+
+
 def _why_on_cpu(node: Node, backend: Backend, log: str) -> str:
+    if backend.foreign:
+        return f"JAX runs on its {backend.foreign} backend"
     if backend.cpu_setting:
         return f"{backend.cpu_setting} asks for that; pass --platform cpu if it is meant"
     if node.host and node.host.device_mask is not None and node.driver.cards and not node.gpus:

@@ -29,8 +29,17 @@ def is_refusal(trial: Trial) -> bool:
 
 
 def cards_of(report: Report) -> list[Gpu]:
-    """The run's devices under the names that XLA compares."""
-    return [Gpu(d.model, d.uuid, d.ordinal, capability=d.capability) for d in report.devices]
+    """The run's devices under the names that XLA compares. One that it cannot use has none."""
+    unusable = unusable_devices(report)
+    return [
+        Gpu() if n in unusable else Gpu(d.model, d.uuid, d.ordinal, capability=d.capability)
+        for n, d in enumerate(report.devices)
+    ]
+
+
+def unusable_devices(report: Report) -> set[int]:
+    about = (f for f in report.findings if f.checks == ("host.devices",) or f.cause == "gpu-lost")
+    return {device for found in about for device in found.devices}
 
 
 def with_masks(found: Finding, report: Report) -> Finding:

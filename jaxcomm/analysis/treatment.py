@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from jaxcomm.analysis.blame import Charge
+from jaxcomm.analysis.mixed import unusable_devices
 from jaxcomm.analysis.sightings import Sighting
 from jaxcomm.core.remedies import Remedy
 from jaxcomm.core.report import Cure, Finding, Report
@@ -113,7 +114,7 @@ def _leaving_out(
 ) -> Iterator[str]:
     everyone = tuple(range(len(report.devices)))
     culprits = [part for charge in charges for part in charge.culprits]
-    culprits += [found.devices for found in report.findings if _is_about_an_unusable_gpu(found)]
+    culprits += [(device,) for device in unusable_devices(report)]
     rest = max(avoiding(everyone, culprits), key=len, default=())
     if not rest:
         return
@@ -126,7 +127,3 @@ def _leaving_out(
     if report.platform == "gpu":
         mask = report.environment.get("CUDA_VISIBLE_DEVICES")
         yield "export " + mask_of((report.gpus[position] for position in rest), mask)
-
-
-def _is_about_an_unusable_gpu(found: Finding) -> bool:
-    return found.checks == ("host.devices",) and bool(found.devices)

@@ -17,8 +17,12 @@ _SIDE = 128
 _ODD_MULTIPLIER = np.uint32(0x9E3779B1)
 
 
+def _scramble(words: jax.Array) -> Tree:
+    return {"words": words * _ODD_MULTIPLIER}
+
+
 def _compute(a: jax.Array, b: jax.Array, words: jax.Array) -> Tree:
-    return {"product": jnp.matmul(a, b, precision="high"), "words": words * _ODD_MULTIPLIER}
+    return {"product": jnp.matmul(a, b, precision="high"), **_scramble(words)}
 
 
 def executable(rig: Rig) -> None:
@@ -34,6 +38,12 @@ def executable(rig: Rig) -> None:
         # With no other device for a control, only this can tell the card from the software.
         stored = rig.read("stored words", {"words": rig.copy("words to the device", words, there)})
         rig.record("stored words", "bitwise", (device,), oracles.bitwise(stored, {"words": words}))
+    if rig.platform == "gpu":
+        # XLA runs kernels to tune a product, so a card that hangs would look like a slow compiler.
+        (placed,) = rig.place("words", (words,), there)
+        first = rig.compile("a first kernel", _scramble, (placed,), {"words": there})
+        got = rig.read(first.name, rig.run(first, placed))
+        rig.record(first.name, "exact", (device,), oracles.exact(got, {"words": want["words"]}))
     arguments = rig.place("the operands", (a, b, words), there)
     program = rig.compile("a matrix product", _compute, arguments, dict.fromkeys(want, there))
     got = rig.read(program.name, rig.run(program, *arguments))

@@ -23,7 +23,11 @@ _REPORTED_NAMES = ("LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH")
 
 
 def for_workers(user: Mapping[str, str], virtual_devices: int, cpu_only: bool) -> dict[str, str]:
-    return with_virtual_devices({**user, **_FIXED}, virtual_devices, cpu_only)
+    settings = {**user, **_FIXED}
+    # XLA's error lines say why it dropped a GPU or refused a launch.
+    if settings.get("TF_CPP_MIN_LOG_LEVEL") == "3":
+        settings["TF_CPP_MIN_LOG_LEVEL"] = "2"
+    return with_virtual_devices(settings, virtual_devices, cpu_only)
 
 
 def with_virtual_devices(

@@ -4,6 +4,7 @@ import abc
 import asyncio
 import contextlib
 import os
+import re
 import signal
 import socket
 import time
@@ -15,6 +16,7 @@ from jaxcomm.core.codec import DecodeError
 from jaxcomm.core.events import Event, Started
 from jaxcomm.core.relay import Stream
 
+_MILESTONE = re.compile(rb"NCCL version | - Init |stuck")
 _READ_BYTES = 1 << 16
 _SAMPLE_SECONDS = 0.5
 _BUSY_SHARE = 0.05  # of one core; low, for overloaded machines
@@ -28,8 +30,16 @@ class Excerpt:
     def __init__(self) -> None:
         self.size = 0
         self._kept = bytearray()
+        # The lines that tell how NCCL's start goes, wherever they were.
+        self.milestones: deque[str] = deque(maxlen=1024)
+        self._last_line = b""
 
     def add(self, data: bytes) -> None:
+        *lines, rest = (self._last_line + data).split(b"\n")
+        self._last_line = rest[-1024:]
+        self.milestones += (
+            line.decode(errors="replace") for line in filter(_MILESTONE.search, lines)
+        )
         self.size += len(data)
         self._kept += data
         del self._kept[self._HEAD : -self._TAIL]

@@ -82,7 +82,8 @@ class Examiner:
         return report
 
     async def _limit_to(self, chosen: tuple[Device, ...], visible: tuple[Device, ...]) -> None:
-        if others := [device for device in visible if device not in chosen]:
+        others = [device for device in visible if device not in chosen]
+        if others or chosen[-1].ordinal >= len(chosen):
             ordinals = tuple(device.ordinal for device in (*chosen, *others))
             self._request = StartBackend(ordinals=ordinals, ranks=(tuple(range(len(chosen))),))
             await self._retire(self._idle.pop())

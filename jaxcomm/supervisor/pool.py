@@ -70,7 +70,8 @@ class Pool:
             (first,) = self._live
             self._live = [_Crew(Seat((site.devices,)), first.workers)]
             self._idle = list(self._live)
-            if len(site.devices) < len(ordinals):  # it has numbered its GPUs without the gaps
+            # After a gap in its ordinals, JAX 0.11.2 can compile nothing.
+            if [ordinals[gpu] for gpu in site.devices] != list(range(len(site.devices))):
                 self._retire(self._live[0])
 
     def has_room(self, task: Task, most_workers: int) -> bool:

@@ -58,7 +58,7 @@ class _Run:
     async def execute(self) -> Report:
         try:
             report, vetting, site = await self._start()
-            case = Case(len(site.devices) if site else 0)
+            case = Case(len(site.devices), site.capabilities) if site else Case(0)
             findings = self._begin(report, vetting, site)
             if site:
                 await self._run_programs(case, site, report)

@@ -58,7 +58,9 @@ class _Follower:
     def is_at_work(self) -> bool:
         """A busy processor proves nothing while a GPU is awaited, as CUDA and NCCL spin."""
         if self.phase.kind == "connect":
-            return self.phase.starts_nccl or is_starting_nccl(self.process.log.text())
+            return self.phase.starts_nccl or is_starting_nccl(
+                "\n".join(self.process.log.milestones)
+            )
         usual, most = _PATIENCE[self.phase.kind]
         return most > usual and self.process.is_computing()
 

@@ -77,10 +77,29 @@ def test_a_card_without_a_context_fails_and_the_others_keep_their_numbers():
 @pytest.mark.parametrize(("held", "options"), [("1G", EXCLUSIVE), ("81900M", [])])
 def test_a_card_that_another_job_holds_gives_no_verdict(held, options):
     machine = emulated("A100,A100", f"busy:0@{held}", options=options, alarms="refused card 0")
-    run = machine.check(*only("ordinal.executable"))
+    run = machine.check(*only("ordinal.executable"), env={"TF_CPP_MIN_LOG_LEVEL": 3})
     assert (run.code, run.blamed) == (2, [("gpu-busy", [0], [])]), run.text
     assert run.results["ordinal.executable"]["devices"] == [1]
     assert "there is only one" not in run.text
+
+
+@pytest.mark.parametrize(("held", "options"), [("1G", EXCLUSIVE), ("81900M", [])])
+def test_nor_does_a_node_that_another_job_holds(held, options):
+    run = emulated("A100", f"busy:0@{held}", options=options, alarms="refused card 0").check()
+    assert (run.code, {found["cause"] for found in run.findings}) == (2, {"gpu-busy"}), run.text
+
+
+def test_a_lost_card_does_not_fail_the_others():
+    machine = emulated("A100,A100,A100", "no-context:0", options=["--nvml=Handle 0=error 8"])
+    run = machine.check(*only("ordinal.executable"))
+    assert (run.code, run.blamed) == (1, [("gpu-lost", [0], [])]), run.text
+    assert run.results["ordinal.executable"]["devices"] == [1, 2]
+
+
+def test_a_hung_card_is_named_before_xla_tunes_kernels_on_it():
+    machine = emulated("A100,A100", "kernel-hang:1", options=["--default-xla"])
+    run = machine.check(*only("ordinal.executable"), "--timeout", 3)
+    assert (run.code, run.blamed) == (1, [("hang", [1], [])]), run.text
 
 
 def test_a_compiler_bug_is_tried_on_virtual_devices_too(tmp_path):

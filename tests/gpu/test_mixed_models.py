@@ -89,6 +89,19 @@ def test_allow_mixed_does_not_excuse_a_bad_card():
     assert sorted(run.blamed) == [("mixed-gpu-models", [], []), ("wrong-result", [1], [])]
 
 
+def test_another_capability_is_no_control_for_wrong_code():
+    machine = emulated("H100,H100,A100", "matmul-flip:0", "matmul-flip:1")
+    run = machine.check(*only("ordinal.executable"))
+    assert (run.code, run.blamed) == (1, [("wrong-result", [], [])]), run.text
+    assert run.findings[0]["suspects"] == [0, 1]
+
+
+def test_a_card_that_jax_cannot_use_is_in_no_mask():
+    run = emulated("A100,A100,A800", "no-context:0").check(*only("mixed.mesh"))
+    (advice,) = [f["advice"] for f in run.findings if f["cause"] == "mixed-gpu-models"]
+    assert [uuid in advice for uuid in uuids(run)] == [False, True, True]
+
+
 def test_verify_lists_the_groups():
     run = emulated("A100,A800").jaxcomm("verify", ROOT / "tests/samples/case.py")
     assert (run.code, run.blamed) == (1, [("mixed-gpu-models", [], [])])
