@@ -7,11 +7,12 @@ from typing import Any
 
 import jax
 
-from jaxcomm.analysis import cases, host, judge, mixed
+from jaxcomm.analysis import cases, host, mixed
 from jaxcomm.core.events import Phase, Stage
 from jaxcomm.core.node import Node
 from jaxcomm.core.report import Report
 from jaxcomm.core.trial import Breakdown, Outcome
+from jaxcomm.core.verdict import with_verdict
 from jaxcomm.invariance.examine import examine
 from jaxcomm.invariance.subject import Request
 from jaxcomm.runtime import backend
@@ -55,4 +56,4 @@ def verify(
         not_tested=cases.untested(report),
         seconds=seconds,
     )
-    return judge.with_verdict(report, None)
+    return with_verdict(report, None)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from jaxcomm.analysis import evidence, mixed, signatures
 from jaxcomm.analysis.sightings import cause_of
+from jaxcomm.core import catalog
 from jaxcomm.core.causes import ADVICE, NO_VERDICT, finding
 from jaxcomm.core.events import Backend, Device
 from jaxcomm.core.node import Gpu, Node
@@ -14,6 +15,7 @@ from jaxcomm.core.report import Finding, Report, Result, Status
 from jaxcomm.core.spreads import Site
 from jaxcomm.core.text import clip, count
 from jaxcomm.core.trial import Breakdown, Outcome
+from jaxcomm.core.verdict import with_verdict
 from jaxcomm.inventory import driver, vetting
 from jaxcomm.inventory.mixed import capability_groups, like_groups
 from jaxcomm.inventory.naming import about_card, name_card
@@ -250,3 +252,14 @@ def may_run_programs(verdict: Vetting, backend: Backend | None) -> bool:
         return False
     refused = any(r.id == "host.devices" and r.status in ("fail", "error") for r in verdict.results)
     return not refused or (backend.platform == "gpu" and not backend.foreign)
+
+
+def conclude_inventory(
+    report: Report, vetted: vetting.Vetting, halted: str | None = None, seconds: float = 0.0
+) -> Report:
+    results = sorted(vetted.results, key=lambda result: list(catalog.BY_ID).index(result.id))
+    gaps = [*vetting.unknowns(report.node), "No program was run: use jaxcomm check."]
+    if not report.gpus:
+        gaps.insert(0, f"No GPU was {'examined' if driver.gpus_present(report.node) else 'found'}.")
+    report = replace(report, results=tuple(results), findings=tuple(vetted.findings))
+    return with_verdict(replace(report, not_tested=tuple(gaps), seconds=round(seconds, 2)), halted)

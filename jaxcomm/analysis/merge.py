@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxcomm.analysis import drift, judge
+from jaxcomm.analysis import drift
 from jaxcomm.core.causes import finding
 from jaxcomm.core.node import Gpu
 from jaxcomm.core.report import Finding, NodeSummary, Report, Result
 from jaxcomm.core.text import count, some
+from jaxcomm.core.verdict import ONE_GPU, root_cause_first
 
 _WORST_FIRST = ("fail", "error", "warn", "pass", "skip")
 _ONE_GPU_EACH = "No link within a node was tested, as each has one GPU."
@@ -54,7 +55,7 @@ def merge(heading: Report, reports: Mapping[str, Report]) -> Report:
         detail = some((found.summary for found in drifts), 2)
         merged.insert(0, Result(drift.CHECK, "warn" if drifts else "pass", detail))
     gaps = Counter(
-        _ONE_GPU_EACH if gap == judge.ONE_GPU and len(nodes) > 1 else gap
+        _ONE_GPU_EACH if gap == ONE_GPU and len(nodes) > 1 else gap
         for report in reports.values()
         for gap in report.not_tested
     )
@@ -94,7 +95,7 @@ def merge_saved(reports: Mapping[str, Report]) -> Report:
     warned = any(found.severity == "warn" for found in report.findings)
     unit = "report" if any(each.nodes for each in everyone) else "node"
     of_all = f"of {count(len(report.nodes), unit)}"
-    report = replace(report, findings=judge.root_cause_first(report.findings))
+    report = replace(report, findings=root_cause_first(report.findings))
     if tally["fail"]:
         return replace(report, verdict="fail", summary=f"{tally['fail']} {of_all} failed")
     if tally["error"]:

@@ -53,10 +53,10 @@ def _survey(limits: Options, strict: bool, terminal: Terminal) -> Report:
 
 
 def _judge_file(path: str, strict: bool) -> Report:
-    from jaxcomm.analysis import host, judge
+    from jaxcomm.analysis import host
     from jaxcomm.inventory import smi, vetting
 
     node = smi.read_file(path)
     report = Report(command="inventory", strict=strict, versions={"jaxcomm": jaxcomm.__version__})
     vetted = vetting.vet(node, (*vetting.RULES, vetting.MODELS_RULE))
-    return judge.conclude_inventory(host.describing(report, node), vetted)
+    return host.conclude_inventory(host.describing(report, node), vetted)

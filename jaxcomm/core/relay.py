@@ -5,10 +5,9 @@ from typing import Literal
 
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Report
-from jaxcomm.core.wire import Protocol
+from jaxcomm.core.wire import Protocol, Stream
 
 MAX_LINE_BYTES = 32 << 20
-Stream = Literal["events", "log", "stack"]
 
 
 @dataclass(frozen=True)

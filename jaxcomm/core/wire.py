@@ -4,7 +4,7 @@ import json
 import signal
 import typing
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from jaxcomm.core import codec
 from jaxcomm.core.events import Event
@@ -13,6 +13,7 @@ from jaxcomm.core.task import Changes, Groups, Task
 
 M = TypeVar("M")
 
+Stream = Literal["events", "log", "stack"]  # of a worker
 MAX_LINE_BYTES = 4 << 20
 STACK_SIGNAL = signal.SIGUSR2  # makes a worker write its Python stacks
 

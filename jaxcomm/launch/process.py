@@ -14,7 +14,7 @@ from collections.abc import Callable
 from jaxcomm.core import wire
 from jaxcomm.core.codec import DecodeError
 from jaxcomm.core.events import Event, Started
-from jaxcomm.core.relay import Stream
+from jaxcomm.core.wire import Stream
 
 _MILESTONE = re.compile(rb"NCCL version | - Init |stuck")
 _READ_BYTES = 1 << 16

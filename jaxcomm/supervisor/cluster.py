@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from jaxcomm.analysis import drift, judge
+from jaxcomm.analysis import drift
 from jaxcomm.analysis.merge import merge
 from jaxcomm.analysis.nodes import NodeCase, Silence
 from jaxcomm.core import catalog
@@ -19,6 +19,7 @@ from jaxcomm.core.report import Finding, Report, Result
 from jaxcomm.core.task import Task
 from jaxcomm.core.text import some
 from jaxcomm.core.trial import Trial
+from jaxcomm.core.verdict import with_verdict
 from jaxcomm.render.progress import Progress
 from jaxcomm.supervisor.across import AcrossNodes
 from jaxcomm.supervisor.fleet import Fleet
@@ -95,7 +96,7 @@ class ClusterRun:
             rounds=case.rounds,
             seconds=round(self._halt.elapsed, 2),
         )
-        report = judge.with_verdict(_with_silences(report, fleet.silent), self._halt.reason)
+        report = with_verdict(_with_silences(report, fleet.silent), self._halt.reason)
         self._journal.close(report)
         return replace(report, logs=str(self._journal.folder) if self._journal.folder else None)
 

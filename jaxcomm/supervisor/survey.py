@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import Mapping
 
-from jaxcomm.analysis import host, judge
+from jaxcomm.analysis import host
 from jaxcomm.core.events import Phase
 from jaxcomm.core.report import Report
 from jaxcomm.core.trial import Outcome
@@ -29,6 +29,4 @@ def run_inventory(strict: bool, watcher: Watcher) -> Report:
     outcome = asyncio.run(survey(environment.for_workers(os.environ, 1, False), True, watcher))
     halt = watcher.halt
     report = host.describing(report, host.node_of(outcome))
-    return judge.conclude_inventory(
-        report, host.judge_inventory(outcome), halt.reason, halt.elapsed
-    )
+    return host.conclude_inventory(report, host.judge_inventory(outcome), halt.reason, halt.elapsed)

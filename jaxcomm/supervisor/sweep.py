@@ -6,11 +6,12 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from jaxcomm.analysis import bugs, cases, judge
+from jaxcomm.analysis import bugs, cases
 from jaxcomm.analysis.bugs import Failure
 from jaxcomm.analysis.cases import Judged
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Finding, Report, Result
+from jaxcomm.core.verdict import with_verdict
 from jaxcomm.core.wire import Examine
 from jaxcomm.generator.compose import draw
 from jaxcomm.generator.known import KNOWN
@@ -49,7 +50,7 @@ async def run_sweep(sweep: Sweep, options: Options, watcher: Watcher) -> Report:
     if len(report.devices) == 1:
         gaps.append("Nothing can be sharded over one device: try --platform cpu --devices 8.")
     report = replace(report, not_tested=tuple(gaps), seconds=round(watcher.halt.elapsed, 2))
-    return judge.with_verdict(report, watcher.halt.reason)
+    return with_verdict(report, watcher.halt.reason)
 
 
 class _Run:

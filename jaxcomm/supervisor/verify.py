@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from jaxcomm.analysis import cases, judge, mixed
+from jaxcomm.analysis import cases, mixed
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Report, Result
+from jaxcomm.core.verdict import with_verdict
 from jaxcomm.core.wire import Examine
 from jaxcomm.supervisor.examiner import Examiner
 from jaxcomm.supervisor.heading import heading
@@ -51,7 +52,7 @@ async def verify_cases(
         examiner.close()
     gaps = cases.untested(report)
     report = replace(report, not_tested=gaps, seconds=round(watcher.halt.elapsed, 2))
-    return judge.with_verdict(report, watcher.halt.reason)
+    return with_verdict(report, watcher.halt.reason)
 
 
 async def _verify(
