@@ -7,7 +7,7 @@ __all__ = ["Report", "UsageError", "check", "verify"]
 
 if TYPE_CHECKING:
     from jaxcomm.api import Report, UsageError, check
-    from jaxcomm.in_process import verify
+    from jaxcomm.verification.in_process import verify
 
 
 def __getattr__(name: str) -> Any:
@@ -15,6 +15,6 @@ def __getattr__(name: str) -> Any:
     if name in __all__:
         import importlib
 
-        module = "in_process" if name == "verify" else "api"
+        module = "verification.in_process" if name == "verify" else "api"
         return getattr(importlib.import_module(f"jaxcomm.{module}"), name)
     raise AttributeError(f"module 'jaxcomm' has no attribute {name!r}")

@@ -1,18 +1,20 @@
 """The functions that the package exports."""
 
+import asyncio
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
+from jaxcomm.checks.run import check_this_node
 from jaxcomm.core import catalog
+from jaxcomm.core.catalog import Check
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.faults import parse_fault
 from jaxcomm.core.options import Options
+from jaxcomm.core.progress import Progress
 from jaxcomm.core.report import Report
-from jaxcomm.render.progress import Progress
-from jaxcomm.supervisor.halt import Halt
-from jaxcomm.supervisor.run import run_checks
+from jaxcomm.engine.cancellation import Halt
 
 __all__ = ["Report", "UsageError", "check"]
 
@@ -79,3 +81,11 @@ def check(
 
 def _several(values: str | Iterable[str]) -> tuple[str, ...]:
     return (values,) if isinstance(values, str) else tuple(values)
+
+
+def run_checks(options: Options, selected: list[Check], halt: Halt, progress: Progress) -> Report:
+    if options.launcher == "local":
+        return asyncio.run(check_this_node(options, selected, halt, progress))
+    from jaxcomm.cluster.run import check_cluster
+
+    return asyncio.run(check_cluster(options, selected, halt, progress))

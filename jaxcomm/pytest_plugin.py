@@ -25,7 +25,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     if count is None:
         return
     from jaxcomm.core.options import MAX_VIRTUAL_DEVICES
-    from jaxcomm.launch.environment import with_virtual_devices
+    from jaxcomm.engine.environment import with_virtual_devices
 
     if not 1 <= count <= MAX_VIRTUAL_DEVICES:
         raise pytest.UsageError(f"{_OPTION} must be from 1 to {MAX_VIRTUAL_DEVICES}, not {count}")
@@ -52,8 +52,8 @@ def jaxcomm_mesh(request: pytest.FixtureRequest) -> "Mesh":
     """A mesh of all devices with the axes "data" and "model", or of the sizes in its parameter."""
     import jax
 
-    from jaxcomm.checks.layouts import LAYOUTS
-    from jaxcomm.invariance.subject import TooFewDevices, mesh_of
+    from jaxcomm.checks.programs.layouts import LAYOUTS
+    from jaxcomm.verification.programs.traced import TooFewDevices, mesh_of
 
     advice = f"run pytest with {_OPTION} N"
     if jax.device_count() == 1:

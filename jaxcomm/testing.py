@@ -10,11 +10,11 @@ import numpy as np
 import optax
 from flax.training.train_state import TrainState
 
-from jaxcomm.in_process import verify
 from jaxcomm.models.data import solved
 from jaxcomm.models.mlp import MLP
 from jaxcomm.models.problem import Problem
-from jaxcomm.render import lines
+from jaxcomm.reports.render import lines
+from jaxcomm.verification.in_process import verify
 
 __all__ = ["assert_allclose", "assert_sharding_invariant", "get_mlp_train_state_and_step"]
 

@@ -22,7 +22,7 @@ def fn(x):
 UNREDUCED = """
     import os
     from jax.sharding import Mesh, PartitionSpec as P
-    from jaxcomm.runtime.compat import shard_map
+    from jaxcomm.device.compat import shard_map
 
     OUT_SPECS = ()
 

@@ -1,6 +1,6 @@
 import os
 
-from jaxcomm.launch import environment
+from jaxcomm.engine import environment
 
 # Commands get the environment as it was.
 USER_ENVIRONMENT = dict(os.environ)

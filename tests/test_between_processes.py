@@ -34,7 +34,7 @@ def test_ranks_that_are_about_to_run_different_operations_stop_first(tmp_path):
 
         def skew():
             import jax
-            from jaxcomm.runtime import payloads
+            from jaxcomm.device import payloads
             payloads.large_words = lambda *_: 2048 + jax.process_index()
 
         os.register_at_fork(after_in_child=skew)

@@ -2,15 +2,15 @@
 
 from itertools import combinations
 
-from jaxcomm.analysis.blame import blame
-from jaxcomm.analysis.sightings import Sighting
-from jaxcomm.analysis.treatment import Treatment, told
 from jaxcomm.core.causes import finding
 from jaxcomm.core.events import Device
 from jaxcomm.core.node import Gpu, Host, PciGpu
-from jaxcomm.core.remedies import remedies
 from jaxcomm.core.report import Report
 from jaxcomm.core.task import Task
+from jaxcomm.diagnosis.advice import Treatment, told
+from jaxcomm.diagnosis.blame import blame
+from jaxcomm.diagnosis.observations import Sighting
+from jaxcomm.diagnosis.remedies import remedies
 
 
 def on(*devices, cause=None):

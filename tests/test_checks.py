@@ -7,18 +7,17 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxcomm.checks import layouts
-from jaxcomm.core import catalog
+from jaxcomm.checks.programs import layouts
+from jaxcomm.checks.programs.worker import run_check
+from jaxcomm.core import catalog, plan
 from jaxcomm.core.events import Comparison
 from jaxcomm.core.faults import VALUE_KINDS, Fault
-from jaxcomm.core.spreads import Site
 from jaxcomm.core.task import Task
-from jaxcomm.runtime import proof
-from jaxcomm.runtime.backend import Machine
-from jaxcomm.runtime.rig import Rig
-from jaxcomm.runtime.supervisor_link import Alone
-from jaxcomm.supervisor import plan
-from jaxcomm.worker.tasks import run_check
+from jaxcomm.core.topology import Site
+from jaxcomm.device import proof
+from jaxcomm.device.backend import Machine
+from jaxcomm.device.context import Rig
+from jaxcomm.device.supervisor_link import Alone
 
 DEVICES = (0, 1, 2, 3)
 QUICK = [

@@ -168,7 +168,7 @@ def test_a_rank_that_is_stopped_or_killed_from_outside_is_found(tmp_path, number
 
         def pause():
             import jax
-            from jaxcomm.runtime import payloads
+            from jaxcomm.device import payloads
 
             def large_words(*_):
                 if jax.process_index() == 1:

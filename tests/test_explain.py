@@ -12,11 +12,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxcomm.analysis.explain import explain
 from jaxcomm.core.causes import ADVICE
 from jaxcomm.core.report import Report
-from jaxcomm.logs import rules
-from jaxcomm.logs.scan import scan_files, scan_text
+from jaxcomm.explain import rules
+from jaxcomm.explain.root_cause import explain
+from jaxcomm.explain.scan import scan_files, scan_text
 from tests.command import LIMIT, as_run, environment, jaxcomm
 
 NCCL = "gpu7:41:77 [2] "

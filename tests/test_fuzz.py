@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxcomm.cli.main import main
-from jaxcomm.core import relay, wire
+from jaxcomm.cluster import relay
+from jaxcomm.core import wire
 from jaxcomm.core.codec import DecodeError
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.events import Comparison, Mismatch, Phase

@@ -7,13 +7,13 @@ from dataclasses import replace
 import pytest
 from packaging.requirements import Requirement
 
-from jaxcomm.analysis import host as host_analysis
 from jaxcomm.core.events import Backend, Device
 from jaxcomm.core.node import Driver, Gpu, GpuPair, Host, Node
 from jaxcomm.core.trial import Outcome
-from jaxcomm.inventory import vetting
-from jaxcomm.survey import host as survey_host
-from jaxcomm.survey.pci import pci_gpus
+from jaxcomm.node import host as host_analysis
+from jaxcomm.node.rules import vetting
+from jaxcomm.node.survey import host as survey_host
+from jaxcomm.node.survey.pci import pci_gpus
 from tests.command import ROOT, check, inventory
 from tests.stand_ins.nodes import A100, healthy, playing
 

@@ -61,7 +61,7 @@ def test_nodes_that_never_answer_or_fall_silent_fail_by_name_and_the_rest_is_che
         hosts = ("--hosts", f"{good},{frozen},192.0.2.99")
         run = hub.start_check("--devices", 2, "--only", "copy.pairs", *hosts, "--timeout", 4)
         wait_for(lambda: space.of_jaxcomm("boot.py"))
-        space.of_jaxcomm("supervisor.agent")[0].suspend()
+        space.of_jaxcomm("cluster.agent")[0].suspend()
         done = hub.finish(run)
     assert (done.code, done.statuses["host.nodes"], done.statuses["copy.pairs"]) == (
         1,
@@ -94,7 +94,7 @@ def test_every_device_meets_its_counterpart(tmp_path):
 def test_ending_the_supervisor_ends_every_node(tmp_path, number):
     with cluster.mpi(tmp_path) as space:
         run = space.start_check()
-        wait_for(lambda: len(space.of_jaxcomm("boot.py template")) > 3)
+        wait_for(lambda: len(space.of_jaxcomm("boot.py engine.worker.fork_server")) > 3)
         time.sleep(0.5)
         os.kill(run.pid, number)
         run.communicate(timeout=30)
@@ -140,7 +140,7 @@ def test_slurm_gives_each_node_all_its_gpus_however_the_job_asked(tmp_path):
 def test_a_dead_host_does_not_condemn_those_that_were_launched_with_it(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\nif 'check' in sys.orig_argv:\n"
-        "    from jaxcomm.launch import launchers\n    launchers._MOST_LAUNCHES = 2\n"
+        "    from jaxcomm.cluster import launchers\n    launchers._MOST_LAUNCHES = 2\n"
     )
     with cluster.bridged(tmp_path, 2) as (hub, nodes):
         first, second = nodes

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxcomm.analysis.changes import against_baseline
-from jaxcomm.analysis.merge import merge_saved
-from jaxcomm.analysis.nodes import Silence
-from jaxcomm.supervisor.across import link_rounds
+from jaxcomm.cluster.history import Silence
+from jaxcomm.cluster.rounds import link_rounds
+from jaxcomm.reports.compare import against_baseline
+from jaxcomm.reports.merge import merge_saved
 from tests.stand_ins.simulated_nodes import GPUS, SimulatedNodes, node_report
 
 

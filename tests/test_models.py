@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from jaxcomm.checks.layouts import LAYOUTS, fitted
+from jaxcomm.checks.programs.layouts import LAYOUTS, fitted
 from jaxcomm.models import reference
 from jaxcomm.models.data import solved
 from jaxcomm.models.problem import Problem, as_float64

@@ -5,8 +5,8 @@ import math
 import numpy as np
 import pytest
 
-from jaxcomm.runtime import bounds, oracles, payloads
-from jaxcomm.runtime.shares import Share
+from jaxcomm.device import bounds, oracles, payloads
+from jaxcomm.device.shards import Share
 
 WHOLE = (slice(None),)
 

@@ -6,12 +6,11 @@ from itertools import combinations
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxcomm.core import catalog, wire
+from jaxcomm.core import catalog, plan, wire
 from jaxcomm.core.codec import DecodeError
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.faults import parse_fault
-from jaxcomm.core.spreads import Site, avoiding, pair_rounds
-from jaxcomm.supervisor import plan
+from jaxcomm.core.topology import Site, avoiding, pair_rounds
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxcomm.inventory import smi, vetting
+from jaxcomm.node.rules import vetting
+from jaxcomm.node.tickets import smi
 from tests.command import inventory, jaxcomm
 from tests.stand_ins.nodes import A100, A800, uuid
 from tests.test_planning import seeded

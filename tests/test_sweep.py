@@ -8,10 +8,10 @@ import jax
 import numpy as np
 import pytest
 
-from jaxcomm.generator.choices import Choices
-from jaxcomm.generator.compose import compose, draw
-from jaxcomm.generator.program import source_of
-from jaxcomm.invariance import casefile
+from jaxcomm.sweep.generator.choices import Choices
+from jaxcomm.sweep.generator.compose import compose, draw
+from jaxcomm.sweep.generator.program import source_of
+from jaxcomm.verification.programs import casefile
 from tests.cases import run
 from tests.command import LIMIT, environment, jaxcomm, site
 

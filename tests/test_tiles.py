@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxcomm.transport import tiles
+from jaxcomm.device.transport import tiles
 from tests.test_planning import seeded
 
 

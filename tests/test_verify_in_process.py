@@ -12,9 +12,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxcomm
-from jaxcomm.invariance import locate
-from jaxcomm.runtime.compat import shard_map
+from jaxcomm.device.compat import shard_map
 from jaxcomm.testing import assert_sharding_invariant
+from jaxcomm.verification.programs import locate
 from tests.command import LIMIT, environment
 from tools.benchmark import healthy
 
@@ -96,7 +96,7 @@ def test_the_first_wrong_operation_is_found_inside_a_scan_and_a_jit(mesh):
 def test_it_says_when_watching_hides_the_bug(mesh, monkeypatch):
     real = locate.locate
     monkeypatch.setattr(
-        "jaxcomm.invariance.examine.locate",
+        "jaxcomm.verification.programs.examine.locate",
         lambda subject, _, emit: real(subject, lambda _: False, emit),
     )
     report = jaxcomm.verify(lambda x: wrong_on_some_devices(x, mesh), X, mesh=mesh)

@@ -2,9 +2,10 @@
 
 import pytest
 
-from jaxcomm.analysis import evidence, signatures
-from jaxcomm.core.remedies import remedies
-from jaxcomm.launch.process import Excerpt
+from jaxcomm.diagnosis import evidence
+from jaxcomm.diagnosis.remedies import remedies
+from jaxcomm.engine import worker_logs
+from jaxcomm.engine.process import Excerpt
 
 INFO = "gpu7:41:77 [0] NCCL INFO "
 VERSION = INFO + "NCCL version 2.27.7+cuda12.9"
@@ -31,7 +32,7 @@ CLIQUE = "[0] [rank=0] Initialize clique: devices=2:[0,1]"
     ],
 )
 def test_whether_a_communicator_is_still_being_created(lines, starting):
-    assert signatures.is_starting_nccl("\n".join(lines)) == starting
+    assert worker_logs.is_starting_nccl("\n".join(lines)) == starting
 
 
 def test_the_end_of_a_start_is_not_lost_in_a_long_log():
@@ -41,7 +42,7 @@ def test_the_end_of_a_start_is_not_lost_in_a_long_log():
     for start in range(0, len(text), 7):
         log.add(text[start : start + 7].encode())
     assert "COMPLETE" not in log.text() and len(log.milestones) == 3
-    assert not signatures.is_starting_nccl("\n".join(log.milestones))
+    assert not worker_logs.is_starting_nccl("\n".join(log.milestones))
 
 
 @pytest.mark.parametrize(
@@ -52,7 +53,7 @@ def test_the_end_of_a_start_is_not_lost_in_a_long_log():
     ],
 )
 def test_why_xla_dropped_a_gpu(line):
-    assert [signatures.why_dropped(line, ordinal) for ordinal in (0, 1)] == ["", "no room"]
+    assert [worker_logs.why_dropped(line, ordinal) for ordinal in (0, 1)] == ["", "no room"]
 
 
 def test_nccls_notices_are_quoted_like_its_warnings():

@@ -1,1 +1,1 @@
-"""The functions behind the catalog of checks. They run in workers."""
+"""jaxcomm check and jaxcomm bandwidth, on one node."""

@@ -8,8 +8,8 @@ from pathlib import Path
 from jaxcomm.cli import check, output
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.report import Report
-from jaxcomm.render.terminal import Terminal
-from jaxcomm.supervisor.halt import Halt
+from jaxcomm.engine.cancellation import Halt
+from jaxcomm.reports.render.terminal import Terminal
 
 SUMMARY = "find the first JAX release that gets a case wrong"
 
@@ -39,10 +39,10 @@ def run(arguments: argparse.Namespace) -> int:
 
     from packaging.version import InvalidVersion, Version
 
-    from jaxcomm.launch.releases import Releases, default_cache
-    from jaxcomm.supervisor.bisect import Bisector
-    from jaxcomm.supervisor.verify import case_ids
-    from jaxcomm.supervisor.watch import Watcher
+    from jaxcomm.bisection.releases import Releases, default_cache
+    from jaxcomm.bisection.run import Bisector
+    from jaxcomm.engine.watch import Watcher
+    from jaxcomm.verification.run import case_ids
 
     try:
         good, bad = Version(arguments.good), Version(arguments.bad)

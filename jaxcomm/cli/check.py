@@ -10,8 +10,8 @@ from jaxcomm.cli import output
 from jaxcomm.core import catalog, faults
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import FORMAT, Report
-from jaxcomm.render.terminal import Terminal
-from jaxcomm.supervisor.halt import Halt
+from jaxcomm.engine.cancellation import Halt
+from jaxcomm.reports.render.terminal import Terminal
 
 SUMMARY = "check that sharded training and transfers are right on every local device"
 
@@ -104,7 +104,7 @@ def options_from(arguments: argparse.Namespace, **given: Any) -> Options:
 
 def execute(options: Options, selected: list[catalog.Check], destination: output.Output) -> int:
     def work(halt: Halt, terminal: Terminal) -> Report:
-        from jaxcomm.supervisor.run import run_checks  # asyncio is too slow to import for --help
+        from jaxcomm.api import run_checks  # asyncio is too slow to import for --help
 
         return run_checks(options, selected, halt, terminal)
 

@@ -3,7 +3,7 @@
 import argparse
 
 from jaxcomm.cli import output
-from jaxcomm.render.terminal import Terminal
+from jaxcomm.reports.render.terminal import Terminal
 
 SUMMARY = "show what an upgrade or another node changed, from two saved reports"
 
@@ -16,8 +16,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from jaxcomm.analysis.changes import compare
-    from jaxcomm.core.saved import read_report
+    from jaxcomm.reports.compare import compare
+    from jaxcomm.reports.saved import read_report
 
     destination = output.Output(arguments, inputs=[arguments.old, arguments.new])
     report = compare(read_report(arguments.old), read_report(arguments.new), arguments.strict)

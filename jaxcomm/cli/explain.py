@@ -7,7 +7,7 @@ from dataclasses import replace
 import jaxcomm
 from jaxcomm.cli import output
 from jaxcomm.core.report import Report
-from jaxcomm.render.terminal import Terminal
+from jaxcomm.reports.render.terminal import Terminal
 
 SUMMARY = "find the root cause in a failed job's log"
 
@@ -22,8 +22,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from jaxcomm.analysis.explain import explain
-    from jaxcomm.logs.scan import scan_files
+    from jaxcomm.explain.root_cause import explain
+    from jaxcomm.explain.scan import scan_files
 
     started, destination = time.monotonic(), output.Output(arguments, inputs=arguments.logs)
     clues, lengths, gaps = scan_files(arguments.logs)

@@ -7,9 +7,9 @@ from jaxcomm.cli import output
 from jaxcomm.cli.signals import halt_on_signals
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Report
-from jaxcomm.render import lines
-from jaxcomm.render.terminal import Terminal
-from jaxcomm.supervisor.halt import Halt
+from jaxcomm.engine.cancellation import Halt
+from jaxcomm.reports.render import lines
+from jaxcomm.reports.render.terminal import Terminal
 
 SUMMARY = "describe and vet the GPUs and the host, without running a JAX program"
 
@@ -27,7 +27,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from jaxcomm.render import node
+    from jaxcomm.reports.render import node
 
     limits = Options(timeout=arguments.timeout, deadline=arguments.deadline)
     destination = output.Output(arguments, inputs=[arguments.file])
@@ -43,8 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _survey(limits: Options, strict: bool, terminal: Terminal) -> Report:
     halt = Halt(limits.deadline)
     with halt_on_signals(halt):
-        from jaxcomm.supervisor.survey import run_inventory
-        from jaxcomm.supervisor.watch import Watcher
+        from jaxcomm.engine.watch import Watcher
+        from jaxcomm.node.run import run_inventory
 
         try:
             return run_inventory(strict, Watcher(limits.timeout, halt, terminal))
@@ -53,8 +53,9 @@ def _survey(limits: Options, strict: bool, terminal: Terminal) -> Report:
 
 
 def _judge_file(path: str, strict: bool) -> Report:
-    from jaxcomm.analysis import host
-    from jaxcomm.inventory import smi, vetting
+    from jaxcomm.node import host
+    from jaxcomm.node.rules import vetting
+    from jaxcomm.node.tickets import smi
 
     node = smi.read_file(path)
     report = Report(command="inventory", strict=strict, versions={"jaxcomm": jaxcomm.__version__})

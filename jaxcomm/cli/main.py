@@ -12,7 +12,7 @@ import jaxcomm
 from jaxcomm.cli import bandwidth, bisect, check, compare, explain, inventory, report, sweep, verify
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.text import printable
-from jaxcomm.render.terminal import write
+from jaxcomm.reports.render.terminal import write
 
 _COMMANDS = {
     "check": check,

@@ -12,10 +12,10 @@ from jaxcomm.cli.signals import halt_on_signals
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Report
-from jaxcomm.render.terminal import Terminal, write
-from jaxcomm.supervisor.halt import Halt
+from jaxcomm.engine.cancellation import Halt
+from jaxcomm.reports.render.terminal import Terminal, write
 
-# By option: what it writes, and the module of jaxcomm.render that does.
+# By option: what it writes, and the module of jaxcomm.reports.render that does.
 _FORMATS = {
     "html": ("the report as a page", "html"),
     "junitxml": ("the results as JUnit XML", "junit"),
@@ -64,11 +64,11 @@ class Output:
         self.stream: TextIO = sys.stderr if "-" in self._paths.values() else sys.stdout
         self._baseline: Report | None = None
         if baseline is not None:
-            from jaxcomm.analysis import changes
-            from jaxcomm.core.saved import read_report
+            from jaxcomm.reports import compare
+            from jaxcomm.reports.saved import read_report
 
             self._baseline = read_report(baseline)
-            changes.require_baseline(self._baseline, arguments.command)
+            compare.require_baseline(self._baseline, arguments.command)
 
     def produce(self, deadline: float | None, work: Callable[[Halt, Terminal], Report]) -> int:
         """Does a command's work until it ends or is halted, and concludes with its report."""
@@ -79,9 +79,9 @@ class Output:
             finally:
                 terminal.close()
             if self._baseline:
-                from jaxcomm.analysis import changes
+                from jaxcomm.reports import compare
 
-                report = changes.against_baseline(self._baseline, report)
+                report = compare.against_baseline(self._baseline, report)
             return self.conclude(report, terminal)
 
     def conclude(self, report: Report, terminal: Terminal) -> int:
@@ -120,4 +120,4 @@ def _rendered(report: Report, option: str) -> str:
     if option == "json":
         return report.to_json()
     module = _FORMATS[option][1] if option in _FORMATS else option
-    return str(importlib.import_module(f"jaxcomm.render.{module}").render(report))
+    return str(importlib.import_module(f"jaxcomm.reports.render.{module}").render(report))

@@ -10,8 +10,8 @@ from jaxcomm.cli import files, output
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.report import Report
 from jaxcomm.core.text import some
-from jaxcomm.render import lines
-from jaxcomm.render.terminal import Terminal
+from jaxcomm.reports.render import lines
+from jaxcomm.reports.render.terminal import Terminal
 
 SUMMARY = "render a saved report again, or merge the reports of many nodes"
 
@@ -25,7 +25,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from jaxcomm.core.saved import read_report
+    from jaxcomm.reports.saved import read_report
 
     destination = output.Output(arguments, inputs=arguments.reports)
     saved = {path: read_report(path) for path in arguments.reports}
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _holds_another_node(path: str | None, inputs: Iterable[Report]) -> bool:
     """As in `--json *.json`, which would lose the first node's report and its verdict."""
-    from jaxcomm.core.saved import read_report
+    from jaxcomm.reports.saved import read_report
 
     try:
         old = read_report(path) if path and path != "-" and os.path.isfile(path) else None
@@ -61,7 +61,7 @@ def _no_better_than_its_results(report: Report) -> Report:
 
 
 def _merged(by_path: dict[str, Report]) -> Report:
-    from jaxcomm.analysis.merge import merge_saved
+    from jaxcomm.reports.merge import merge_saved
 
     command = next(iter(by_path.values())).command
     for path, report in by_path.items():

@@ -4,7 +4,7 @@ import contextlib
 import signal
 from collections.abc import Iterator
 
-from jaxcomm.supervisor.halt import Halt
+from jaxcomm.engine.cancellation import Halt
 
 
 @contextlib.contextmanager

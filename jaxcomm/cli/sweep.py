@@ -30,8 +30,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import asyncio
 
-    from jaxcomm.supervisor.sweep import Sweep, run_sweep
-    from jaxcomm.supervisor.watch import Watcher
+    from jaxcomm.engine.watch import Watcher
+    from jaxcomm.sweep.run import Sweep, run_sweep
 
     options, least = check.options_from(arguments), int(arguments.no_regressions)
     if not least <= arguments.cases <= _MOST_CASES:

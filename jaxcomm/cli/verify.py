@@ -22,8 +22,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import asyncio
 
-    from jaxcomm.supervisor.verify import case_ids, verify_cases
-    from jaxcomm.supervisor.watch import Watcher
+    from jaxcomm.engine.watch import Watcher
+    from jaxcomm.verification.run import case_ids, verify_cases
 
     options, paths = check.options_from(arguments), case_ids(arguments.cases)
     destination = output.Output(arguments, inputs=arguments.cases)

@@ -1,1 +1,1 @@
-"""Records and catalogs that the supervisor and the workers share. Nothing here imports JAX."""
+"""The records that all features share, and the catalogs of checks and causes."""

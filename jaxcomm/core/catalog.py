@@ -1,11 +1,11 @@
-"""The catalog of checks. A check is a row here and a function in jaxcomm.checks."""
+"""The catalog of checks. A check is a row here and a function in jaxcomm.checks.programs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
-from jaxcomm.core import spreads
+from jaxcomm.core import topology
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.task import Level, Platform, Task
 
@@ -16,9 +16,9 @@ Between = Literal["transport", "xla"]
 class Check:
     id: str
     proves: str
-    function: str | None = None  # "module.function" in jaxcomm.checks; None for a host rule
+    function: str | None = None  # "module.function" in checks/programs; None for a host rule
     arguments: dict[str, Any] = field(default_factory=dict)
-    spread: spreads.Spread = spreads.one_mesh
+    spread: topology.Spread = topology.one_mesh
     min_devices: int = 2
     level: Literal["quick", "quick on GPUs", "full"] = "quick"
     moves_only: bool = False  # it moves data from one device to another and computes nothing
@@ -27,7 +27,7 @@ class Check:
     between: Between | None = None
     splits: bool = False  # likewise, but only for groups of different compute capabilities
     timed: bool = False  # it runs alone
-    only_where: Callable[[spreads.Site], bool] = lambda site: True  # elsewhere it has no result
+    only_where: Callable[[topology.Site], bool] = lambda site: True  # elsewhere it has no result
 
     @property
     def family(self) -> str:
@@ -50,16 +50,16 @@ def _mixed(
     name: str,
     proves: str,
     function: str,
-    spread: spreads.Spread = spreads.across_models,
+    spread: topology.Spread = topology.across_models,
     min_devices: int = 2,
 ) -> Check:
     where: dict[str, Any] = {"crosses_models": True, "only_where": lambda s: len(s.models) > 1}
-    where["splits"] = spread is spreads.across_models
+    where["splits"] = spread is topology.across_models
     return Check(f"mixed.{name}", proves, function, {}, spread, min_devices, **where)
 
 
 def _over_transport(
-    id_: str, proves: str, function: str, spread: spreads.Spread, **rest: Any
+    id_: str, proves: str, function: str, spread: topology.Spread, **rest: Any
 ) -> Check:
     """Each process compiles for its own GPUs, so these work across models."""
     return Check(
@@ -73,7 +73,7 @@ def _shard(name: str, proves: str, arguments: dict[str, Any], **rest: Any) -> Ch
 
 def _pipeline(name: str, stages: int, **rest: Any) -> Check:
     proves = f"6 layers train right in {stages} stages on disjoint meshes"
-    spread = spreads.stages(stages)
+    spread = topology.stages(stages)
     return Check(f"pipeline.{name}", proves, "pipeline.in_one_process", {}, spread, stages, **rest)
 
 
@@ -83,7 +83,7 @@ def _collective(name: str, proves: str, arguments: dict[str, Any], **rest: Any) 
 
 _COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "permute")
 _BETWEEN_PROCESSES = (*_COLLECTIVES[:4], "broadcast")
-_GRID = spreads.grid(2)
+_GRID = topology.grid(2)
 
 CHECKS = (
     Check("host.jax", "JAX imports and starts a backend"),
@@ -99,24 +99,24 @@ CHECKS = (
         "per-device",
         "each device runs its own program",
         "ordinal.executable",
-        spreads.each_device,
+        topology.each_device,
         1,
     ),
-    _mixed("mesh", "one sharded program runs over all models", "mixed.mesh", spreads.one_mesh),
+    _mixed("mesh", "one sharded program runs over all models", "mixed.mesh", topology.one_mesh),
     _mixed("pipeline", "a pipeline runs between the groups of like devices", "mixed.pipeline"),
     _mixed("groups-agree", "the groups' train steps agree with each other", "mixed.groups_agree"),
     Check(
         "ordinal.executable",
         "a program built for each device runs there, leaves its output there and is right",
         "ordinal.executable",
-        spread=spreads.each_device,
+        spread=topology.each_device,
         min_devices=1,
     ),
     Check(
         "ordinal.train-step",
         "the train step is right on a single device (at the full level, on each)",
         "ordinal.train_step",
-        spread=spreads.first_or_each_device,
+        spread=topology.first_or_each_device,
         min_devices=1,
     ),
     _shard("data", "the data-parallel train step is right", {"layout": "data"}),
@@ -141,7 +141,7 @@ CHECKS = (
         "3d",
         "the train step is right on a replica x data x model mesh",
         {"layout": "3d"},
-        spread=spreads.grid(3),
+        spread=topology.grid(3),
         min_devices=8,
         level="full",
     ),
@@ -171,14 +171,14 @@ CHECKS = (
         "pipeline.processes",
         "the pipeline trains right with a process for each stage, as in Alpa",
         "pipeline.across_processes",
-        spreads.two_meshes,
+        topology.two_meshes,
     ),
     *(_collective(name, f"{name} is right", {"operations": [name]}) for name in _COLLECTIVES),
     _collective(
         "subgroups",
         "all five collectives are right in groups that leave out device 0",
         {"operations": _COLLECTIVES},
-        spread=spreads.without_first_device,
+        spread=topology.without_first_device,
         min_devices=3,
     ),
     *(
@@ -196,7 +196,7 @@ CHECKS = (
         "XLA's collectives are right between processes, also in a subgroup without rank 0",
         "collective.between_processes",
         {"path": "xla", "operations": _BETWEEN_PROCESSES},
-        spreads.many_processes,
+        topology.many_processes,
         level="full",
         between="xla",
     ),
@@ -204,7 +204,7 @@ CHECKS = (
         "collective.processes-transport",
         "the transport's collectives are right, also in a subgroup without rank 0",
         "collective.between_processes",
-        spreads.many_processes,
+        topology.many_processes,
         arguments={"path": "transport", "operations": _BETWEEN_PROCESSES},
         level="full",
     ),
@@ -212,7 +212,7 @@ CHECKS = (
         "copy.pairs",
         "device_put delivers every bit, over every ordered pair of devices",
         "copy.both_ways",
-        spread=spreads.every_pair,
+        spread=topology.every_pair,
         moves_only=True,
         crosses_models=True,
     ),
@@ -221,7 +221,7 @@ CHECKS = (
         "device_put delivers large arrays (64 MiB on GPUs)",
         "copy.both_ways",
         {"large": True},
-        spreads.costly_pairs,
+        topology.costly_pairs,
         level="full",
         moves_only=True,
         crosses_models=True,
@@ -230,7 +230,7 @@ CHECKS = (
         "p2p.pairs",
         "messages between two processes arrive unchanged (at the full level, for every pair)",
         "p2p.both_ways",
-        spreads.process_pairs,
+        topology.process_pairs,
         moves_only=True,
     ),
     Check(
@@ -245,7 +245,7 @@ CHECKS = (
             f"reshard.{method}",
             f"an array moves between the meshes of two processes by {method}",
             "reshard.there_and_back",
-            spreads.unequal_meshes,
+            topology.unequal_meshes,
             arguments={"method": method},
             level="quick" if method == "send" else "full",
             moves_only=True,
@@ -255,7 +255,7 @@ CHECKS = (
 )
 
 
-def _timed(id_: str, function: str, path: str, spread: spreads.Spread, **rest: Any) -> Check:
+def _timed(id_: str, function: str, path: str, spread: topology.Spread, **rest: Any) -> Check:
     arguments: dict[str, Any] = {"path": path}
     if function == "collectives":
         arguments["operations"] = _BETWEEN_PROCESSES
@@ -266,11 +266,13 @@ def _timed(id_: str, function: str, path: str, spread: spreads.Spread, **rest: A
 
 # The checks of jaxcomm bandwidth.
 TIMED = (
-    _timed("collective.timed-xla", "collectives", "xla", spreads.one_mesh),
-    _timed("collective.timed-transport", "collectives", "transport", spreads.many_processes),
-    _timed("copy.timed", "pair", "device_put", spreads.every_pair, moves_only=True),
-    _timed("p2p.timed-xla", "pair", "xla", spreads.every_pair, moves_only=True),
-    _timed("p2p.timed-transport", "pair", "transport", spreads.every_process_pair, moves_only=True),
+    _timed("collective.timed-xla", "collectives", "xla", topology.one_mesh),
+    _timed("collective.timed-transport", "collectives", "transport", topology.many_processes),
+    _timed("copy.timed", "pair", "device_put", topology.every_pair, moves_only=True),
+    _timed("p2p.timed-xla", "pair", "xla", topology.every_pair, moves_only=True),
+    _timed(
+        "p2p.timed-transport", "pair", "transport", topology.every_process_pair, moves_only=True
+    ),
 )
 # With a launcher. Each process of these holds all devices of one node.
 ACROSS_NODES = (

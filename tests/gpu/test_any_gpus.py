@@ -75,7 +75,7 @@ def test_nccl_conf_cannot_bring_back_what_workers_drop(tmp_path):
     (tmp_path / "nccl.conf").write_text(settings)
     script = """if True:
         import ctypes
-        from jaxcomm.runtime import world
+        from jaxcomm.device import world
         world.choose_network(None)
         from cupy.cuda import nccl
         nccl.groupStart(), nccl.groupEnd()

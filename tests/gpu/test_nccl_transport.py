@@ -38,7 +38,7 @@ def test_a_stall_is_a_hang_and_gets_no_extra_time():
 def test_a_failed_stream_is_an_error():
     script = """if True:
         import jax, time
-        from jaxcomm.transport.cupy_device import CupyDevice
+        from jaxcomm.device.transport.cupy_device import CupyDevice
         device = CupyDevice(jax.devices()[1])
         print(device.is_idle())
         jax.device_put(1.0, jax.devices()[1]) + 1

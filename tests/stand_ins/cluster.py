@@ -120,7 +120,7 @@ class Namespace:
         return found
 
     def of_jaxcomm(self, *marks):
-        marks, found = marks or ("supervisor.agent", "boot.py", "keeper.py", "ray::Parent"), []
+        marks, found = marks or ("cluster.agent", "boot.py", "reaper.py", "ray::Parent"), []
         for process in self.processes():
             with contextlib.suppress(psutil.Error):
                 found += [process] * any(mark in " ".join(process.cmdline()) for mark in marks)

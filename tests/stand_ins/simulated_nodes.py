@@ -3,15 +3,16 @@
 import asyncio
 from dataclasses import dataclass, field, replace
 
-from jaxcomm.core import catalog, relay
+from jaxcomm.cluster import relay
+from jaxcomm.cluster.run import ClusterRun
+from jaxcomm.core import catalog
 from jaxcomm.core.events import Comparison, Device, Mismatch, Phase
 from jaxcomm.core.node import Driver, Gpu, GpuPair
 from jaxcomm.core.options import Options
+from jaxcomm.core.progress import Progress
 from jaxcomm.core.report import Report, Result
 from jaxcomm.core.trial import Breakdown, Outcome, Trial
-from jaxcomm.render.progress import Progress
-from jaxcomm.supervisor.cluster import ClusterRun
-from jaxcomm.supervisor.halt import Halt
+from jaxcomm.engine.cancellation import Halt
 
 GPUS = 8
 _MESSAGES = 3 * GPUS  # that each rank judges in a check between two nodes

@@ -11,17 +11,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxcomm.checks import training
-from jaxcomm.checks.layouts import LAYOUTS
+from jaxcomm.checks.programs import training
+from jaxcomm.checks.programs.layouts import LAYOUTS
 from jaxcomm.core.faults import Fault
 from jaxcomm.core.task import Task
 from jaxcomm.core.wire import StartBackend
-from jaxcomm.launch import environment
+from jaxcomm.device import backend, damage, oracles
+from jaxcomm.device.context import Rig
+from jaxcomm.device.shards import Shares, named_leaves
+from jaxcomm.device.supervisor_link import Alone
+from jaxcomm.engine import environment
 from jaxcomm.models.problem import Array, Problem
-from jaxcomm.runtime import backend, damage, oracles
-from jaxcomm.runtime.rig import Rig
-from jaxcomm.runtime.shares import Shares, named_leaves
-from jaxcomm.runtime.supervisor_link import Alone
 
 _TRIALS = 200
 _DEVICES = tuple(range(8))

@@ -5,16 +5,15 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from jaxcomm.analysis.results import result_of
-from jaxcomm.core import catalog
+from jaxcomm.core import catalog, plan
+from jaxcomm.core.progress import Progress
 from jaxcomm.core.report import Result
-from jaxcomm.core.spreads import Site
-from jaxcomm.launch import environment
-from jaxcomm.render.progress import Progress
-from jaxcomm.supervisor import plan
-from jaxcomm.supervisor.halt import Halt
-from jaxcomm.supervisor.pool import Pool
-from jaxcomm.supervisor.watch import Watcher
+from jaxcomm.core.topology import Site
+from jaxcomm.diagnosis.results import result_of
+from jaxcomm.engine import environment
+from jaxcomm.engine.cancellation import Halt
+from jaxcomm.engine.pool import Pool
+from jaxcomm.engine.watch import Watcher
 
 _SEEDS = 200
 _DEVICES = 8

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxcomm.launch import environment
+from jaxcomm.engine import environment
 
 SEEDS = int(os.environ.get("SEEDS", 100))
 
@@ -25,9 +25,9 @@ def _verdicts(name: str, dtype: str) -> Iterator[tuple[bool, bool]]:
     import jax
     import numpy as np
 
-    from jaxcomm.invariance import examine
-    from jaxcomm.invariance.reference import Reference, Tolerance
-    from jaxcomm.invariance.subject import Request, Subject
+    from jaxcomm.verification.programs import examine
+    from jaxcomm.verification.programs.reference import Reference, Tolerance
+    from jaxcomm.verification.programs.traced import Request, Subject
     from tools.benchmark import healthy
 
     def ignore(event: Any) -> None:

@@ -1,1 +1,0 @@
-"""Verdicts and blame, as pure functions of recorded events."""

@@ -1,0 +1,1 @@
+"""jaxcomm bisect: finds the first JAX release that gets a case wrong."""

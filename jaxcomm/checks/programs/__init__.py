@@ -1,0 +1,1 @@
+"""The checks themselves. They run inside workers, and import JAX."""

@@ -1,0 +1,99 @@
+"""collective.*: collectives on payloads whose result is known to the bit.
+
+It catches lost contributions; stale, misrouted or corrupted data; and roots that are counted in
+the wrong group. One collective does not cross every link; copy.* and p2p.* do.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxcomm.checks.programs.exchanges import Exchange
+from jaxcomm.core.events import Mismatch
+from jaxcomm.device import compat, mismatch_origin, oracles, payloads
+from jaxcomm.device.collectives import AXIS, COLLECTIVES, Payloads
+from jaxcomm.device.context import Rig
+from jaxcomm.device.shards import Share
+from jaxcomm.device.transport.peers import Path, Peers
+from jaxcomm.models.problem import Array, Tree
+
+_ROUNDS = 2  # the second shows stale data
+
+
+def in_one_process(rig: Rig, operations: Sequence[str], large: bool = False) -> None:
+    devices, seed = rig.task.devices, rig.task.seed
+    words = payloads.large_words(rig.platform, len(devices)) if large else payloads.SMALL_WORDS
+    # Sums of integers wrap around and so use every bit; training sums floats. Both are tried.
+    leaves = {
+        f"{name}/{'float32' if floats else 'uint32'}": (COLLECTIVES[name], floats)
+        for name in operations
+        for floats in ((True, False)[: 1 if large else 2] if COLLECTIVES[name].reduces else [False])
+    }
+    what = operations[0] if len(operations) == 1 else "collectives"
+    mesh, spec = rig.mesh(devices, {AXIS: len(devices)}), PartitionSpec(AXIS)
+    by_rank = NamedSharding(mesh, spec)
+
+    def exchange(sent: Tree, _poison: Tree) -> Tree:
+        return {leaf: leaves[leaf][0].on_device(x[0], 0)[None] for leaf, x in sent.items()}
+
+    for round_ in range(_ROUNDS):
+        data = {
+            leaf: Payloads(collective, seed, round_, len(devices), words, floats)
+            for leaf, (collective, floats) in leaves.items()
+        }
+        arguments = rig.place_by_device("payloads", functools.partial(_operands, data), by_rank)
+        # Donating the poisoned arrays makes them the buffers that the results are written to.
+        program = rig.compile(
+            what,
+            compat.shard_map(exchange, mesh, spec, spec),
+            arguments,
+            dict.fromkeys(leaves, by_rank),
+            [COLLECTIVES[name].opcodes for name in operations],
+            donate=(1,),
+            variant=large,
+        )
+        mismatches: list[Mismatch] = []
+        for rank, got in enumerate(rig.read_by_device(what, rig.run(program, *arguments))):
+            want = {leaf: _in_every_row(of_leaf, rank) for leaf, of_leaf in data.items()}
+            mismatches += oracles.exact(got, want, functools.partial(_origin, data, rank))
+        rig.record(what, "bitwise", devices, tuple(mismatches))
+
+
+def _operands(data: dict[str, Payloads], rank: int) -> tuple[Tree, Tree]:
+    sent = {leaf: of_leaf.sent(rank)[None] for leaf, of_leaf in data.items()}
+    return sent, {
+        leaf: payloads.poison((1, *data[leaf].result_shape), x.dtype) for leaf, x in sent.items()
+    }
+
+
+def _in_every_row(data: Payloads, rank: int) -> Array:
+    """Stands for the whole result, where only this rank's row is looked at."""
+    row = data.expected(rank)
+    return np.broadcast_to(row, (data.ranks, *row.shape))
+
+
+def _origin(data: dict[str, Payloads], rank: int, leaf: str, share: Share, wrong: Array) -> str:
+    now, lookalikes = data[leaf], {}
+    if now.round_:
+        before = replace(now, round_=now.round_ - 1)
+        lookalikes[mismatch_origin.STALE] = {leaf: _in_every_row(before, rank)}
+    tracers = (
+        mismatch_origin.tracer({leaf: now.expected(n)}, lookalikes) for n in range(now.ranks)
+    )
+    return next(filter(None, (trace(leaf, share, wrong) for trace in tracers)), "")
+
+
+def between_processes(rig: Rig, path: Path, operations: Sequence[str]) -> None:
+    """Over all ranks; then without the first process, where group ranks are not global ranks."""
+    everyone = rig.task.devices
+    subgroup = everyone[len(rig.task.groups[0]) :]
+    with Peers(rig, path) as peers:
+        for members in [everyone] + [subgroup] * (len(rig.task.groups) > 2):
+            for name in operations:
+                roots = sorted({1, len(members) - 1}) if name == "broadcast" else [0]
+                for round_, root in enumerate(roots):
+                    words = payloads.SMALL_WORDS * len(members)
+                    Exchange.collective(peers, members, name, words, round_, root).run_and_judge()

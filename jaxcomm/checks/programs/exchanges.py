@@ -1,0 +1,77 @@
+"""One operation between ranks, together with its payload and its known result."""
+
+from dataclasses import dataclass, field
+
+from jaxcomm.core.events import Mismatch
+from jaxcomm.core.task import Devices
+from jaxcomm.device import mismatch_origin, oracles, payloads
+from jaxcomm.device.collectives import COLLECTIVES, Payloads
+from jaxcomm.device.shards import Share
+from jaxcomm.device.transport.interface import SEND, ByRank, Operation
+from jaxcomm.device.transport.peers import Peers, Ready
+from jaxcomm.models.problem import Array
+
+
+@dataclass(frozen=True)
+class Exchange:
+    peers: Peers
+    operation: Operation
+    sent: dict[int, Array]  # by rank
+    expected: dict[int, Array]
+    lookalikes: dict[str, oracles.Expected] = field(default_factory=dict)
+
+    @classmethod
+    def collective(
+        cls, peers: Peers, members: Devices, name: str, words: int, round_: int, root: int = 0
+    ) -> "Exchange":
+        peers.rig.phase("make payloads", "host")
+        kind, seed = COLLECTIVES[name], peers.rig.task.seed
+        data = Payloads(kind, seed, round_, len(members), words, kind.reduces, root)
+        own = [rank for rank, device in enumerate(members) if device in peers.rig.own]
+        like = data.sent(0)
+        operation = Operation(name, members, like.shape, like.dtype.name, root=root)
+        sent = {rank: data.sent(rank) for rank in own}
+        return cls(peers, operation, sent, {rank: data.expected(rank) for rank in own})
+
+    @classmethod
+    def message(
+        cls, peers: Peers, members: Devices, route: tuple[int, int], words: int, round_: int
+    ) -> "Exchange":
+        """`route` holds the ranks of the sender and of the receiver."""
+        peers.rig.phase("make payloads", "host")
+        (sender, receiver), seed = route, peers.rig.task.seed
+        payload = payloads.bits(seed, members[sender], round_, words)
+        lookalikes: dict[str, oracles.Expected] = {}
+        if round_ and words <= payloads.SMALL_WORDS:
+            before = payloads.bits(seed, members[sender], round_ - 1, words)
+            lookalikes[mismatch_origin.STALE] = {"payload": before}
+        operation = Operation(SEND, members, payload.shape, payload.dtype.name, (route,))
+        return cls(peers, operation, {sender: payload}, {receiver: payload}, lookalikes)
+
+    def prepare(self) -> Ready:
+        rig, members = self.peers.rig, self.operation.members
+        uploaded = {
+            rank: rig.place("a payload", values, rig.alone(members[rank]))
+            for rank, values in self.sent.items()
+            if members[rank] in rig.own
+        }
+        return self.peers.prepare(self.operation, uploaded)
+
+    def judge(self, received: ByRank) -> int:
+        """Records a comparison where this process received anything; counts the wrong elements."""
+        rig, members, what = self.peers.rig, self.operation.members, str(self.operation)
+        mismatches: list[Mismatch] = []
+        for rank, array in received.items():
+            values = rig.read(what, {"payload": array})["payload"][0].values
+            rig.phase(f"verify {what}", "host")
+            got = {"payload": [Share(members[rank], (slice(None),) * values.ndim, values)]}
+            want = {"payload": self.expected[rank]}
+            mismatches += oracles.exact(got, want, mismatch_origin.tracer(want, self.lookalikes))
+        if received:
+            rig.record(what, "bitwise", tuple(dict.fromkeys(members)), tuple(mismatches))
+        return sum(mismatch.wrong for mismatch in mismatches)
+
+    def run_and_judge(self) -> int:
+        ready = self.prepare()
+        ready.run()
+        return self.judge(ready.results())

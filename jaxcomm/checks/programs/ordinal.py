@@ -1,0 +1,56 @@
+"""ordinal.*: each device by itself.
+
+It catches an executable that is built for one device and refused by another, and a device that
+computes wrongly. A pass says nothing of the links between devices.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcomm.checks.programs import training
+from jaxcomm.device import oracles, payloads
+from jaxcomm.device.context import Rig
+from jaxcomm.models.problem import Problem, Tree
+
+_SIDE = 128
+_ODD_MULTIPLIER = np.uint32(0x9E3779B1)
+
+
+def _scramble(words: jax.Array) -> Tree:
+    return {"words": words * _ODD_MULTIPLIER}
+
+
+def _compute(a: jax.Array, b: jax.Array, words: jax.Array) -> Tree:
+    return {"product": jnp.matmul(a, b, precision="high"), **_scramble(words)}
+
+
+def executable(rig: Rig) -> None:
+    """A matrix product that cannot round, and integer arithmetic that uses every bit."""
+    (device,) = rig.task.devices
+    rng = np.random.default_rng(rig.task.seed)
+    a, b = rng.integers(-127, 128, (2, _SIDE, _SIDE)).astype(np.float32)
+    words = payloads.bits(rig.task.seed, 0, 0, _SIDE * _SIDE)
+    want = {"product": a.astype(np.float64) @ b, "words": words * _ODD_MULTIPLIER}
+
+    there = rig.alone(device)
+    if len(rig.devices) == 1:
+        # With no other device for a control, only this can tell the card from the software.
+        stored = rig.read("stored words", {"words": rig.copy("words to the device", words, there)})
+        rig.record("stored words", "bitwise", (device,), oracles.bitwise(stored, {"words": words}))
+    if rig.platform == "gpu":
+        # XLA runs kernels to tune a product, so a card that hangs would look like a slow compiler.
+        (placed,) = rig.place("words", (words,), there)
+        first = rig.compile("a first kernel", _scramble, (placed,), {"words": there})
+        got = rig.read(first.name, rig.run(first, placed))
+        rig.record(first.name, "exact", (device,), oracles.exact(got, {"words": want["words"]}))
+    arguments = rig.place("the operands", (a, b, words), there)
+    program = rig.compile("a matrix product", _compute, arguments, dict.fromkeys(want, there))
+    got = rig.read(program.name, rig.run(program, *arguments))
+    rig.record(program.name, "exact", (device,), oracles.exact(got, want))
+
+
+def train_step(rig: Rig) -> None:
+    (device,) = rig.task.devices
+    for exact in (True, False) if rig.thorough else (True,):
+        training.single_device_error(rig, Problem(exact), device)

@@ -1,0 +1,66 @@
+"""reshard.*: an array moves from its layout on one process's mesh to a layout on another's.
+
+It catches tiles that are lost, damaged or put in the wrong place between meshes.
+"""
+
+import math
+
+import jax
+import numpy as np
+
+from jaxcomm.checks.programs.layouts import LAYOUTS
+from jaxcomm.core.task import Devices
+from jaxcomm.device import mismatch_origin, oracles, payloads
+from jaxcomm.device.context import Rig
+from jaxcomm.device.transport.peers import Peers
+from jaxcomm.device.transport.resharding import Method, reshard, sharding_of
+from jaxcomm.device.transport.tiles import Placement
+
+# A mesh's layout and the axis that splits each dimension.
+_PLACEMENTS: dict[str, tuple[str, tuple[str | None, ...]]] = {
+    "rows": ("data", ("data", None)),
+    "columns": ("data", (None, "data")),
+    "blocks": ("2d", ("data", "model")),
+    "partly replicated": ("2d", (None, "model")),
+    "replicated": ("data", (None, None)),
+}
+_QUICK_CASES = (("rows", "partly replicated"),)
+_FULL_CASES = (
+    *_QUICK_CASES,
+    ("blocks", "columns"),
+    ("replicated", "rows"),
+    ("partly replicated", "replicated"),
+)
+_WORDS_PER_SIDE = 8
+
+
+def there_and_back(rig: Rig, method: Method) -> None:
+    first, second = rig.task.groups
+    cases = _FULL_CASES if rig.task.level == "full" else _QUICK_CASES
+    with Peers(rig, "transport") as peers:
+        for number, (source, target) in enumerate(cases):
+            for back, (senders, receivers) in enumerate([(first, second), (second, first)]):
+                route = (_placement(source, senders), _placement(target, receivers))
+                _move(peers, f"{source} to {target}", *route, method, 2 * number + back)
+
+
+def _placement(name: str, devices: Devices) -> Placement:
+    layout, spec = _PLACEMENTS[name]
+    return Placement(devices, LAYOUTS[layout].mesh_shape(len(devices)), spec)
+
+
+def _move(
+    peers: Peers, what: str, source: Placement, target: Placement, method: Method, round_: int
+) -> None:
+    rig = peers.rig
+    parts = zip(source.parts(), target.parts(), strict=True)
+    shape = tuple(_WORDS_PER_SIDE * math.lcm(*pair) for pair in parts)
+    want = {"array": payloads.bits(rig.task.seed, 0, round_, math.prod(shape)).reshape(shape)}
+    array = None
+    if source.devices[0] in rig.own:
+        array = rig.place("the array", want["array"], sharding_of(rig, source))
+    arrived = reshard(peers, array, jax.ShapeDtypeStruct(shape, np.uint32), source, target, method)
+    if arrived is not None:
+        got = rig.read(what, {"array": arrived})
+        mismatches = oracles.bitwise(got, want, mismatch_origin.tracer(want))
+        rig.record(what, "bitwise", rig.task.devices, mismatches)

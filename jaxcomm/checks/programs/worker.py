@@ -1,0 +1,42 @@
+"""A worker: it starts JAX, then runs the tasks that it is sent, one at a time."""
+
+import importlib
+
+from jaxcomm.core import catalog
+from jaxcomm.core.events import Done
+from jaxcomm.core.wire import Assignment, StartBackend
+from jaxcomm.device import backend
+from jaxcomm.device.context import Rig
+from jaxcomm.device.proof import NotSharded
+from jaxcomm.device.transport.interface import TransportMissing
+from jaxcomm.device.transport.peers import RanksDisagree
+from jaxcomm.engine.worker.channel import Channel
+
+_CAUSES = {
+    NotSharded: "not-sharded",
+    RanksDisagree: "collective-mismatch",
+    TransportMissing: "nccl-missing",
+}
+
+
+def main(channel: Channel) -> None:
+    request = channel.receive()
+    assert isinstance(request, StartBackend)
+    machine = backend.start(request, channel)
+    channel.emit(Done())
+    while isinstance(assignment := channel.receive(), Assignment):
+        try:
+            run_check(Rig(machine, assignment.task, channel, assignment.rank))
+        except tuple(_CAUSES) as error:
+            channel.fail(error, _CAUSES[type(error)])
+            return
+        channel.emit(Done())
+
+
+def run_check(rig: Rig) -> None:
+    check = catalog.BY_ID[rig.task.check]
+    assert check.function is not None
+    module, _, name = check.function.partition(".")
+    getattr(importlib.import_module(f"jaxcomm.checks.programs.{module}"), name)(
+        rig, **check.arguments
+    )

@@ -1,0 +1,1 @@
+"""jaxcomm check --launcher: every node by itself, and then the nodes together."""

@@ -1,0 +1,163 @@
+"""Runs on each node of a cluster: it checks its own node, and relays workers for the supervisor."""
+
+import asyncio
+import contextlib
+import json
+import os
+import socket
+import sys
+import time
+from typing import Any
+
+from jaxcomm.checks.run import check_this_node
+from jaxcomm.cluster import network, relay
+from jaxcomm.cluster.relay import Beat, Checked, CheckNode, Command, Hello, Interrupt, Output, State
+from jaxcomm.core import catalog
+from jaxcomm.core.errors import UsageError
+from jaxcomm.core.events import Phase
+from jaxcomm.core.options import Options
+from jaxcomm.core.progress import Progress
+from jaxcomm.engine import environment
+from jaxcomm.engine.cancellation import Halt
+from jaxcomm.engine.local import Template
+from jaxcomm.engine.process import Process
+from jaxcomm.engine.watch import Watcher
+
+_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
+_TICK, _TICKS_PER_BEAT = 0.1, 5
+_EXIT_SECONDS = 10.0
+
+
+def main() -> None:
+    """Its arguments are the supervisor's settings, and the names of the nodes of its launch."""
+    settings, names = json.loads(sys.argv[1]), sys.argv[2:]
+    name = _own_name(names)
+    try:
+        asyncio.run(_serve(name, settings))
+    except UsageError as error:
+        sys.exit(str(error))
+    except OSError as error:
+        sys.exit(f"{name} has no connection to {settings['address']}:{settings['port']}: {error}")
+
+
+def _own_name(names: list[str]) -> str:
+    """MPI need not number its ranks in the order of the hosts, so the rank is the last resort."""
+    if len(names) == 1:
+        return names[0]
+    if (name := os.environ.get("SLURMD_NODENAME", "")) in names:
+        return name
+    if len(own := list(filter(network.is_this_machine, names))) == 1:
+        return own[0]
+    return names[int(next((os.environ[each] for each in _RANK_VARIABLES if each in os.environ), 0))]
+
+
+async def _serve(name: str, settings: dict[str, Any]) -> None:
+    own = settings["interface"] and network.address_of(settings["interface"])
+    connection = socket.create_connection(
+        (settings["address"], settings["port"]), settings["patience"]
+    )
+    # Its beats then go unanswered when the supervisor's machine is gone, which ends the agent.
+    patience_ms = min(int(max(settings["patience"], 60) * 1000), 2**31 - 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience_ms)
+    reader, writer = await asyncio.open_connection(sock=connection, limit=relay.MAX_LINE_BYTES)
+    agent = _Agent(writer)
+    agent.send(Hello(settings["token"], name, own or connection.getsockname()[0]))
+    jobs = [agent.listen(reader), agent.obey(), agent.keep_in_touch()]
+    done, _ = await asyncio.wait(
+        map(asyncio.create_task, jobs), return_when=asyncio.FIRST_COMPLETED
+    )
+    agent.close()
+    done.pop().result()
+
+
+class _Agent:
+    def __init__(self, writer: asyncio.StreamWriter) -> None:
+        self._writer, self._halt, self._options = writer, Halt(), Options()
+        self._orders: asyncio.Queue[CheckNode | Command] = asyncio.Queue()
+        self._template: Template | None = None
+        self._workers: dict[int, Process] = {}
+        self._states: dict[int, State] = {}
+        self._dying: list[Process] = []
+
+    def send(self, message: relay.FromAgent) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(relay.FROM_AGENT.dump(message))
+
+    async def listen(self, reader: asyncio.StreamReader) -> None:
+        with contextlib.suppress(ConnectionError):
+            while (line := await reader.readline()).endswith(b"\n"):
+                order = relay.TO_AGENT.load(line)
+                if isinstance(order, Interrupt):
+                    self._halt.request(order.reason)
+                else:
+                    self._orders.put_nowait(order)
+
+    async def obey(self) -> None:
+        while order := await self._orders.get():
+            if isinstance(order, CheckNode):
+                self._options = order.options
+                checks = [catalog.BY_ID[check] for check in order.checks]
+                self.send(
+                    Checked(await check_this_node(order.options, checks, self._halt, Progress()))
+                )
+            elif order.action == "fork":
+                await self._fork(order.worker)
+            elif worker := self._workers.get(order.worker):
+                self._command(worker, order)
+
+    async def keep_in_touch(self) -> None:
+        while True:
+            for _ in range(_TICKS_PER_BEAT):
+                await asyncio.sleep(_TICK)
+                for number in self._workers:
+                    self._tell_state(number)
+            self.send(Beat())
+
+    def close(self) -> None:
+        if self._template:
+            self._template.kill()
+
+    def _command(self, worker: Process, order: Command) -> None:
+        if order.action == "send":
+            worker.send_line(order.line.encode())
+        elif order.action == "stack":
+            worker.ask_for_stack()
+        else:
+            worker.on_news = lambda: None
+            worker.kill()
+            self._dying.append(self._workers.pop(order.worker))
+
+    async def _fork(self, number: int) -> None:
+        # Only the end of a process frees its GPUs.
+        give_up = time.monotonic() + _EXIT_SECONDS
+        while any(worker.is_running() for worker in self._dying) and time.monotonic() < give_up:
+            await asyncio.sleep(0.01)
+        self._dying.clear()
+        if self._template is None or self._template.gone:
+            self.close()
+            options = self._options
+            settings = environment.for_workers(
+                os.environ, options.devices, options.platform == "cpu"
+            )
+            self._template = Template("engine.worker.fork_server", settings)
+            watcher = Watcher(options.timeout, self._halt, Progress())
+            imported = await watcher.follow_one(self._template, Phase("start Python", "import"))
+            if imported.breakdown:
+                sys.exit(f"JAX no longer imports: {imported.breakdown.detail}")
+        worker = self._workers[number] = self._template.fork()
+        worker.on_output = lambda stream, data: self.send(
+            Output(number, stream, data.decode("latin-1"))
+        )
+
+    def _tell_state(self, number: int) -> None:
+        worker = self._workers[number]
+        worker.inbox.clear()  # the supervisor reads the same bytes
+        if worker.gone:
+            worker.drain()
+        state = State(
+            number, worker.status, worker.hung_up, worker.is_stopped(), worker.is_computing()
+        )
+        if self._states.get(number) != state:
+            self._states = {n: s for n, s in self._states.items() if n in self._workers}
+            self._states[number] = state
+            self.send(state)

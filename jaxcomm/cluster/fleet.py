@@ -1,0 +1,240 @@
+"""The nodes of a cluster, reached through the agents that a launcher starts on them."""
+
+import asyncio
+import contextlib
+import re
+import resource
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from jaxcomm.cluster import launchers, network, relay
+from jaxcomm.cluster.history import Silence
+from jaxcomm.cluster.relay import CheckNode, Hello, Interrupt
+from jaxcomm.cluster.remote import Agent
+from jaxcomm.core import catalog
+from jaxcomm.core.codec import DecodeError
+from jaxcomm.core.errors import UsageError
+from jaxcomm.core.events import Phase
+from jaxcomm.core.options import Options
+from jaxcomm.core.report import Report
+from jaxcomm.core.task import Task
+from jaxcomm.core.text import clip, count
+from jaxcomm.core.trial import Trial
+from jaxcomm.core.wire import Assignment, Network, StartBackend
+from jaxcomm.engine.local import Tool
+from jaxcomm.engine.watch import Watcher
+
+# In time-outs: to start an agent, as for an import; and for one that has started to show a sign.
+_PATIENCE_TO_START, _PATIENCE = 6, 3
+_LEAST_SILENCE = 5.0
+_TICK = 0.05
+_LAST_WORDS_SECONDS = 1.0
+_LOG_LINES_SHOWN = 6
+
+
+class Fleet:
+    def __init__(self, options: Options, watcher: Watcher) -> None:
+        self._options, self._watcher, self._halt = options, watcher, watcher.halt
+        self.names: list[str] = []
+        self.left_out: list[str] = []
+        self._token = secrets.token_hex(16)
+        self._agents: dict[str, Agent] = {}
+        self._tools: dict[str, Tool] = {}
+        self._absent: dict[str, Silence] = {}
+        self._reports: dict[str, Report] = {}
+        self._watchdog: asyncio.Task[None] | None = None
+
+    @property
+    def silent(self) -> dict[str, Silence]:
+        lost = {name: agent.lost for name, agent in self._agents.items() if agent.lost}
+        late = {
+            name: Silence(f"stopped answering: {why}", self._said(name))
+            for name, why in lost.items()
+        }
+        return self._absent | late
+
+    async def start(self) -> None:
+        options, patience = self._options, self._options.timeout * _PATIENCE_TO_START
+        self._watcher.progress.working(
+            None, Phase(f"ask {options.launcher} for its nodes", "start")
+        )
+        hosts, self.left_out = await launchers.find_hosts(
+            options, patience, lambda: self._halt.reason
+        )
+        self.names = [host.name for host in hosts]
+        own = (
+            network.address_of(options.interface)
+            if options.interface
+            else network.address_towards(h.address for h in hosts)
+        )
+        with contextlib.suppress(ValueError, OSError):  # a socket for each node
+            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        try:
+            server = await asyncio.start_server(
+                self._greet, own, 0, limit=relay.MAX_LINE_BYTES, backlog=4096
+            )
+        except OSError as error:
+            raise UsageError(f"cannot listen for the nodes on {own}: {error.strerror}") from None
+        port = server.sockets[0].getsockname()[1]
+        settings = {
+            "address": own,
+            "port": port,
+            "token": self._token,
+            "interface": options.interface,
+            "patience": patience,
+        }
+        try:
+            launches = launchers.launches(options, hosts, settings)
+            await self._await_agents(launches, patience)
+            # One node that is down takes the others of its launch with it.
+            spoiled = {
+                name
+                for each in launches
+                if not self._absent.keys().isdisjoint(each.names)
+                for name in each.names
+                if len(each.names) > 1
+            }
+            if spoiled and options.launcher != "ray" and self._agents and not self._halt.reason:
+                self._forget(spoiled)
+                again = [host for host in hosts if host.name in spoiled]
+                await self._await_agents(
+                    launchers.launches(options, again, settings, singly=True), patience
+                )
+        finally:
+            server.close()
+        self._watchdog = asyncio.create_task(self._give_up_on_the_silent())
+
+    async def check_nodes(self, orders: Mapping[str, CheckNode]) -> dict[str, Report]:
+        """Side by side. A node that falls silent has no report."""
+        agents = {name: self._agents[name] for name in orders if name in self._agents}
+        for name, agent in agents.items():
+            agent.report = None
+            agent.send(orders[name])
+        while left := sum(not (agent.report or agent.lost) for agent in agents.values()):
+            self._watcher.progress.working(None, Phase(f"{count(left, 'node')} checking", "host"))
+            if self._halt.reason:
+                await self._interrupt(list(agents.values()), self._halt.reason)
+                break
+            await asyncio.sleep(_TICK)
+        self._reports = {name: agent.report for name, agent in agents.items() if agent.report}
+        return self._reports
+
+    async def run(self, task: Task, names: Sequence[str]) -> Trial:
+        """With a fresh worker on each of these nodes, since any may have been left waiting."""
+        started, workers = time.monotonic(), [self._agents[name].fork() for name in names]
+        on_cpus = self._reports[names[0]].platform == "cpu"
+        joins = on_cpus or catalog.BY_ID[task.check].between == "xla"
+        request = StartBackend(self._options.inject, ranks=task.groups)
+        try:
+            for rank, (name, worker) in enumerate(zip(names, workers, strict=True)):
+                ordinals = tuple(device.ordinal for device in self._reports[name].devices)
+                where = Network(
+                    self._agents[name].address, self._options.interface, ordinals, joins
+                )
+                worker.send(replace(request, rank=rank, network=where))
+            outcomes = await self._watcher.follow(workers, Phase("start a worker", "start"), task)
+            if not any(outcome.breakdown for outcome in outcomes):
+                for rank, worker in enumerate(workers):
+                    worker.send(Assignment(task, rank))
+                outcomes = await self._watcher.follow(
+                    workers, Phase("take up the check", "host"), task
+                )
+        finally:
+            for worker in workers:
+                worker.kill()
+        return Trial(task, outcomes, time.monotonic() - started)
+
+    async def close(self) -> None:
+        if self._watchdog:
+            self._watchdog.cancel()
+        for agent in self._agents.values():
+            agent.give_up("the run ended")
+        # A launcher that ends by itself tidies up better than one that is killed.
+        tools, give_up = set(self._tools.values()), time.monotonic() + _LAST_WORDS_SECONDS
+        while any(tool.status is None for tool in tools) and time.monotonic() < give_up:
+            await asyncio.sleep(_TICK)
+        for tool in tools:
+            tool.end()
+        for tool in tools:
+            tool.close()
+
+    async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Anything but an agent of this run is turned away."""
+        with contextlib.suppress(
+            DecodeError, ValueError, OSError, asyncio.TimeoutError, asyncio.CancelledError
+        ):
+            line = await asyncio.wait_for(reader.readline(), self._options.timeout)
+            hello = relay.FROM_AGENT.load(line)
+            if (
+                isinstance(hello, Hello)
+                and hello.token == self._token
+                and hello.name in self._awaited()
+            ):
+                agent = self._agents[hello.name] = Agent(hello.address, writer)
+                await agent.listen(reader)
+        writer.transport.abort()
+
+    def _awaited(self) -> set[str]:
+        return set(self.names) - self._agents.keys() - self._absent.keys()
+
+    def _forget(self, names: set[str]) -> None:
+        for tool in {self._tools[name] for name in names}:
+            tool.close()
+        for name in names:
+            self._absent.pop(name, None)
+            if agent := self._agents.pop(name, None):
+                agent.give_up("it is started again")
+
+    async def _await_agents(self, launches: list[launchers.Launch], patience: float) -> None:
+        for launch in launches:
+            self._tools.update(dict.fromkeys(launch.names, Tool(launch.command)))
+        give_up = time.monotonic() + patience
+        while (awaited := self._awaited()) and time.monotonic() < give_up and not self._halt.reason:
+            self._watcher.progress.working(
+                None, Phase(f"wait for {count(len(awaited), 'node')}", "start")
+            )
+            await asyncio.sleep(_TICK)
+            for tool in {self._tools[name] for name in self._awaited()}:
+                ended = set(re.findall(r"^ended (\S+):", tool.output(), re.M))
+                for name in [name for name in self._awaited() if self._tools[name] is tool]:
+                    if tool.status is not None or name in ended:
+                        self._absent[name] = Silence(
+                            "never answered: its launch failed", self._said(name)
+                        )
+        waited = patience - max(give_up - time.monotonic(), 0)
+        # A run that is ended at once has not given a node its chance.
+        for name in self._awaited() if waited > min(patience / 2, _LEAST_SILENCE) else ():
+            said = self._said(name)
+            busy = bool(said) and said[-1].startswith("reserving ")
+            self._absent[name] = Silence(f"never answered, in {waited:.0f} s", said, busy)
+
+    async def _give_up_on_the_silent(self) -> None:
+        allowed = max(self._options.timeout * _PATIENCE, _LEAST_SILENCE)
+        while True:
+            before = time.monotonic()
+            await asyncio.sleep(_TICK * 10)
+            away = time.monotonic() - before > 1.5  # the supervisor itself was busy or suspended
+            for agent in self._agents.values():
+                if away:
+                    agent.last_heard = time.monotonic()
+                elif not agent.lost and time.monotonic() - agent.last_heard > allowed:
+                    agent.give_up(f"nothing came from it for {allowed:g} s")
+
+    async def _interrupt(self, agents: list[Agent], reason: str) -> None:
+        for agent in agents:
+            agent.send(Interrupt(reason))
+        give_up = time.monotonic() + _LAST_WORDS_SECONDS
+        while time.monotonic() < give_up and not all(a.report or a.lost for a in agents):
+            await asyncio.sleep(_TICK)
+
+    def _said(self, name: str) -> tuple[str, ...]:
+        """The start and the end of what its launcher wrote, less what that says of other nodes."""
+        about = re.compile(r"(?:reserving|started|ended) (\S+):")
+        lines = [line for line in self._tools[name].output().splitlines() if line.strip("- ")]
+        own = [line for line in lines if not (match := about.match(line)) or match[1] == name]
+        if len(own) > _LOG_LINES_SHOWN + 2:
+            own[1:-_LOG_LINES_SHOWN] = ["..."]
+        return tuple(map(clip, own))

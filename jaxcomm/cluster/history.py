@@ -1,0 +1,222 @@
+"""The trials between nodes, and what follows from them. Blame takes each node for one part."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from jaxcomm.core.causes import NO_VERDICT, finding
+from jaxcomm.core.events import Comparison
+from jaxcomm.core.report import Finding, NodeSummary, Result, Status
+from jaxcomm.core.task import Link, link
+from jaxcomm.core.text import count, some
+from jaxcomm.core.trial import Trial
+from jaxcomm.diagnosis import evidence, link_classes
+from jaxcomm.diagnosis.blame import Charge, blame
+from jaxcomm.diagnosis.observations import Sighting, failures_in
+from jaxcomm.diagnosis.results import MOST_PAIRS, result_of
+
+Group = tuple[int, ...]
+
+_ADVICE = (
+    "Test the network between them: ping with a full-size packet, iperf3, ib_write_bw. Look for a "
+    "firewall, an MTU that differs, or a switch port with errors. --interface picks the network."
+)
+_MOST_LINKS_APART = 4
+_SYMPTOMS = {"wrong-result": "gives wrong values", "hang": "hangs", "crash": "crashes a worker"}
+# Any other cause has better advice of its own.
+_OF_THE_NETWORK = ("hang", "runtime-error", "wrong-result")
+
+
+@dataclass(frozen=True)
+class Silence:
+    """A node that does not answer."""
+
+    how: str
+    said: tuple[str, ...] = ()  # by its launcher
+    busy: bool = False  # another job holds its GPUs
+
+
+class NodeCase:
+    def __init__(self, nodes: Sequence[NodeSummary], silent: Callable[[], Collection[str]]) -> None:
+        self.nodes, self._silent = nodes, silent
+        self.trials: list[Trial] = []
+        self.rounds = 0
+        self._sightings: list[Sighting] = []
+        self._real_causes: dict[Sighting, str] = {}
+        self._tries: Counter[tuple[str, Group]] = Counter()
+        self._partners: dict[tuple[str, int], set[int]] = defaultdict(set)
+        self._passed: set[tuple[str, int]] = set()
+        self.charges: list[Charge] = []
+
+    def add_round(self, trials: Iterable[tuple[Group, Trial]]) -> None:
+        self.rounds += 1
+        for group, trial in trials:
+            self.trials.append(trial)
+            self._add(group, trial)
+        # What failed for want of a node that has since fallen silent has its culprit.
+        lost = self._positions(self._silent())
+        telling = [each for each in self._sightings if lost.isdisjoint(each.devices)]
+        self.charges = blame(telling, len(self.nodes), rotated=False)
+
+    def usable(self) -> Group:
+        """The nodes that passed their own checks, still answer, and are not accused."""
+        out = {part[0] for charge in self.charges for part in charge.culprits if len(part) == 1}
+        out |= self._positions(self._silent())
+        passed = (n for n, node in enumerate(self.nodes) if node.verdict in ("pass", "warn"))
+        return tuple(n for n in passed if n not in out and self.nodes[n].devices)
+
+    def connected(self) -> Group:
+        """Those, less one end of each link that has failed."""
+        nodes = set(() if self.nothing_works() else self.usable())
+        for failure in (f for charge in self.charges for f in charge.failures):
+            if len(failure.devices) == 2 and nodes.issuperset(failure.devices):
+                nodes.remove(max(failure.devices))
+        return tuple(sorted(nodes))
+
+    def known_good(self) -> Group:
+        """The usable nodes that have passed with another; until some have, those yet to fail."""
+        doubted = {node for _, group in self.unexplained() for node in group}
+        clear, passed = [n for n in self.usable() if n not in doubted], {n for _, n in self._passed}
+        return tuple([node for node in clear if node in passed] or clear)
+
+    def nothing_works(self) -> bool:
+        return not self._passed and len(self._tries) > 2
+
+    def unexplained(self) -> list[tuple[str, Group]]:
+        """The failures without a culprit, less those that hold a smaller one."""
+        failures = [f for charge in self.charges if not charge.is_settled for f in charge.failures]
+        jobs = list(dict.fromkeys((failure.task.check, failure.part) for failure in failures))
+        return [
+            (check, group)
+            for check, group in jobs
+            if len(group) == 2 or not any(c == check and set(g) < set(group) for c, g in jobs)
+        ]
+
+    def tries(self, check: str, group: Group) -> int:
+        return self._tries[check, group]
+
+    def partners(self, check: str, node: int) -> set[int]:
+        return self._partners[check, node]
+
+    def has_passed(self, check: str, node: int) -> bool:
+        return (check, node) in self._passed
+
+    def pairs_tried(self, check: str) -> int:
+        return sum(key[0] == check and len(key[1]) == 2 for key in self._tries)
+
+    def result(self, check: str, unfinished: str | None) -> Result:
+        took_part = {n for (own, group) in self._tries if own == check for n in group}
+        left_out = [node.name for n, node in enumerate(self.nodes) if n not in took_part]
+        avoided = f"not run on {some(left_out)}" if left_out and took_part else None
+        if not took_part and not unfinished:
+            has = f"{len(self.connected())} of {len(self.nodes)} can take part"
+            unfinished = f"needs 2 nodes that work together; {has}"
+        result = result_of(check, self.trials, avoided, unfinished)
+        pairs: dict[str, Status] = {}
+        for each in sorted(self._sightings, key=lambda each: bool(each.cause)):
+            if each.task.check == check == "p2p.nodes" and each.devices:
+                pairs["-".join(map(str, each.part))] = "fail" if each.cause else "pass"
+        return replace(result, pairs=pairs if len(pairs) <= MOST_PAIRS else {})
+
+    def findings(self, rerun_command: Callable[[str, int], str]) -> list[Finding]:
+        charges = [charge for charge in self.charges if charge.cause != "interrupted"]
+        links = [charge for charge in charges if charge.ground == "link"]
+        if len(links) > _MOST_LINKS_APART:
+            failures = tuple(failure for charge in links for failure in charge.failures)
+            culprits = tuple(charge.culprits[0] for charge in links)
+            charges = [charge for charge in charges if charge.ground != "link"]
+            charges.append(replace(links[0], failures=failures, culprits=culprits))
+        return [self._finding(charge, rerun_command) for charge in charges]
+
+    def _add(self, group: Group, trial: Trial) -> None:
+        check, failures = trial.task.check, failures_in(trial)
+        task = replace(trial.task, groups=tuple((node,) for node in group))
+        self._tries[check, group] += 1
+        for end in group if len(group) == 2 else ():
+            self._partners[check, end].update(set(group) - {end})
+        if not failures:
+            self._passed.update((check, node) for node in group if len(group) == 2)
+            self._sightings.append(Sighting(task, group))
+            return
+        cause = str(failures[0].cause)
+        if cause in NO_VERDICT:
+            sighting = Sighting(task, (), cause, failures[0].evidence)
+        else:
+            # One dead link shows as a hang, an error or an abort, as timing has it.
+            kind = cause if cause == "wrong-result" else "hang"
+            sighting = Sighting(task, group, kind, failures[0].evidence)
+        self._sightings.append(sighting)
+        self._real_causes[sighting] = cause
+
+    def _positions(self, names: Collection[str]) -> set[int]:
+        return {n for n, node in enumerate(self.nodes) if node.name in names}
+
+    def _finding(self, charge: Charge, rerun_command: Callable[[str, int], str]) -> Finding:
+        first = charge.failures[0]
+        assert first.evidence is not None
+        cause, check = self._real_causes[first], first.task.check
+        planned = [each.task.check for each in charge.failures if each.task.purpose == "check"]
+        checks = tuple(dict.fromkeys(planned or [check]))
+        holdings = (f"{self.nodes[n].name} has {_span(self.nodes[n].devices)}" for n in first.part)
+        lines = (
+            f"{check}: {evidence.headline(first.evidence)}",
+            *(f"  {line}" for line in evidence.details(first.evidence)[:24]),
+            *[f"of the devices, {some(holdings, 4)}"] * bool(first.part),
+        )
+        found = finding(
+            cause,
+            self._summary(charge, check, _SYMPTOMS.get(cause, "fails")),
+            devices=tuple(
+                d for part in charge.culprits if len(part) == 1 for d in self.nodes[part[0]].devices
+            ),
+            links=tuple(self._link(part, charge) for part in charge.culprits if len(part) == 2),
+            suspects=tuple(
+                self.nodes[part[0]].devices[0] if len(part) == 1 else self._link(part, charge)
+                for part in charge.suspects
+            ),
+            nodes=tuple(
+                dict.fromkeys(self.nodes[n].name for part in charge.culprits for n in part)
+            ),
+            evidence=lines,
+            checks=checks,
+            rerun=rerun_command(checks[0], first.task.seed),
+        )
+        return (
+            replace(found, advice=_ADVICE)
+            if cause in _OF_THE_NETWORK and check == "p2p.nodes"
+            else found
+        )
+
+    def _summary(self, charge: Charge, check: str, symptom: str) -> str:
+        def names(nodes: Iterable[int]) -> str:
+            return some(self.nodes[node].name for node in nodes)
+
+        if charge.ground == "link-class":
+            between = " and ".join(map(names, link_classes.sides(charge.culprits) or ()))
+            return f"every link between {between} {symptom}, and none within them"
+        if charge.ground == "link" and len(charge.culprits) > 1:
+            pairs = some(" to ".join(names([end]) for end in ends) for ends in charge.culprits)
+            return f"each of {len(charge.culprits)} links {symptom}, as behind one switch: {pairs}"
+        if charge.ground == "link":
+            ends = " and ".join(names([end]) for end in charge.culprits[0])
+            return f"the link between {ends} {symptom}, while each works with other nodes"
+        if charge.culprits:
+            return f"node {names(charge.culprits[0])} {symptom} with every partner it was given"
+        if suspects := [part[0] for part in charge.suspects if len(part) == 1]:
+            among = f"{count(len(suspects), 'node')}: {names(suspects)}"
+            undecided = "the evidence cannot decide between the set-up, the network and"
+            return f"{check} {symptom}; {undecided} {among}"
+        return f"{check} {symptom}"
+
+    def _link(self, ends: Group, charge: Charge) -> Link:
+        """By the two devices that were talking, or else by each node's first."""
+        seen = next((each.evidence for each in charge.failures if each.part == ends), None)
+        talking = (
+            seen.devices if isinstance(seen, Comparison) else seen.phase.devices if seen else ()
+        )
+        held = [self.nodes[end].devices for end in ends]
+        return link(*(next((d for d in talking if d in own), own[0]) for own in held))
+
+
+def _span(devices: Sequence[int]) -> str:
+    return f"{devices[0]} to {devices[-1]}" if len(devices) > 1 else str(devices[0])

@@ -1,0 +1,158 @@
+"""Ray, Slurm and MPI. A launcher lists the nodes, and starts an agent on each."""
+
+import importlib.util
+import json
+import os
+import re
+import shutil
+import sys
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from jaxcomm.core.errors import UsageError
+from jaxcomm.core.options import Options
+from jaxcomm.core.text import clip, some
+from jaxcomm.engine.local import run_tool
+
+# A launcher gives up on all its nodes when one is down, so each node gets its own, up to a point.
+_MOST_LAUNCHES = 64
+_SHAPE_OF_THE_JOB = ("GPUS", "GPUS_PER_TASK", "GPUS_PER_SOCKET", "NTASKS_PER_GPU", "TRES_PER_TASK")
+_RAY_DRIVER = str(Path(__file__).with_name("ray_driver.py"))
+# The folder that holds this jaxcomm comes first, so a checkout on a shared disk works too.
+_START_AGENT = (
+    f"import sys; sys.path[0] = {str(Path(__file__).parents[2])!r}; "
+    "from jaxcomm.cluster.agent import main; main()"
+)
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str  # unique in the run
+    address: str  # or a name that leads there
+    id: str  # the launcher's own name for it
+    gpus: int = 0  # that a Slurm job has there
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: list[str]
+    names: tuple[str, ...]
+
+
+async def find_hosts(
+    options: Options, seconds: float, halted: Callable[[], object]
+) -> tuple[list[Host], list[str]]:
+    """The nodes to check; and those that cannot take part, each with the reason."""
+    left_out: list[str] = []
+
+    async def ask(what: str, *command: str) -> list[str]:
+        status, text = await run_tool(command, seconds, halted)
+        if status != 0:
+            said = "it does not answer" if status is None else text.strip().rpartition("\n")[2]
+            raise UsageError(f"cannot get the nodes from {what}: {clip(said)}")
+        return text.splitlines()
+
+    allocation = os.environ.get("SLURM_JOB_NODELIST")
+    if options.launcher == "ray":
+        if importlib.util.find_spec("ray") is None:
+            raise UsageError("--launcher ray needs Ray, in the cluster's version: pip install ray")
+        lines = await ask("Ray", *_ray_driver(options), "list")
+        hosts = [Host(*json.loads(line[5:])) for line in lines if line.startswith("node ")]
+        left_out = [
+            line[9:] for line in lines if line.startswith("left-out ") and not options.hosts
+        ]
+    elif options.launcher == "mpi" and (options.hosts or not allocation):
+        _program("mpirun")
+        return _named_apart([Host(name, name, name) for name in options.hosts or ["localhost"]]), []
+    elif allocation:
+        _program("srun" if options.launcher == "slurm" else "mpirun")
+        listing = ("--noheader", "--Node", "--all", f"--nodes={allocation}", "--format=%N %o")
+        rows = dict.fromkeys(
+            tuple(line.split()) for line in await ask("Slurm", _program("sinfo"), *listing)
+        )
+        gpus = await _gpus_of_the_job(ask) if options.launcher == "slurm" else {}
+        hosts = [Host(row[0], row[1], row[0], gpus.get(row[0], 0)) for row in rows if len(row) == 2]
+    else:
+        raise UsageError("--launcher slurm needs an allocation: run it under sbatch or salloc")
+    hosts = _named_apart(hosts)
+    if unknown := set(options.hosts) - {
+        word for host in hosts for word in (host.name, host.address)
+    }:
+        raise UsageError(f"--hosts: no {some(sorted(unknown))} among {some(h.name for h in hosts)}")
+    if not hosts:
+        raise UsageError(f"--launcher {options.launcher} has no node")
+    chosen = [h for h in hosts if not options.hosts or {h.name, h.address} & set(options.hosts)]
+    return chosen, left_out
+
+
+async def _gpus_of_the_job(ask: Callable[..., Awaitable[list[str]]]) -> dict[str, int]:
+    scontrol, gpus = _program("scontrol"), {}
+    job = await ask(
+        "Slurm", scontrol, "--details", "show", "job", os.environ.get("SLURM_JOB_ID", "0")
+    )
+    for nodes, resources in re.findall(r"^ +Nodes=(\S+) .*GRES=(\S+)", "\n".join(job), re.M):
+        count = sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:,(]+)?:(\d+)", resources)))
+        names = (
+            await ask("Slurm", scontrol, "show", "hostnames", nodes)
+            if "[" in nodes
+            else nodes.split(",")
+        )
+        gpus.update(dict.fromkeys(names, count))
+    return gpus
+
+
+def launches(
+    options: Options, hosts: Sequence[Host], settings: dict[str, object], singly: bool = False
+) -> list[Launch]:
+    """`settings` tells an agent where the supervisor is."""
+    if options.launcher == "ray":
+        ids = json.dumps({host.name: host.id for host in hosts})
+        command = [*_ray_driver(options), "start", ids, _START_AGENT, json.dumps(settings)]
+        return [Launch(command, tuple(host.name for host in hosts))]
+    size, found = 1 if singly else -(-len(hosts) // _MOST_LAUNCHES), []
+    for gpus in dict.fromkeys(host.gpus for host in hosts):
+        alike = [host for host in hosts if host.gpus == gpus]
+        for batch in (alike[first : first + size] for first in range(0, len(alike), size)):
+            names, ids = tuple(host.name for host in batch), ",".join(host.id for host in batch)
+            agent = [sys.executable, "-c", _START_AGENT, json.dumps(settings), *names]
+            slurm = options.launcher == "slurm"
+            start = _srun(ids, len(batch), gpus) if slurm else _mpirun(ids, len(batch))
+            found.append(Launch([*start, *options.launcher_args, *agent], names))
+    return found
+
+
+def _srun(nodes: str, count: int, gpus: int) -> list[str]:
+    """One task on each node, with all that the job has there, however the job asked for it."""
+    unset = [word for name in _SHAPE_OF_THE_JOB for word in ("-u", f"SLURM_{name}")]
+    shape = [f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1", f"--nodelist={nodes}"]
+    shape += [f"--gpus-per-node={gpus}", "--gpu-bind=none"] * bool(gpus)
+    sharing = ["--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--job-name=jaxcomm"]
+    patient = ["--no-kill", "--kill-on-bad-exit=0", "--wait=0"]
+    return [_program("env"), *unset, _program("srun"), *shape, *sharing, *patient]
+
+
+def _mpirun(hosts: str, count: int) -> list[str]:
+    return [_program("mpirun"), "-n", str(count), "-host", hosts, "-bind-to", "none"]
+
+
+def _ray_driver(options: Options) -> list[str]:
+    address = options.ray_address or os.environ.get("RAY_ADDRESS") or "auto"
+    return [sys.executable, _RAY_DRIVER, address, options.platform]
+
+
+def _program(name: str) -> str:
+    if (path := shutil.which(name)) is None:
+        raise UsageError(f"the launcher needs {name}, which is not on PATH")
+    return os.path.abspath(path)
+
+
+def _named_apart(hosts: list[Host]) -> list[Host]:
+    times, seen = Counter(host.name for host in hosts), Counter[str]()
+    named = []
+    for host in hosts:
+        seen[host.name] += 1
+        suffix = f"-{seen[host.name]}" if times[host.name] > 1 else ""
+        named.append(replace(host, name=host.name + suffix))
+    return named

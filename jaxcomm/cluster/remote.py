@@ -1,0 +1,90 @@
+"""The supervisor's end of a node's agent, and of the workers that it relays."""
+
+import asyncio
+import itertools
+import time
+
+from jaxcomm.cluster import relay
+from jaxcomm.cluster.relay import Checked, Command, Output, State
+from jaxcomm.core.codec import DecodeError
+from jaxcomm.core.report import Report
+from jaxcomm.engine.process import Worker
+
+
+class Agent:
+    def __init__(self, address: str, writer: asyncio.StreamWriter) -> None:
+        self.address = address
+        self.report: Report | None = None
+        self.lost: str | None = None  # why nothing more will come from it
+        self.last_heard = time.monotonic()
+        self._writer = writer
+        self._workers: dict[int, RemoteWorker] = {}
+        self._numbers = itertools.count()
+
+    def send(self, message: relay.ToAgent) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(relay.TO_AGENT.dump(message))
+
+    def fork(self) -> "RemoteWorker":
+        number = next(self._numbers)
+        self._workers = {n: worker for n, worker in self._workers.items() if not worker.killed}
+        worker = self._workers[number] = RemoteWorker(self, number)
+        worker.hung_up = self.lost is not None
+        self.send(Command(number, "fork"))
+        return worker
+
+    async def listen(self, reader: asyncio.StreamReader) -> None:
+        try:
+            while (line := await reader.readline()).endswith(b"\n"):
+                self.last_heard = time.monotonic()
+                self._take(relay.FROM_AGENT.load(line))
+            self.give_up("its agent ended")
+        except (DecodeError, ValueError) as error:
+            self.give_up(f"its agent broke the protocol ({error})")
+        except OSError as error:
+            self.give_up(f"the connection to its agent broke ({error})")
+
+    def give_up(self, why: str) -> None:
+        """An agent that finds its connection closed ends its workers and itself."""
+        self.lost = self.lost or why
+        self._writer.transport.abort()
+        for worker in self._workers.values():
+            worker.hung_up = True
+            worker.on_news()
+
+    def _take(self, message: relay.FromAgent) -> None:
+        if isinstance(message, Checked):
+            self.report = message.report
+        elif isinstance(message, (Output, State)) and (worker := self._workers.get(message.worker)):
+            if isinstance(message, Output):
+                worker.hear(message.stream, message.data.encode("latin-1", "replace"))
+            else:
+                worker.status, worker.hung_up = message.status, message.hung_up
+                worker.stopped, worker.computing = message.stopped, message.computing
+            worker.on_news()
+
+
+class RemoteWorker(Worker):
+    def __init__(self, agent: Agent, number: int) -> None:
+        super().__init__()
+        self._agent, self._number = agent, number
+        self.stopped = self.computing = self.killed = False
+
+    def send_line(self, line: bytes) -> None:
+        self._agent.send(Command(self._number, "send", line.decode()))
+
+    def drain(self) -> None:
+        """The agent sends everything as it comes."""
+
+    def is_stopped(self) -> bool:
+        return self.stopped
+
+    def is_computing(self) -> bool:
+        return self.computing
+
+    def ask_for_stack(self) -> None:
+        self._agent.send(Command(self._number, "stack"))
+
+    def kill(self) -> None:
+        self.killed = True
+        self._agent.send(Command(self._number, "kill"))

@@ -1,0 +1,81 @@
+"""mixed.models: which cards can share a mesh. XLA compares their names and capabilities."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jaxcomm.core.causes import ADVICE, finding
+from jaxcomm.core.naming import mask_of
+from jaxcomm.core.node import Gpu, Node
+from jaxcomm.core.report import Finding, Severity
+from jaxcomm.core.task import Groups
+from jaxcomm.core.text import count
+
+ONE_CAPABILITY_PER_PROCESS = (
+    "One process cannot drive GPUs of different compute capabilities: JAX 0.11.2 and later compile "
+    "every program for a process's first GPU. Give each model a process of its own."
+)
+
+
+def like_groups(gpus: Sequence[Gpu]) -> Groups:
+    """Positions of cards of one model, the largest group first."""
+    known = [(n, gpu) for n, gpu in enumerate(gpus) if gpu.name != Gpu.name and not gpu.lost]
+    # One name is one capability, so a card that does not tell its own takes its twin's.
+    capabilities = {gpu.name: gpu.capability for _, gpu in known if gpu.capability}
+    groups: dict[object, list[int]] = {}
+    for position, gpu in known:
+        model = (gpu.name, gpu.capability or capabilities.get(gpu.name))
+        groups.setdefault(model, []).append(position)
+    return tuple(sorted(map(tuple, groups.values()), key=len, reverse=True))
+
+
+def capability_groups(gpus: Sequence[Gpu]) -> Groups:
+    """Positions of cards of one compute capability. A card that does not tell its own is alone."""
+    groups: dict[object, list[int]] = {}
+    for group in like_groups(gpus):
+        known = next(filter(None, (gpus[position].capability for position in group)), group)
+        groups.setdefault(known, []).extend(group)
+    return tuple(tuple(sorted(group)) for group in groups.values())
+
+
+def separately(gpus: Sequence[Gpu]) -> str:
+    """The condition on which the models work side by side, if there is one."""
+    return ", with a process for each compute capability" if _capabilities_differ(gpus) else ""
+
+
+def _capabilities_differ(gpus: Sequence[Gpu]) -> bool:
+    return len({gpu.capability for gpu in gpus if gpu.capability and not gpu.lost}) > 1
+
+
+def advice_for(gpus: Sequence[Gpu], user_mask: str | None) -> str:
+    """It ends in a ready device mask for each model."""
+    lines = [ADVICE["mixed-gpu-models"]]
+    if _capabilities_differ(gpus):
+        lines.append(ONE_CAPABILITY_PER_PROCESS)
+    for group in ([gpus[position] for position in group] for group in like_groups(gpus)):
+        lines += [f"# {len(group)} x {group[0].name}", mask_of(group, user_mask)]
+    return "\n".join(lines)
+
+
+def about_models(
+    gpus: Sequence[Gpu], user_mask: str | None, outcome: str, severity: Severity, **rest: Any
+) -> Finding:
+    models = " and ".join(f"{len(group)} x {gpus[group[0]].name}" for group in like_groups(gpus))
+    found = finding("mixed-gpu-models", f"{models} {outcome}", severity, **rest)
+    return replace(found, advice=advice_for(gpus, user_mask))
+
+
+def predict(node: Node) -> Iterator[Finding]:
+    groups = like_groups(node.gpus)
+    if len(groups) < 2:
+        return
+    differing = "names and compute capabilities" if _capabilities_differ(node.gpus) else "names"
+    how = separately(node.gpus)
+    evidence = (
+        f"programs on single devices{how}: should work",
+        f"one sharded program over all devices: should fail, as XLA refuses differing {differing}",
+        f"a pipeline between the {count(len(groups), 'group')} of like devices{how}: should work",
+        "this is a prediction; jaxcomm check tries all three",
+    )
+    mask = node.host.device_mask if node.host else None
+    yield about_models(node.gpus, mask, "cannot share one mesh", "warn", evidence=evidence)

@@ -1,0 +1,76 @@
+"""Turns checks into tasks, and steers tasks around parts that are known to be bad."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+
+from jaxcomm.core import catalog
+from jaxcomm.core.catalog import Check
+from jaxcomm.core.task import Devices, Purpose, Task
+from jaxcomm.core.topology import Site, avoiding
+
+
+@dataclass
+class Plan:
+    tasks: list[Task] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)  # the reason, by check
+
+
+def make_plan(checks: Iterable[Check], site: Site, seed: int) -> Plan:
+    plan = Plan()
+    for check in checks:
+        if tasks := tasks_for(check, site, seed):
+            plan.tasks += tasks
+        else:
+            has = max(map(len, site.like_groups)) if site.apart else len(site.devices)
+            kind = " of one model" * site.apart
+            plan.skipped[check.id] = f"needs {check.min_devices} devices{kind}; this run has {has}"
+    plan.tasks = in_running_order(plan.tasks)
+    return plan
+
+
+def in_running_order(tasks: Iterable[Task]) -> list[Task]:
+    """Tasks that need the same workers go together, the largest workers first."""
+
+    def workers(task: Task) -> tuple[int, int]:
+        several = catalog.between(task)
+        return (len(task.groups), -max(map(len, task.groups))) if several else (0, 0)
+
+    return sorted(tasks, key=workers)
+
+
+def tasks_for(check: Check, site: Site, seed: int, purpose: Purpose = "check") -> list[Task]:
+    meshes = site.like_groups if site.apart and not check.crosses_models else (site.devices,)
+    return [
+        Task(
+            check.id,
+            groups,
+            seed,
+            site.level,
+            purpose,
+            site.timing,
+            split=check.splits and site.spans_capabilities(groups),
+        )
+        for devices in meshes
+        if len(devices) >= check.min_devices
+        for groups in check.spread(replace(site, devices=devices))
+    ]
+
+
+def narrowed(task: Task, bad_parts: Collection[Devices], site: Site) -> list[Task]:
+    """The same check on the task's devices, less those bad parts."""
+    check = catalog.BY_ID[task.check]
+    return [
+        smaller
+        for subset in avoiding(task.devices, bad_parts)
+        for smaller in tasks_for(check, replace(site, devices=subset), task.seed, "narrowed")
+    ]
+
+
+def rotated(task: Task) -> Task:
+    """The same task with every device at another place in the mesh."""
+    if catalog.BY_ID[task.check].crosses_models:  # a group must keep to its model
+        groups = tuple(group[1:] + group[:1] for group in task.groups)
+        return replace(task, groups=groups, purpose="probe")
+    order = iter(task.devices[1:] + task.devices[:1])
+    groups = tuple(tuple(next(order) for _ in group) for group in task.groups)
+    return replace(task, groups=groups, purpose="probe")

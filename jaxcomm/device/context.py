@@ -1,0 +1,233 @@
+"""The rig on which a check runs. Every step announces itself before it can block."""
+
+import math
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxcomm.core import catalog
+from jaxcomm.core.events import Comparison, Fact, Method, Mismatch, Phase, PhaseKind
+from jaxcomm.core.task import Devices, Task
+from jaxcomm.device import compat, fingerprint, oracles, proof, shards
+from jaxcomm.device.backend import Machine
+from jaxcomm.device.planted import PlantedFaults, Senders
+from jaxcomm.device.shards import Share, Shares
+from jaxcomm.device.supervisor_link import Supervisor
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    devices: Devices
+    executable: jax.stages.Compiled
+    out_shardings: Any
+    collectives: frozenset[str]
+
+
+_PROGRAMS_KEPT = 128
+_programs: dict[Hashable, Program] = {}  # the least recently used first
+
+
+class Rig:
+    def __init__(self, machine: Machine, task: Task, supervisor: Supervisor, rank: int = 0) -> None:
+        assert machine.platform is not None
+        self.task = task
+        self.platform = machine.platform
+        self.emit = supervisor.emit
+        self._supervisor = supervisor
+        self._have_run: set[int] = set()
+        self.devices = dict(machine.devices)
+        for group, of_process in zip(task.groups, machine.world, strict=False):
+            self.devices.update({position: of_process[position] for position in group})
+        self.positions = {device: position for position, device in self.devices.items()}
+        # The devices of the task that this process drives.
+        self.own = frozenset(task.groups[rank] if catalog.between(task) else task.devices)
+        self.faults = PlantedFaults(machine.faults, self.positions, task.seed, self.emit)
+
+    @property
+    def thorough(self) -> bool:
+        """Whether to judge every train step by calibration as well as exactly."""
+        return self.task.level == "full" or self.platform == "gpu"
+
+    def phase(self, name: str, kind: PhaseKind, devices: Devices = ()) -> None:
+        self.emit(Phase(name, kind, devices))
+
+    def gather(self, purpose: str, text: str) -> tuple[str, ...]:
+        """Swaps texts with the other processes of the task, by way of the supervisor."""
+        self.phase(f"wait for the other ranks, to {purpose}", "wait")
+        return self._supervisor.gather(text)
+
+    def note(self, key: str, value: Any) -> None:
+        self.emit(Fact(key, value))
+
+    def mesh(self, devices: Devices, axes: Mapping[str, int]) -> Mesh:
+        grid = np.array([self.devices[position] for position in devices])
+        return Mesh(grid.reshape(tuple(axes.values())), tuple(axes))
+
+    def alone(self, device: int) -> NamedSharding:
+        return NamedSharding(self.mesh((device,), {"device": 1}), PartitionSpec())
+
+    def devices_of(self, shardings: Any) -> Devices:
+        first = jax.tree.leaves(shardings)[0]
+        devices = first.mesh.devices.flat if isinstance(first, NamedSharding) else first.device_set
+        return tuple(self.positions[device] for device in devices)
+
+    def place(self, what: str, tree: Any, shardings: Any) -> Any:
+        """Copies NumPy arrays from the host to devices."""
+        self.phase(f"upload {what}", "run", self.devices_of(shardings))
+        if all(sharding.is_fully_addressable for sharding in jax.tree.leaves(shardings)):
+            return jax.block_until_ready(jax.device_put(tree, shardings))
+        # device_put would first compare the processes' arrays, in a collective of its own.
+        return jax.block_until_ready(jax.tree.map(_own_part, tree, shardings))
+
+    def place_by_device(self, what: str, make: Callable[[int], Any], by_rows: NamedSharding) -> Any:
+        """Uploads each device's row, from `make(its number)`, before it makes the next."""
+        devices, rows = self.devices_of(by_rows), []
+        for number, device in enumerate(devices):
+            self.phase(f"make {what}", "host")
+            row = make(number)
+            self.phase(f"upload {what}", "run", devices)
+            rows.append(jax.block_until_ready(jax.device_put(row, self.devices[device])))
+            del row
+
+        def joined(*parts: jax.Array) -> jax.Array:
+            shape = (len(parts), *parts[0].shape[1:])
+            return jax.make_array_from_single_device_arrays(shape, by_rows, list(parts))
+
+        return jax.tree.map(joined, *rows)
+
+    def compile(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        out_shardings: Any,
+        needs: Iterable[Collection[str]] = (),
+        donate: tuple[int, ...] = (),
+        variant: Hashable = None,
+        optimised: bool = False,
+    ) -> Program:
+        """Builds `function` for arguments laid out like these, and checks its collectives.
+
+        A worker builds a program once. `variant` must tell apart those of one name on one mesh.
+        Unless the run is thorough, only an `optimised` program gets a job's machine code.
+        """
+        devices = self.devices_of(out_shardings)
+        effort: compat.Effort = "full" if optimised or self.thorough else "least"
+        key = (name, variant, effort, jax.tree.leaves(out_shardings)[0].mesh)
+        program = _programs.pop(key, None)
+        if program is None:
+            self.phase(f"trace {name}", "trace", devices)
+            lowered = jax.jit(
+                function,
+                in_shardings=jax.tree.map(lambda array: array.sharding, arguments),
+                out_shardings=out_shardings,
+                donate_argnums=donate,
+                keep_unused=True,
+            ).lower(*arguments)
+            self.phase(f"compile {name}", "compile", devices)
+            executable = compat.compiled(lowered, effort)
+            hlo = executable.as_text() if len(devices) > 1 else None
+            program = Program(name, devices, executable, out_shardings, proof.collectives_in(hlo))
+        _programs[key] = program
+        if len(_programs) > _PROGRAMS_KEPT:
+            del _programs[next(iter(_programs))]
+        if len(devices) > 1:
+            self.note("collectives", {name: sorted(program.collectives)})
+            self.note("memory", fingerprint.memory(name, program.executable))
+            proof.require_collectives(name, program.collectives, needs)
+        return program
+
+    def run(self, program: Program, *arguments: Any) -> Any:
+        """Runs to the end: queuing programs without waiting can deadlock virtual devices."""
+        peers = program.devices if program.collectives else ()
+        senders = dict.fromkeys(program.devices, peers)
+        if program.collectives & proof.REDUCTIONS:
+            arguments = self.faults.drop_contributions(arguments, senders)
+        # On GPUs, a program's first collective also creates its communicator.
+        kind: PhaseKind = "run"
+        if peers and self.platform == "gpu" and id(program) not in self._have_run:
+            kind = "connect"
+        self._have_run.add(id(program))
+        self.phase(f"run {program.name}", kind, program.devices)
+        with self.faults.acting_on(program.name, senders):
+            results = jax.block_until_ready(program.executable(*arguments))
+        proof.require_placement(program.name, results, program.out_shardings)
+        return self.faults.damage(program.name, results, senders)
+
+    def copy(self, what: str, array: Any, target: NamedSharding) -> jax.Array:
+        """jax.device_put from the host, or from other devices."""
+        sources = self.devices_of(array.sharding) if isinstance(array, jax.Array) else ()
+        senders = self._senders(array, target)
+        self.phase(f"copy {what}", "run", sources + self.devices_of(target))
+        with self.faults.acting_on(what, {**dict.fromkeys(sources, ()), **senders}):
+            copied = jax.block_until_ready(jax.device_put(array, target))
+        proof.require_placement(what, {"copy": copied}, {"copy": target})
+        arrived: jax.Array = self.faults.damage(what, copied, senders)
+        return arrived
+
+    def read(self, what: str, results: Any) -> Shares:
+        self.phase(f"read {what}", "run", self.devices_of(jax.tree.leaves(results)[0].sharding))
+        held = shards.read(results, self.positions)
+        self.phase(f"judge {what}", "host")
+        return held
+
+    def read_by_device(self, what: str, results: Any) -> Iterator[Shares]:
+        """In mesh order. It uses the results up, as each would keep its copy on the host."""
+        arrays = shards.named_leaves(results)
+        devices = self.devices_of(jax.tree.leaves(results)[0].sharding)
+        held = {
+            name: {self.positions[shard.device]: shard for shard in array.addressable_shards}
+            for name, array in arrays.items()
+        }
+        for device in devices:
+            self.phase(f"read {what}", "run", devices)
+            own = {name: by_device[device] for name, by_device in held.items()}
+            got = {name: [Share(device, s.index, np.asarray(s.data))] for name, s in own.items()}
+            self.phase(f"judge {what}", "host")
+            yield got
+            for shard in own.values():
+                shard.data.delete()
+
+    def record(
+        self, what: str, method: Method, devices: Devices, mismatches: tuple[Mismatch, ...]
+    ) -> bool:
+        """Reports a comparison, and returns whether it found everything right."""
+        self.emit(Comparison(what, method, devices, mismatches))
+        return not mismatches
+
+    def record_calibrated(
+        self, what: str, devices: Devices, got: Shares, want: oracles.Expected, bound: float
+    ) -> float:
+        """Reports a calibrated comparison, and returns the error that it measured."""
+        error = oracles.relative_error(got, want)
+        mismatches = () if error <= bound else oracles.within(got, want, bound)
+        finite = error if math.isfinite(error) else None
+        digest = fingerprint.digest(got)
+        self.emit(Comparison(what, "calibrated", devices, mismatches, finite, bound, digest))
+        return error
+
+    def _senders(self, array: Any, target: NamedSharding) -> Senders:
+        held = array.addressable_shards if isinstance(array, jax.Array) else ()
+        return {
+            self.positions[device]: [
+                self.positions[shard.device]
+                for shard in held
+                if _overlap(shard.index, index, array.shape)
+            ]
+            for device, index in target.addressable_devices_indices_map(array.shape).items()
+        }
+
+
+def _own_part(array: Any, sharding: NamedSharding) -> jax.Array:
+    array = np.asarray(array)
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+
+
+def _overlap(first: Any, second: Any, shape: tuple[int, ...]) -> bool:
+    spans = [(a.indices(n), b.indices(n)) for a, b, n in zip(first, second, shape, strict=True)]
+    return all(a[0] < b[1] and b[0] < a[1] for a, b in spans)

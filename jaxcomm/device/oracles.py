@@ -1,0 +1,138 @@
+"""The ways to judge values: exact, bitwise, calibrated, and replica against replica."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from jaxcomm.core.events import Mismatch
+from jaxcomm.device.payloads import POISON
+from jaxcomm.device.shards import Share, Shares
+from jaxcomm.models.problem import Array
+
+Expected = Mapping[str, Array]
+# Says where wrong values came from, given the leaf's name and those values, or returns "".
+Tracer = Callable[[str, Share, Array], str]
+
+
+def exact(got: Shares, want: Expected, trace: Tracer | None = None) -> tuple[Mismatch, ...]:
+    """Equal in value. The sign of a zero may depend on the order of a sum, so it is free."""
+    return _judge(got, want, lambda _, share, right: share.values != right, trace)
+
+
+def bitwise(got: Shares, want: Expected, trace: Tracer | None = None) -> tuple[Mismatch, ...]:
+    return _judge(got, want, lambda _, share, right: _bits(share.values) != _bits(right), trace)
+
+
+def within(got: Shares, want: Expected, bound: float) -> tuple[Mismatch, ...]:
+    """No element is off by more than `bound` times the largest value of its leaf."""
+    allowed = {name: bound * np.abs(values).max() for name, values in want.items()}
+    return _judge(got, want, lambda name, s, right: ~(abs(s.values - right) <= allowed[name]))
+
+
+def marked(got: Shares, want: Expected, wrong: Callable[[Share], Array]) -> tuple[Mismatch, ...]:
+    """Describes the elements that the caller has found wrong."""
+    return _judge(got, want, lambda _, share, __: wrong(share))
+
+
+def relative_error(got: Shares, want: Expected) -> float:
+    """The least bound that `within` would accept; infinite where there is a NaN."""
+    errors = [
+        np.abs(share.values - right).max() / np.abs(want[name]).max()
+        for name, share, right in _paired(got, want)
+    ]
+    worst = float(np.max(errors))
+    return worst if math.isfinite(worst) else math.inf
+
+
+def replicas(got: Shares) -> tuple[Mismatch, ...]:
+    """Copies of one shard must be identical. The majority is right; in a tie, nobody is."""
+    found = []
+    for name, shares in got.items():
+        copies: dict[tuple[int, ...], dict[bytes, list[Share]]] = defaultdict(dict)
+        for share in shares:
+            copies[share.origin].setdefault(share.values.tobytes(), []).append(share)
+        for by_content in copies.values():
+            camps = sorted(by_content.values(), key=len, reverse=True)
+            for camp in camps:
+                rival = next((other for other in camps if other is not camp), None)
+                if rival and len(rival) >= len(camp):
+                    right = rival[0].values
+                    wrong = _bits(camp[0].values) != _bits(right)
+                    found += [_mismatch(name, share, right, wrong) for share in camp]
+    return _first_of_each_device(found)
+
+
+def _paired(got: Shares, want: Expected) -> Iterator[tuple[str, Share, Array]]:
+    if not got or got.keys() != want.keys() or not all(got.values()):
+        raise ValueError(f"cannot compare leaves {sorted(got)} with {sorted(want)}")
+    for name, shares in got.items():
+        for share in shares:
+            right = np.asarray(np.asarray(want[name])[share.index])
+            if right.shape != share.values.shape or not right.size:
+                raise ValueError(f"{name}: got shape {share.values.shape}, want {right.shape}")
+            yield name, share, right
+
+
+def _judge(
+    got: Shares,
+    want: Expected,
+    find_wrong: Callable[[str, Share, Array], Array],
+    trace: Tracer | None = None,
+) -> tuple[Mismatch, ...]:
+    found = []
+    for name, share, right in _paired(got, want):
+        wrong = np.asarray(find_wrong(name, share, right))
+        if wrong.any():
+            mismatch = _mismatch(name, share, right, wrong)
+            if trace and not mismatch.pattern:
+                mismatch = replace(mismatch, pattern=trace(name, share, wrong))
+            found.append(mismatch)
+    return _first_of_each_device(found)
+
+
+def _first_of_each_device(found: list[Mismatch]) -> tuple[Mismatch, ...]:
+    by_device = defaultdict(list)
+    for mismatch in found:
+        by_device[mismatch.device].append(mismatch)
+    return tuple(replace(first, other_leaves=len(others)) for first, *others in by_device.values())
+
+
+def _mismatch(name: str, share: Share, right: Array, wrong: Array) -> Mismatch:
+    values = share.values
+    distance = np.nan_to_num(np.abs(values.astype(np.float64) - right), nan=np.inf)
+    worst = np.unravel_index(np.argmax(np.where(wrong, distance, -1.0)), values.shape)
+    return Mismatch(
+        leaf=name,
+        device=share.device,
+        wrong=int(wrong.sum()),
+        total=values.size,
+        index=tuple(int(i + start) for i, start in zip(worst, share.origin, strict=True)),
+        got=_show(values[worst]),
+        want=_show(right[worst]),
+        pattern=_pattern(values[wrong], right[wrong].astype(values.dtype)),
+        shard=share.label,
+    )
+
+
+def _pattern(values: Array, right: Array) -> str:
+    flipped = _bits(values) ^ _bits(right)
+    if np.all(_bits(values) == POISON):
+        return "never written"
+    if not _bits(values).any():
+        return "zeros"
+    if values.dtype.kind == "f" and np.isnan(values).all():
+        return "NaN"
+    if values.size == 1 and int(flipped[0]).bit_count() == 1:
+        return f"bit {int(flipped[0]).bit_length() - 1} flipped"
+    return ""
+
+
+def _bits(values: Array) -> Array:
+    return values.view(f"u{values.itemsize}")
+
+
+def _show(value: np.generic) -> str:
+    return f"{value.item():#010x}" if value.dtype.kind == "u" else f"{value.item():.9g}"

@@ -1,0 +1,50 @@
+"""Reads device arrays back, one device's share at a time."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcomm.device.compat import JaxDevice
+from jaxcomm.models.problem import Array
+
+
+@dataclass(frozen=True)
+class Share:
+    """The part of an array that one device holds."""
+
+    device: int
+    index: tuple[slice, ...]
+    values: Array
+
+    @property
+    def origin(self) -> tuple[int, ...]:
+        return tuple(part.start or 0 for part in self.index)
+
+    @property
+    def label(self) -> str:
+        """Such as "[0:4, :]", or nothing where the device holds the whole array."""
+        spans = [":" if p.stop is None else f"{p.start or 0}:{p.stop}" for p in self.index]
+        return f"[{', '.join(spans)}]" if set(spans) - {":"} else ""
+
+
+Shares = dict[str, list[Share]]
+
+
+def named_leaves(tree: Any) -> dict[str, Any]:
+    """The leaves of nested dictionaries under names like "grads/layer0/kernel"."""
+    flat, _ = jax.tree_util.tree_flatten_with_path(tree)
+    return {"/".join(str(entry.key) for entry in path): leaf for path, leaf in flat}
+
+
+def read(tree: Any, positions: Mapping[JaxDevice, int]) -> Shares:
+    """Every replica is read from its own device: np.asarray on a whole array reads only one."""
+    return {
+        name: [
+            Share(positions[shard.device], shard.index, np.asarray(shard.data))
+            for shard in array.addressable_shards
+        ]
+        for name, array in named_leaves(tree).items()
+    }

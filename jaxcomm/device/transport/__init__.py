@@ -1,0 +1,1 @@
+"""CuPy's NCCL, XLA and device_put behind one interface."""

@@ -1,0 +1,62 @@
+"""All that the NCCL transport needs of a GPU: a stream, and memory that is shared with JAX."""
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.dlpack
+
+from jaxcomm.device.compat import JaxDevice
+from jaxcomm.models.problem import Array
+
+Buffer = Any  # a CuPy array
+
+_NOT_READY = 600  # cudaErrorNotReady
+
+
+class CupyDevice:
+    def __init__(self, device: JaxDevice) -> None:
+        self._cupy = importlib.import_module("cupy")
+        self._jax_device = device
+        self._device = self._cupy.cuda.Device(device.local_hardware_id)
+        self._device.use()
+        self._stream = self._cupy.cuda.Stream(non_blocking=True)
+        self.stream: int = self._stream.ptr
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """NCCL binds to the current device, and DLPack orders work against the current stream."""
+        # Leaving `with device` would go back to GPU 0 in a thread that had no device, and create
+        # a context there, though it may be another worker's. XLA sets its own device at each call.
+        self._device.use()
+        with self._stream:
+            yield
+
+    def is_idle(self) -> bool:
+        """Raises if the stream has failed, where CuPy's `done` would only stay false."""
+        runtime = self._cupy.cuda.runtime
+        self._device.use()
+        status: int = runtime.streamQuery(self.stream)
+        if status not in (0, _NOT_READY):
+            raise runtime.CUDARuntimeError(status)
+        return status == 0
+
+    def borrow(self, array: jax.Array) -> Buffer:
+        """JAX's own memory, which must never be written to."""
+        with self.current():
+            return self._cupy.from_dlpack(array.block_until_ready())
+
+    def upload(self, values: Array) -> Buffer:
+        # A plain copy: filling on the device would make CuPy compile a kernel.
+        with self.current():
+            return self._cupy.asarray(values)
+
+    def hand_over(self, buffer: Buffer) -> jax.Array:
+        with self.current():
+            array: jax.Array = jax.device_put(jax.dlpack.from_dlpack(buffer), self._jax_device)
+        return array
+
+    def address(self, buffer: Buffer) -> int:
+        return int(buffer.data.ptr)

@@ -1,0 +1,194 @@
+"""NCCL through CuPy's binding, versions 13 and 14."""
+
+import contextlib
+import functools
+import importlib
+import math
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxcomm.core.events import Phase
+from jaxcomm.core.task import Devices
+from jaxcomm.core.text import name_devices
+from jaxcomm.device import payloads
+from jaxcomm.device.context import Rig
+from jaxcomm.device.transport import cupy_device
+from jaxcomm.device.transport.cupy_device import Buffer
+from jaxcomm.device.transport.interface import SEND, ByRank, Operation, TransportMissing
+
+_IN_PROGRESS = 7
+_SPIN_SECONDS = 0.05
+_ABORT_SECONDS = 1.0
+
+
+@functools.cache
+def _binding() -> Any:
+    try:
+        binding = importlib.import_module("cupy.cuda.nccl")
+    except ImportError as error:
+        raise TransportMissing(f"CuPy cannot be imported: {' '.join(str(error).split())}") from None
+    if not binding.available:
+        raise TransportMissing("CuPy is installed, but cannot load libnccl.so.2")
+    return binding
+
+
+def version() -> int:
+    """Of the library that is loaded: 22707 is 2.27.7."""
+    return int(_binding().get_version())
+
+
+def _id_to_text(unique_id: bytes | tuple[int, ...]) -> str:
+    """CuPy 14's id is bytes. CuPy 13's is a tuple of C chars, which may be signed."""
+    return unique_id.hex() if isinstance(unique_id, bytes) else ",".join(map(str, unique_id))
+
+
+def _id_from_text(text: str) -> bytes | tuple[int, ...]:
+    return tuple(map(int, text.split(","))) if "," in text else bytes.fromhex(text)
+
+
+@contextlib.contextmanager
+def _group() -> Iterator[None]:
+    """After an error the process is spoiled and is not used again, so the group stays open."""
+    _binding().groupStart()
+    yield
+    _binding().groupEnd()
+
+
+class NcclTransport:
+    name = "CuPy NCCL"
+
+    def __init__(self, rig: Rig) -> None:
+        self._rig = rig
+        rig.phase("import CuPy and NCCL", "import")
+        rig.note("nccl", version())
+
+    def connect(self, members: Devices) -> "_Communicator":
+        rig, binding = self._rig, _binding()
+        name = f"create the NCCL communicator of {name_devices(members)}"
+        creating = Phase(name, "connect", members, starts_nccl=True)
+        rig.emit(creating)
+        mine = _id_to_text(binding.get_unique_id()) if members[0] in rig.own else ""
+        unique_id = _id_from_text(max(rig.gather("hand over NCCL's id", mine)))
+        rig.emit(creating)
+        devices = {
+            rank: cupy_device.CupyDevice(rig.devices[position])
+            for rank, position in enumerate(members)
+            if position in rig.own
+        }
+        ranks = {}
+        # A constructor waits for all ranks, so one thread can only make several as a group.
+        with _group() if len(devices) > 1 else contextlib.nullcontext():
+            for rank, device in devices.items():
+                with device.current():
+                    handle = binding.NcclCommunicator(len(members), unique_id, rank)
+                ranks[rank] = _Rank(handle, device)
+        return _Communicator(ranks)
+
+
+@dataclass(frozen=True)
+class _Rank:
+    handle: Any
+    device: cupy_device.CupyDevice
+
+
+@dataclass(frozen=True)
+class _Communicator:
+    ranks: dict[int, _Rank]
+
+    def prepare(self, operation: Operation, sent: ByRank) -> "_Launch":
+        poison = payloads.poison(operation.result_shape, np.dtype(operation.dtype))
+        sources = {rank: self.ranks[rank].device.borrow(array) for rank, array in sent.items()}
+        targets = {
+            rank: own.device.upload(poison)
+            for rank, own in self.ranks.items()
+            if rank in operation.sources
+        }
+        return _Launch(operation, self.ranks, sources, targets)
+
+    def close(self, failed: bool) -> None:
+        def release() -> None:
+            for rank in self.ranks.values():
+                with rank.device.current():
+                    (rank.handle.abort if failed else rank.handle.destroy)()
+
+        if not failed:
+            return release()
+        # An abort can hang too, and must not keep the first error from being reported.
+        aborting = threading.Thread(target=release, daemon=True)
+        aborting.start()
+        aborting.join(_ABORT_SECONDS)
+
+
+@dataclass(frozen=True)
+class _Launch:
+    operation: Operation
+    ranks: dict[int, _Rank]
+    sources: dict[int, Buffer]
+    targets: dict[int, Buffer]
+
+    def run(self) -> None:
+        with _group():
+            for rank, own in self.ranks.items():
+                with own.device.current():
+                    self._enqueue(rank, own)
+        self._wait()
+
+    def results(self) -> ByRank:
+        return {rank: self.ranks[rank].device.hand_over(b) for rank, b in self.targets.items()}
+
+    def _enqueue(self, rank: int, own: _Rank) -> None:
+        binding, operation, handle, stream = (
+            _binding(),
+            self.operation,
+            own.handle,
+            own.device.stream,
+        )
+        dtype = getattr(binding, f"NCCL_{operation.dtype.upper()}")
+        source = own.device.address(self.sources[rank]) if rank in self.sources else 0
+        target = own.device.address(self.targets[rank]) if rank in self.targets else 0
+        count = math.prod(operation.shape)  # in elements
+        block = count // len(operation.members)
+        if operation.kind == SEND:
+            for sender, receiver in operation.routes:
+                if sender == rank:
+                    handle.send(source, count, dtype, receiver, stream)
+                if receiver == rank:
+                    handle.recv(target, count, dtype, sender, stream)
+        elif operation.kind == "all-reduce":
+            handle.allReduce(source, target, count, dtype, binding.NCCL_SUM, stream)
+        elif operation.kind == "all-gather":
+            handle.allGather(source, target, count, dtype, stream)
+        elif operation.kind == "reduce-scatter":
+            handle.reduceScatter(source, target, block, dtype, binding.NCCL_SUM, stream)
+        elif operation.kind == "broadcast":
+            handle.broadcast(source or target, target, count, dtype, operation.root, stream)
+        elif operation.kind == "all-to-all":
+            for peer in range(len(operation.members)):
+                offset = peer * block * np.dtype(operation.dtype).itemsize
+                handle.send(source + offset, block, dtype, peer, stream)
+                handle.recv(target + offset, block, dtype, peer, stream)
+        else:
+            raise ValueError(f"NCCL has no {operation.kind}")
+
+    def _wait(self) -> None:
+        """Polls, since synchronising would hide an asynchronous error. The supervisor times it."""
+        spin_until = time.monotonic() + _SPIN_SECONDS
+        while True:
+            finished = True
+            for own in self.ranks.values():
+                finished &= own.device.is_idle()  # of every rank: one may wait for one that failed
+                try:
+                    own.handle.check_async_error()
+                except KeyError as status:  # CuPy has no name for NCCL's newer statuses
+                    if status.args != (_IN_PROGRESS,):
+                        raise RuntimeError(f"NCCL failed with status {status}") from None
+                    finished = False
+            if finished:
+                return
+            if time.monotonic() > spin_until:
+                time.sleep(0.001)

@@ -1,0 +1,115 @@
+"""Carries out a plan of tile transfers. Tiles are cut and joined on the devices."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
+
+from jaxcomm.device import compat, payloads
+from jaxcomm.device.context import Rig
+from jaxcomm.device.transport import tiles
+from jaxcomm.device.transport.interface import SEND, Operation
+from jaxcomm.device.transport.peers import Peers
+from jaxcomm.device.transport.tiles import Box, Placement, Transfer, shape_of
+
+Method = Literal["send", "broadcast"]
+
+
+def sharding_of(rig: Rig, placement: Placement) -> NamedSharding:
+    mesh = rig.mesh(placement.devices, placement.axes)
+    return NamedSharding(mesh, PartitionSpec(*placement.spec))
+
+
+def reshard(
+    peers: Peers,
+    array: jax.Array | None,
+    like: jax.ShapeDtypeStruct,
+    source: Placement,
+    target: Placement,
+    method: Method,
+) -> jax.Array | None:
+    """The source's process gives the array, and the target's gets it. Others use None."""
+    rig, held, wanted = peers.rig, source.boxes(like.shape), target.boxes(like.shape)
+    shards = (
+        {} if array is None else {rig.positions[s.device]: s.data for s in array.addressable_shards}
+    )
+    pieces = {
+        device: jax.device_put(payloads.poison(shape_of(box), like.dtype), rig.devices[device])
+        for device, box in wanted.items()
+        if device in rig.own
+    }
+    everyone = tuple(sorted(source.devices + target.devices))
+    for transfers in tiles.plan(held, wanted, broadcast=method == "broadcast"):
+        for operation, batch in _operations(transfers, method, everyone, like.dtype.name):
+            rig.phase("cut tiles", "compile")
+            sent = {
+                operation.members.index(t.sender): _cut(shards[t.sender], held[t.sender], t.tile)
+                for t in batch
+                if t.sender in shards
+            }
+            received = peers.exchange(operation, sent)
+            rig.phase("join tiles", "compile")
+            for tile, device in ((t.tile, d) for t in batch for d in t.receivers if d in pieces):
+                arrived = received[operation.members.index(device)]
+                pieces[device] = _paste(pieces[device], wanted[device], arrived, tile)
+    if not pieces:
+        return None
+    whole = list(pieces.values())
+    return jax.make_array_from_single_device_arrays(like.shape, sharding_of(rig, target), whole)
+
+
+def _operations(
+    transfers: list[Transfer], method: Method, everyone: tuple[int, ...], dtype: str
+) -> Iterator[tuple[Operation, list[Transfer]]]:
+    shape = shape_of(transfers[0].tile)
+    if method == "send":
+        routes = tuple(
+            (everyone.index(t.sender), everyone.index(t.receivers[0])) for t in transfers
+        )
+        yield Operation(SEND, everyone, shape, dtype, routes), transfers
+        return
+    for transfer in transfers:
+        members = tuple(sorted((transfer.sender, *transfer.receivers)))
+        root = members.index(transfer.sender)
+        yield Operation("broadcast", members, shape, dtype, root=root), [transfer]
+
+
+def _cut(shard: jax.Array, box: Box, tile: Box) -> jax.Array:
+    if tile == box:
+        return shard
+    return _cutter(_like(shard), shape_of(tile))(shard, _offset(tile, box))
+
+
+def _paste(piece: jax.Array, box: Box, arrived: jax.Array, tile: Box) -> jax.Array:
+    """It waits, as the transport may hand out the same memory again."""
+    if tile == box:
+        return arrived
+    paste = _paster(_like(piece), shape_of(tile))
+    return paste(piece, arrived, _offset(tile, box)).block_until_ready()
+
+
+def _offset(tile: Box, within: Box) -> list[np.int32]:
+    return [np.int32(inner[0] - outer[0]) for inner, outer in zip(tile, within, strict=True)]
+
+
+def _like(array: jax.Array) -> jax.ShapeDtypeStruct:
+    (device,) = array.devices()
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=SingleDeviceSharding(device))
+
+
+# Each device compiles its own, while the other process waits: hence the least effort.
+@functools.lru_cache(maxsize=256)
+def _cutter(whole: jax.ShapeDtypeStruct, tile: tuple[int, ...]) -> Callable[..., jax.Array]:
+    cut = jax.jit(functools.partial(lax.dynamic_slice, slice_sizes=tile))
+    return compat.compiled(cut.lower(whole, [np.int32(0)] * len(tile)), "least")
+
+
+@functools.lru_cache(maxsize=256)
+def _paster(whole: jax.ShapeDtypeStruct, tile: tuple[int, ...]) -> Callable[..., jax.Array]:
+    part = jax.ShapeDtypeStruct(tile, whole.dtype, sharding=whole.sharding)
+    paste = jax.jit(lax.dynamic_update_slice)
+    return compat.compiled(paste.lower(whole, part, [np.int32(0)] * len(tile)), "least")

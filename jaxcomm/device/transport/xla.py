@@ -1,0 +1,76 @@
+"""XLA's own collectives. Between processes they run over jax.distributed: on CPUs, by gloo."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxcomm.core.catalog import BY_ID
+from jaxcomm.core.task import Devices
+from jaxcomm.device import compat, payloads
+from jaxcomm.device.collectives import AXIS, COLLECTIVES
+from jaxcomm.device.context import Rig
+from jaxcomm.device.transport.interface import SEND, ByRank, Operation
+
+
+class XlaTransport:
+    def __init__(self, rig: Rig) -> None:
+        self._rig = rig
+        self.name = "gloo" if rig.platform == "cpu" and len(rig.task.groups) > 1 else "XLA"
+
+    def connect(self, members: Devices) -> "_Communicator":
+        mesh = self._rig.mesh(members, {AXIS: len(members)})
+        return _Communicator(mesh, BY_ID[self._rig.task.check].moves_only)
+
+
+class _Communicator:
+    """XLA connects the ranks by itself, in their first operation."""
+
+    def __init__(self, mesh: Mesh, moves_only: bool) -> None:
+        self._mesh, self._moves_only = mesh, moves_only
+
+    def prepare(self, operation: Operation, sent: ByRank) -> "_Launch":
+        unused = payloads.poison(operation.shape, np.dtype(operation.dtype))
+        ranks = {d: n for n, d in enumerate(self._mesh.devices) if d in self._mesh.local_devices}
+        shards = [jax.device_put(sent.get(rank, unused), device) for device, rank in ranks.items()]
+        computes = operation.kind != SEND and not self._moves_only
+        whole, executable = _compiled(operation, self._mesh, "full" if computes else "least")
+        array = jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, shards)
+        wanted = {device: rank for device, rank in ranks.items() if rank in operation.sources}
+        return _Launch(executable, jax.block_until_ready(array), wanted)
+
+    def close(self, failed: bool) -> None:
+        """XLA keeps its connections until the process ends."""
+
+
+class _Launch:
+    def __init__(self, executable: Any, array: jax.Array, ranks: dict[Any, int]) -> None:
+        self._executable, self._array, self._ranks = executable, array, ranks
+
+    def run(self) -> None:
+        self._result = self._executable(self._array).block_until_ready()
+
+    def results(self) -> ByRank:
+        shards = self._result.addressable_shards
+        return {self._ranks[s.device]: s.data for s in shards if s.device in self._ranks}
+
+
+@functools.lru_cache(maxsize=128)
+def _compiled(
+    operation: Operation, mesh: Mesh, effort: compat.Effort
+) -> tuple[jax.ShapeDtypeStruct, Any]:
+    """The ranks' arrays are joined along their first dimension."""
+
+    def on_device(x: jax.Array) -> Any:
+        if operation.kind == SEND:
+            return lax.ppermute(x, AXIS, operation.routes)
+        return COLLECTIVES[operation.kind].on_device(x, operation.root)
+
+    spec, (rows, *rest) = PartitionSpec(AXIS), operation.shape
+    sharding = NamedSharding(mesh, spec)
+    whole = jax.ShapeDtypeStruct((rows * mesh.size, *rest), operation.dtype, sharding=sharding)
+    program = jax.jit(compat.shard_map(on_device, mesh, spec, spec), out_shardings=sharding)
+    return whole, compat.compiled(program.lower(whole), effort)

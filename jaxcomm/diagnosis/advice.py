@@ -1,0 +1,129 @@
+"""What was tried against a failure, and how that is told in its finding."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from jaxcomm.core.naming import mask_of
+from jaxcomm.core.report import Cure, Finding, Report
+from jaxcomm.core.text import name_devices, some
+from jaxcomm.core.topology import avoiding
+from jaxcomm.diagnosis.blame import Charge
+from jaxcomm.diagnosis.mixed import unusable_devices
+from jaxcomm.diagnosis.observations import Sighting
+from jaxcomm.diagnosis.remedies import Remedy
+
+_SHM_MIB = 1000
+
+
+@dataclass(frozen=True)
+class Treatment:
+    tried: tuple[Remedy, ...] = ()
+    remedy: Remedy | None = None  # with which the smallest failing case passed
+    verified: bool = False
+    still_broken: tuple[str, ...] = ()  # checks
+    cost: tuple[float, float] | None = None  # GB/s without the remedy, and with it
+    intermittent: bool = False
+    cut_short: bool = False
+    traded: str | None = None  # how a remedy made things worse
+    wrong_on_cpu: bool | None = None
+
+
+def told(
+    found: Finding,
+    charge: Charge,
+    treatment: Treatment,
+    charges: Sequence[Charge],
+    sightings: Sequence[Sighting],
+    report: Report,
+) -> Finding:
+    advice = [found.advice, *_of_remedies(treatment)]
+    if treatment.remedy or not charge.culprits or any(len(p) == 2 for p in charge.culprits):
+        advice += _lasting_fix(charge, report)
+    if charge.blames_a_card or (charge.culprits and not treatment.verified):
+        advice += _leaving_out(charges, sightings, report)
+    evidence = found.evidence
+    if treatment.wrong_on_cpu is not None:
+        verdict = (
+            "wrong too: the bug is not the GPU backend's alone"
+            if treatment.wrong_on_cpu
+            else "right"
+        )
+        evidence += (f"on virtual CPU devices the same program is {verdict}",)
+    return replace(found, advice="\n".join(advice), evidence=evidence, cure=_cure(treatment))
+
+
+def _cure(treatment: Treatment) -> Cure | None:
+    if treatment.remedy is None:
+        return None
+    changes = treatment.remedy.changes
+    return Cure(
+        env={name: value for name, value in changes if value is not None},
+        verified=treatment.verified,
+        unset=tuple(name for name, value in changes if value is None),
+        still_broken=treatment.still_broken,
+    )
+
+
+def _of_remedies(treatment: Treatment) -> Iterator[str]:
+    if remedy := treatment.remedy:
+        proof = "the case passes with it and fails again without it"
+        yield f"Cure, verified: {proof}." if treatment.verified else "A partial cure, not verified:"
+        yield f"{remedy}  # {remedy.effect}"
+        if treatment.still_broken:
+            why = "; device_put ignores NCCL's settings" if remedy.is_nccls else ""
+            yield f"Still broken with it: {some(treatment.still_broken)}{why}."
+        if treatment.cost:
+            yield "It changes a healthy link from {:.3g} to {:.3g} GB/s.".format(*treatment.cost)
+        elif remedy.slows_only_reductions:
+            yield "Its cost was not measured: it slows large reductions, and no single link."
+    elif treatment.intermittent:
+        yield "No cure can be proved, as the failure comes and goes. --soak measures how often."
+    elif treatment.tried:
+        settings = (str(remedy).removeprefix("export ") for remedy in treatment.tried)
+        outcome = (
+            "The search for a cure was cut short" if treatment.cut_short else "No setting cures it"
+        )
+        yield f"{outcome}. Tried: {some(settings, 20)}."
+    if treatment.traded:
+        yield f"Beware: {treatment.traded}."
+
+
+def _lasting_fix(charge: Charge, report: Report) -> Iterator[str]:
+    """What the host shows of the usual reasons for traffic between GPUs to fail."""
+    host, parts = report.host, charge.culprits or charge.suspects
+    if report.platform != "gpu" or host is None or charge.cause == "compiler-bug":
+        return
+    addresses = {report.devices[end].pci_address for part in parts for end in part}
+    cards = [card for card in host.pci_gpus if card.address in addresses]
+    reasons = []
+    if not host.in_virtual_machine:
+        if bridges := sorted({bridge for card in cards for bridge in card.acs_redirecting}):
+            reasons.append(f"turn off ACS, which is on at {some(bridges)}")
+        if any(card.iommu == "translating" for card in cards):
+            reasons.append("boot with iommu=pt, as the IOMMU translates these GPUs' addresses")
+        if any(card.acs_unknown for card in cards):
+            reasons.append("run jaxcomm inventory as root, to see whether ACS is on")
+    if host.shm_free_mib is not None and host.shm_free_mib < _SHM_MIB:
+        reasons.append(f"enlarge /dev/shm, which has {host.shm_free_mib} MiB free")
+    if reasons:
+        yield f"For a lasting fix: {'; '.join(reasons)}."
+
+
+def _leaving_out(
+    charges: Sequence[Charge], sightings: Sequence[Sighting], report: Report
+) -> Iterator[str]:
+    everyone = tuple(range(len(report.devices)))
+    culprits = [part for charge in charges for part in charge.culprits]
+    culprits += [(device,) for device in unusable_devices(report)]
+    rest = max(avoiding(everyone, culprits), key=len, default=())
+    if not rest:
+        return
+    on_the_rest = [s for s in sightings if s.devices and set(s.devices) <= set(rest)]
+    if any(sighting.cause for sighting in on_the_rest):
+        return
+    tried = dict.fromkeys(s.task.check for s in on_the_rest if s.task.purpose == "narrowed")
+    proof = f"; {some(tried, 3)} passed on the rest" if tried else ""
+    yield f"Leave out {name_devices(set(everyone) - set(rest))}{proof}."
+    if report.platform == "gpu":
+        mask = report.environment.get("CUDA_VISIBLE_DEVICES")
+        yield "export " + mask_of((report.gpus[position] for position in rest), mask)

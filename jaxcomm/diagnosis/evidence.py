@@ -1,0 +1,78 @@
+"""Puts wrong values and breakdowns into words."""
+
+import re
+
+from jaxcomm.core.events import Comparison, Mismatch
+from jaxcomm.core.text import clip, count, name_devices
+from jaxcomm.core.trial import Breakdown
+from jaxcomm.engine import worker_logs
+
+_DEVICES_SHOWN = 2
+_FRAMES_SHOWN = 6
+_LOG_LINES_SHOWN = 6
+_NATIVE_FRAME = re.compile(r" +@ +0x|\*\*\* Check failure stack trace")
+
+
+def headline(evidence: Comparison | Breakdown) -> str:
+    if isinstance(evidence, Comparison):
+        holders = name_devices(mismatch.device for mismatch in evidence.mismatches)
+        problem = "replicas differ" if evidence.method == "replicas" else "wrong values"
+        return f"{evidence.what}: {problem} on {holders}"
+    phase = evidence.phase
+    where = f"in phase '{phase.name}'"
+    if phase.devices:
+        where += f" on {name_devices(phase.devices)}"
+    if evidence.ending == "raised":
+        return f"{where}: {clip(evidence.detail.strip().partition(chr(10))[0], 400)}"
+    return f"{where}, the worker {evidence.detail}"
+
+
+def details(evidence: Comparison | Breakdown) -> list[str]:
+    if isinstance(evidence, Breakdown):
+        return [*evidence.ranks, *_stack(evidence), *log_lines(evidence.log)]
+    lines = [_mismatch(mismatch) for mismatch in evidence.mismatches[:_DEVICES_SHOWN]]
+    if evidence.bound is not None:
+        error = "not finite" if evidence.error is None else f"{evidence.error:.2g}"
+        lines.append(f"the relative error is {error}; the bound is {evidence.bound:.2g}")
+    return lines
+
+
+def _mismatch(wrong: Mismatch) -> str:
+    place = f" at {list(wrong.index)}" if wrong.index else ""
+    pattern = f" ({wrong.pattern})" if wrong.pattern else ""
+    shard = f" shard {wrong.shard}" if wrong.shard else ""
+    more = {0: "", 1: "; 1 more leaf is wrong"}.get(
+        wrong.other_leaves, f"; {wrong.other_leaves} more leaves are wrong"
+    )
+    return (
+        f"{wrong.leaf}{shard} on device {wrong.device}: {wrong.wrong:,} of "
+        f"{count(wrong.total, 'element')} wrong{pattern}; "
+        f"worst{place}: got {wrong.got}, expected {wrong.want}{more}"
+    )
+
+
+def _stack(breakdown: Breakdown) -> list[str]:
+    """The innermost frames of the thread that ran the check. The report holds the whole stack."""
+    if breakdown.ending == "raised":
+        frames = _frames(breakdown.stack)[::-1]
+    else:
+        # faulthandler separates threads by blank lines, and lists the main thread last.
+        frames = next(filter(None, map(_frames, reversed(breakdown.stack.split("\n\n")))), [])
+    shown = [f"  {clip(frame)}" for frame in frames[:_FRAMES_SHOWN]]
+    return ["stack, innermost call first:", *shown] if shown else []
+
+
+def _frames(stack: str) -> list[str]:
+    return [line.strip() for line in stack.splitlines() if line.startswith('  File "')]
+
+
+def log_lines(log: str) -> list[str]:
+    if warnings := worker_logs.nccl_warnings(log):
+        return [
+            "NCCL's own warnings:",
+            *(f"  {clip(line)}" for line in warnings[:_LOG_LINES_SHOWN]),
+        ]
+    # XLA follows its reason for an abort with dozens of native frames.
+    said = [line for line in log.splitlines() if line.strip() and not _NATIVE_FRAME.match(line)]
+    lines = [f"  {clip(line)}" for line in said]
+    return ["end of the worker's log:", *lines[-_LOG_LINES_SHOWN:]] if lines else []

@@ -1,0 +1,108 @@
+"""Boils trials down to sightings: these devices did this piece of work right, or did not."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from jaxcomm.core.events import Comparison
+from jaxcomm.core.task import Devices, Task
+from jaxcomm.core.trial import Breakdown, Trial
+from jaxcomm.diagnosis.ranks import root_breakdown
+from jaxcomm.engine import worker_logs
+
+K = TypeVar("K")
+# A device or a link can cause these, and experiments can tell which.
+STALLS = (
+    *("hang", "crash", "runtime-error", "nccl-cuda-error", "illegal-memory-access"),
+    *("p2p-broken", "nvlink-error", "infiniband-error", "network-interface", "fabric-manager"),
+)
+# After these a card runs nothing more, so its peers wait for it in vain.
+DEAD_CARD = ("ecc-error", "gpu-lost")
+_CAUSE_BY_ENDING = {
+    "hang": "hang",
+    "stopped": "hang",
+    "crash": "crash",
+    "killed": "crash",
+    "flood": "output-flood",
+    "abandoned": "crash",
+    "interrupted": "interrupted",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Sighting:
+    task: Task
+    devices: Devices  # that did the work, in mesh order; empty where no device can be at fault
+    cause: str | None = None  # None where the work was right
+    evidence: Comparison | Breakdown | None = None
+
+    @property
+    def work(self) -> tuple[str, int, int]:
+        """Equal for sightings of the same programs, which may stand as each other's controls."""
+        return (self.task.check, len(self.task.devices), len(self.devices))
+
+    @property
+    def part(self) -> Devices:
+        return tuple(sorted(self.devices))
+
+    @property
+    def holders(self) -> Devices:
+        """The devices that ended up with wrong values."""
+        wrong = self.evidence.mismatches if isinstance(self.evidence, Comparison) else ()
+        return tuple(sorted(mismatch.device for mismatch in wrong))
+
+
+def cause_of(breakdown: Breakdown) -> str:
+    if breakdown.ending in ("raised", "crash", "hang"):
+        exception = breakdown.detail if breakdown.ending == "raised" else ""
+        if named := worker_logs.recognise(exception, breakdown.log):
+            return named[0]
+    if breakdown.ending != "raised":
+        return _CAUSE_BY_ENDING[breakdown.ending]
+    if breakdown.cause:
+        return breakdown.cause
+    # Outside XLA's own calls, only Python code of ours or of a library can have raised.
+    in_xla = breakdown.phase.kind in ("start", "compile", "connect", "run")
+    return "runtime-error" if in_xla else "internal-error"
+
+
+def grouped(items: Iterable[Sighting], key: Callable[[Sighting], K]) -> dict[K, list[Sighting]]:
+    groups: dict[K, list[Sighting]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def sightings_of(trial: Trial) -> Iterator[Sighting]:
+    """For each set of devices: its first wrong comparison, or else that all was right."""
+    root = root_breakdown(trial)
+    broken = [_of_breakdown(trial.task, root)] if root else []
+    first_wrong: dict[Devices, Sighting] = {}
+    right: dict[Devices, Sighting] = {}
+    for comparison in trial.events_of(Comparison):
+        part = tuple(sorted(comparison.devices))
+        if comparison.mismatches:
+            wrong = Sighting(trial.task, comparison.devices, "wrong-result", comparison)
+            first_wrong.setdefault(part, wrong)
+        else:
+            right[part] = Sighting(trial.task, comparison.devices)
+    yield from first_wrong.values()
+    yield from broken
+    if not broken:
+        yield from (sighting for part, sighting in right.items() if part not in first_wrong)
+
+
+def failures_in(trial: Trial) -> list[Sighting]:
+    return [sighting for sighting in sightings_of(trial) if sighting.cause]
+
+
+def _of_breakdown(task: Task, breakdown: Breakdown) -> Sighting:
+    cause = cause_of(breakdown)
+    # No device is to blame for a signal from outside, or for a failure while compiling, unless the
+    # driver says so: XLA's autotuner runs kernels.
+    on_devices = cause in DEAD_CARD or (
+        cause in STALLS
+        and breakdown.ending not in ("stopped", "killed")
+        and breakdown.phase.kind in ("connect", "run")
+    )
+    return Sighting(task, breakdown.phase.devices if on_devices else (), cause, breakdown)

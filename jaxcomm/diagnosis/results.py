@@ -1,0 +1,111 @@
+"""The result of a check, from the trials of its tasks."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from jaxcomm.core.causes import NO_VERDICT
+from jaxcomm.core.events import Comparison, Fact
+from jaxcomm.core.report import Result, Status, Timeline
+from jaxcomm.core.trial import Breakdown, Trial
+from jaxcomm.diagnosis import evidence
+from jaxcomm.diagnosis.observations import cause_of, failures_in
+from jaxcomm.diagnosis.ranks import root_breakdown
+from jaxcomm.engine import worker_logs
+
+_KEPT = 4
+_MOST_TIMELINES, _PHASES_KEPT = 16, 12
+MOST_PAIRS = 64 * 63 // 2
+
+
+def result_of(
+    check: str, trials: Iterable[Trial], avoided: str | None = None, unfinished: str | None = None
+) -> Result:
+    """A check never passes if it `avoided` a bad part, or was left `unfinished`. Both say why."""
+    own = [
+        trial
+        for trial in trials
+        # An experiment on the avoided part stands in for the task that was left out.
+        if trial.task.check == check and (trial.task.purpose != "probe" or avoided)
+    ]
+    comparisons = [comparison for trial in own for comparison in trial.events_of(Comparison)]
+    wrong = [comparison for comparison in comparisons if comparison.mismatches]
+    breakdowns = list(filter(None, map(root_breakdown, own)))
+    status, detail = _status(own, wrong, breakdowns)
+    if status == "pass" and avoided and not unfinished:
+        status, detail = "warn", f"passed, but was {avoided}"
+    elif status in ("pass", "skip") and (reason := unfinished or avoided):
+        status, detail = "skip", reason
+    calibrated = [(c.error / c.bound, c) for c in comparisons if c.error is not None and c.bound]
+    nearest = max(calibrated, key=lambda entry: entry[0])[1] if calibrated else None
+    return Result(
+        id=check,
+        status=status,
+        detail=detail,
+        seconds=round(sum(trial.seconds for trial in own), 3),
+        devices=tuple(sorted({device for c in comparisons for device in c.devices})),
+        comparisons=dict(Counter(comparison.method for comparison in comparisons)),
+        error=nearest.error if nearest else None,
+        bound=nearest.bound if nearest else None,
+        facts=_facts(own),
+        wrong=tuple(wrong[:_KEPT]),
+        breakdowns=tuple(breakdowns[:_KEPT]),
+        digest=_digest(comparisons),
+        timelines=next((_timelines(trial) for trial in own if trial.breakdowns), ()),
+        pairs=_pairs(own),
+    )
+
+
+def _timelines(trial: Trial) -> tuple[Timeline, ...]:
+    groups = trial.task.groups if len(trial.outcomes) > 1 else (trial.task.devices,)
+    ranks = zip(groups, trial.outcomes[:_MOST_TIMELINES], strict=False)
+    return tuple(Timeline(devices, outcome.phases[-_PHASES_KEPT:]) for devices, outcome in ranks)
+
+
+def _pairs(trials: list[Trial]) -> dict[str, Status]:
+    """For a check that takes the devices pair by pair."""
+    pairs: dict[str, Status] = {}
+    for trial in (trial for trial in trials if len(trial.task.devices) == 2):
+        ends, causes = (
+            "-".join(map(str, sorted(trial.task.devices))),
+            [s.cause for s in failures_in(trial)],
+        )
+        if pairs.get(ends) != "fail" and not NO_VERDICT.intersection(causes):
+            pairs[ends] = "fail" if causes else "pass"
+    by_pairs = trials and trials[0].task.check.startswith(("copy.", "p2p."))
+    return pairs if by_pairs and len(pairs) <= MOST_PAIRS else {}
+
+
+def _digest(comparisons: list[Comparison]) -> str | None:
+    digests = sorted(comparison.digest for comparison in comparisons if comparison.digest)
+    return hashlib.sha256("".join(digests).encode()).hexdigest()[:16] if digests else None
+
+
+def _status(
+    trials: list[Trial], wrong: list[Comparison], breakdowns: list[Breakdown]
+) -> tuple[Status, str]:
+    if wrong:
+        return "fail", evidence.headline(wrong[0])
+    if breakdowns:
+        first = min(breakdowns, key=lambda breakdown: cause_of(breakdown) in NO_VERDICT)
+        return "error" if cause_of(first) in NO_VERDICT else "fail", evidence.headline(first)
+    if not all(trial.events_of(Comparison) for trial in trials):
+        return "error", "the check compared nothing"
+    return ("pass", "") if trials else ("skip", "nothing to run")
+
+
+def _facts(trials: list[Trial]) -> dict[str, Any]:
+    """Later facts replace earlier ones of the same key, but dictionaries merge."""
+    facts: dict[str, Any] = {}
+    for fact in (fact for trial in trials for fact in trial.events_of(Fact)):
+        known = facts.get(fact.key)
+        mergeable = isinstance(known, dict) and isinstance(fact.value, dict)
+        facts[fact.key] = known | fact.value if mergeable else fact.value
+    for trial in trials:
+        paths = worker_logs.nccl_paths("\n".join(outcome.log for outcome in trial.outcomes))
+        if paths and len(trial.task.devices) == 2:
+            facts.setdefault("nccl paths", {})["-".join(map(str, sorted(trial.task.devices)))] = (
+                paths
+            )
+    return facts

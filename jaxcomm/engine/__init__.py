@@ -1,0 +1,1 @@
+"""Starts, watches, replaces and ends worker processes, for every command."""

@@ -1,0 +1,205 @@
+"""Follows workers through one request, and records how each finished or failed to."""
+
+import asyncio
+import signal
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jaxcomm.core.events import Done, Event, Failed, Offer, Phase
+from jaxcomm.core.progress import Progress
+from jaxcomm.core.task import Task
+from jaxcomm.core.trial import Breakdown, Ending, Outcome
+from jaxcomm.core.wire import Gathered
+from jaxcomm.engine.cancellation import Halt
+from jaxcomm.engine.process import Worker
+from jaxcomm.engine.worker_logs import dooms_the_launch, is_starting_nccl
+
+FLOOD_BYTES = 64 << 20
+# How many time-outs a phase may take: without a sign of work, and at the most.
+_PATIENCE = {
+    "import": (6, 30),
+    "start": (6, 6),
+    "host": (6, 30),
+    "trace": (6, 30),
+    "compile": (6, 30),
+    "connect": (3, 9),
+    "run": (1, 1),
+    "wait": (1, 1),
+}
+_TICK = 0.05
+# A longer gap between ticks means that the supervisor itself was suspended, as by Ctrl-Z.
+_LONGEST_TICK = 1.0
+_DOOMED_SECONDS = 2.0
+_GRACE_SECONDS = 0.3
+_PHASES_KEPT = 40
+_STACK_SECONDS = 0.5
+_OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+class _Follower:
+    """One worker's progress through the request."""
+
+    def __init__(self, process: Worker, phase: Phase, halt: Halt) -> None:
+        self.process, self.phase, self._halt = process, phase, halt
+        self._phases: deque[tuple[float, str]] = deque(maxlen=_PHASES_KEPT)
+        self.events: list[Event] = []
+        self.done = False
+        self.offer: str | None = None
+        self.failure: Failed | None = None
+        self.ending: Ending | None = None
+        self.detail = ""
+
+    @property
+    def busy(self) -> bool:
+        return not self.done and self.ending is None
+
+    def is_at_work(self) -> bool:
+        """A busy processor proves nothing while a GPU is awaited, as CUDA and NCCL spin."""
+        if self.phase.kind == "connect":
+            return self.phase.starts_nccl or is_starting_nccl(
+                "\n".join(self.process.log.milestones)
+            )
+        usual, most = _PATIENCE[self.phase.kind]
+        return most > usual and self.process.is_computing()
+
+    def take_news(self) -> bool:
+        """Returns whether the worker made progress. Output alone is not progress."""
+        process = self.process
+        if process.gone:
+            process.drain()
+        progressed = bool(process.inbox)
+        while process.inbox and self.busy:
+            self._take(process.inbox.popleft())
+        if self.busy and process.protocol_error:
+            self.end("crash", f"broke the protocol ({process.protocol_error})")
+        elif self.busy and process.bytes_written > FLOOD_BYTES:
+            self.end("flood", f"wrote more than {FLOOD_BYTES >> 20} MiB of output")
+        elif self.busy and process.gone:
+            self.end("crash", "")
+        return progressed
+
+    def end(self, ending: Ending, detail: str) -> None:
+        self.ending, self.detail = ending, detail
+
+    def time_out(self, seconds: float) -> None:
+        if self.process.is_stopped():
+            self.end("stopped", f"was stopped by a signal, and made no progress for {seconds:g} s")
+        else:
+            self.end("hang", f"made no progress for {seconds:g} s")
+
+    async def outcome(self) -> Outcome:
+        self._phases.append((round(self._halt.elapsed, 3), self.ending or "done"))
+        if self.ending is None:
+            return Outcome(tuple(self.events), None, self.process.take_log(), tuple(self._phases))
+        if self.failure:
+            stack, cause = self.failure.traceback, self.failure.cause
+        else:
+            stack, cause = await self._last_words(), None
+        log = self.process.take_log()
+        breakdown = Breakdown(self.ending, self.detail, self.phase, stack, log, cause)
+        return Outcome(tuple(self.events), breakdown, log, tuple(self._phases))
+
+    def _take(self, event: Event) -> None:
+        if isinstance(event, Phase):
+            self.phase = event
+            self._phases.append((round(self._halt.elapsed, 3), event.name))
+        elif isinstance(event, Offer):
+            self.offer = event.text
+        elif isinstance(event, Done):
+            self.done = True
+        elif isinstance(event, Failed):
+            self.failure = event
+            self.end("raised", event.message)
+        else:
+            self.events.append(event)
+
+    async def _last_words(self) -> str:
+        """The stack of a live worker. For one that has ended, also how it did."""
+        process, ended = self.process, self.process.gone
+        if not ended:
+            process.ask_for_stack()
+        give_up, size = time.monotonic() + _STACK_SECONDS, -1
+        while time.monotonic() < give_up:
+            process.drain()
+            if process.status is not None or (not ended and 0 < process.stack.size == size):
+                break
+            size = process.stack.size
+            await asyncio.sleep(0.02)
+        if not self.detail:
+            self.end(*_describe_exit(process.status))
+        return process.stack.text()
+
+
+def _answer_offers(followers: list[_Follower]) -> None:
+    waiting = [follower for follower in followers if follower.offer is not None]
+    if waiting and all(follower.done or follower in waiting for follower in followers):
+        answer = Gathered(tuple("finished" if f.offer is None else f.offer for f in followers))
+        for follower in waiting:
+            follower.offer = None
+            follower.process.send(answer)
+
+
+def _describe_exit(status: int | None) -> tuple[Ending, str]:
+    if status is None:
+        return "killed", "vanished"
+    if status >= 0:
+        return "crash", f"exited with status {status}"
+    name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+    if -status in _OUTSIDE_SIGNALS:
+        return "killed", f"was killed by {name}"
+    return "crash", f"died of {name}"
+
+
+@dataclass(frozen=True)
+class Watcher:
+    timeout: float
+    halt: Halt
+    progress: Progress
+
+    async def follow_one(self, process: Worker, phase: Phase, task: Task | None = None) -> Outcome:
+        return (await self.follow([process], phase, task))[0]
+
+    async def follow(
+        self, processes: Sequence[Worker], first_phase: Phase, task: Task | None = None
+    ) -> tuple[Outcome, ...]:
+        """Returns when each worker is done or has broken down. The caller kills the latter."""
+        followers = [_Follower(process, first_phase, self.halt) for process in processes]
+        news, loop = asyncio.Event(), asyncio.get_running_loop()
+        for process in processes:
+            process.on_news = news.set
+        idle, worked_at, last_tick = 0.0, 0.0, time.monotonic()
+        while True:
+            news.clear()
+            now = time.monotonic()
+            idle, last_tick = idle + min(now - last_tick, _LONGEST_TICK), now
+            if moved := [each for each in followers if each.busy and each.take_news()]:
+                idle = worked_at = 0.0
+                self.progress.working(task, moved[-1].phase)
+            elif idle > self.timeout and any(f.busy and f.is_at_work() for f in followers):
+                worked_at = idle
+            _answer_offers(followers)
+            self._end_overdue(followers, idle, worked_at)
+            if not any(follower.busy for follower in followers):
+                return tuple(await asyncio.gather(*(each.outcome() for each in followers)))
+            tick = loop.call_later(_TICK, news.set)
+            await news.wait()
+            tick.cancel()
+
+    def _end_overdue(self, followers: list[_Follower], idle: float, worked_at: float) -> None:
+        """Seconds since any of them made progress: until now, and until the last sign of work."""
+        busy = [follower for follower in followers if follower.busy]
+        usual, most = max((_PATIENCE[each.phase.kind] for each in busy), default=(1, 1))
+        allowed = min(round(worked_at) + usual * self.timeout, most * self.timeout)
+        if idle > _DOOMED_SECONDS and any(dooms_the_launch(f.process.log.text()) for f in busy):
+            allowed = _DOOMED_SECONDS
+        # The others get a moment to show their own errors, which may be the more telling.
+        abandoned = idle > _GRACE_SECONDS and any(follower.ending for follower in followers)
+        for follower in busy:
+            if abandoned and not follower.process.is_stopped():
+                follower.end("abandoned", "was ended, as another rank broke down")
+            elif abandoned or idle > allowed:
+                follower.time_out(allowed)
+            elif self.halt.reason:
+                follower.end("interrupted", f"was interrupted by {self.halt.reason}")

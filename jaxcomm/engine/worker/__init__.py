@@ -1,0 +1,1 @@
+"""The side of the engine that runs inside a worker."""

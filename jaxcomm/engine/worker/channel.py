@@ -1,0 +1,62 @@
+"""A worker's end of its connection to the supervisor."""
+
+import faulthandler
+import importlib
+import os
+import resource
+import socket
+import sys
+import traceback
+from typing import NoReturn
+
+from jaxcomm.core import wire
+from jaxcomm.core.events import Event, Failed, Offer, Started
+from jaxcomm.core.text import clip
+
+_MAX_TEXT = 20_000
+
+
+class Channel:
+    def __init__(self, channel_fd: int, stack_fd: int) -> None:
+        self.socket = socket.socket(fileno=channel_fd)
+        self._lines = self.socket.makefile("rb")
+        faulthandler.enable(stack_fd)
+        faulthandler.register(wire.STACK_SIGNAL, stack_fd)
+        # Dumping the core of a GPU process takes minutes and fills the user's folder.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        self.emit(Started(os.getpid()))
+
+    def emit(self, event: Event) -> None:
+        self.socket.sendall(wire.dump(event))
+
+    def receive(self) -> Event | wire.Request:
+        """Waits for the supervisor, whose end also ends this process."""
+        line = self._lines.readline()
+        if not line:
+            os._exit(0)
+        return wire.load(line)
+
+    def gather(self, text: str) -> tuple[str, ...]:
+        self.emit(Offer(text))
+        answer = self.receive()
+        assert isinstance(answer, wire.Gathered)
+        return answer.texts
+
+    def fail(self, error: BaseException, cause: str | None = None) -> None:
+        message = clip(f"{type(error).__name__}: {error}", _MAX_TEXT)
+        self.emit(Failed(message, "".join(traceback.format_exception(error))[-_MAX_TEXT:], cause))
+
+    def serve(self, module: str) -> NoReturn:
+        """Runs the module's `main` on this channel, and ends the process."""
+        try:
+            importlib.import_module(f"jaxcomm.{module}").main(self)
+        except BaseException as error:
+            self.fail(error)
+        finally:
+            # JAX's exit handlers can block for ever after a failure.
+            sys.stderr.flush()
+            os._exit(0)
+
+    def close(self) -> None:
+        self._lines.close()
+        self.socket.close()

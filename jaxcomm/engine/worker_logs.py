@@ -1,0 +1,71 @@
+"""What the messages of JAX, XLA, CUDA and NCCL in a worker's log say, by the rules for logs."""
+
+import functools
+import re
+
+from jaxcomm.explain.rules import RULES
+from jaxcomm.explain.scan import scan_text
+
+# The supervisor sees for itself who waited, who died and what was wrong, and on which platform.
+_OBSERVED = ("peer-died", "collective-timeout", "coordinator-unreachable", "cpu-fallback")
+# XLA logs a failed allocation and then often recovers, so in a log this one proves nothing.
+_ONLY_IN_EXCEPTIONS = ("out-of-memory",)
+
+
+@functools.lru_cache(maxsize=256)
+def recognise(exception: str, log: str) -> tuple[str, str] | None:
+    """The cause that the exception or the log names, and the words that name it."""
+    raised, logged = scan_text(exception).proofs, scan_text(log).proofs
+    for cause in (rule.cause for rule in RULES if rule.cause not in _OBSERVED):
+        if clues := raised.get(cause) or (cause not in _ONLY_IN_EXCEPTIONS and logged.get(cause)):
+            return cause, clues[0].text
+    return None
+
+
+def dooms_the_launch(log: str) -> bool:
+    """After XLA has refused some devices, the others wait for them in the collective for ever."""
+    return _words("mixed-gpu-models", log) is not None
+
+
+@functools.lru_cache(maxsize=256)
+def _words(cause: str, log: str) -> str | None:
+    return next((clue.text for clue in scan_text(log).proofs.get(cause, ())), None)
+
+
+def nccl_warnings(log: str) -> list[str]:
+    return list(dict.fromkeys(re.findall(r"NCCL (?:WARN|ATTN) .*", log)))
+
+
+def is_starting_nccl(log: str) -> bool:
+    """Whether NCCL's log or XLA's shows a communicator that is still being created."""
+    starting: set[str] = set()
+    for communicator, step in re.findall(r" comm (0x\w+) rank .* - Init (START|COMPLETE)", log):
+        (starting.add if step == "START" else starting.discard)(communicator)
+    # Between its version and its first START, NCCL loads its kernels, which can take a minute.
+    if starting or ("NCCL version " in log and " - Init COMPLETE" not in log):
+        return True
+    awaited: list[str] = []
+    for line in log.splitlines():
+        if stuck := re.search(r"waiting for (?:`(.*)`)?.* may be stuck", line):
+            awaited.append(stuck[1] or "")
+        elif "is unstuck" in line and awaited:  # older releases do not say from what
+            awaited.remove(next((name for name in awaited if name in line), awaited[-1]))
+    return any("initialize clique" in name.lower() for name in awaited)
+
+
+def why_dropped(log: str, ordinal: int) -> str:
+    """XLA's reason for going on without a GPU, if it gave one."""
+    failure = r"(?:Failed to create stream executor for device|unable to create StreamExecutor for)"
+    return next(iter(re.findall(rf"{failure} CUDA:{ordinal}:[: ]*(.*)", log)), "")
+
+
+def nccl_paths(log: str) -> list[str]:
+    """How NCCL connected the ranks: P2P, SHM or NET, and by which means."""
+    return sorted(set(re.findall(r"NCCL INFO Channel .{0,80} via ((?:P2P|SHM|NET)/\w+)", log)))
+
+
+def plugin_error(log: str) -> str | None:
+    """Why JAX's CUDA plugin did not start: the last exception in the traceback that JAX logs."""
+    _, found, rest = log.partition("Jax plugin configuration error")
+    errors = re.findall(r"^[\w.]*(?:Error|Exception): .*", rest, re.M) if found else []
+    return _words("jax-plugin-mismatch", log) or (errors[-1] if errors else None)

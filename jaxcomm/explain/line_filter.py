@@ -1,0 +1,140 @@
+"""Picks the few lines of a large log that are worth reading.
+
+Lines that differ only in their numbers have one shape. A shape is read when it is new and holds a
+keyword, and again only for as long as its lines say something.
+"""
+
+import functools
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+
+from jaxcomm.explain import rules
+from jaxcomm.explain.lines import ESCAPES
+from jaxcomm.explain.phrases import squash
+
+# Takes the lines of a block, a position in them and its line number. Says whether it mattered.
+Reader = Callable[[list[bytes], int, int], bool]
+
+READ_IN_FULL = 1000  # the first lines, where even a keyword that wrapping has split is found
+_NUMBERS = b"0123456789abcdef"
+# For the errors that no rule knows.
+_GENERAL = b"error fail ncclwarn xid except fatal kill traceback exit aborted critical interrupt"
+_KEYWORD_LENGTH = 9
+# In these, the number is the message, so it stays in the shape.
+_NUMBERED = re.compile(rb"(?i)(?:xid|exit.{0,20}(?:code|status))(?: \([^)]{0,40}\))?[ :=]+-?\d+")
+# Each of these is read, because one withdraws one of the other.
+_COUNTED = re.compile(rb"may be stuck|is unstuck")
+_MOST_OF_A_SHAPE = 2048
+_MOST_REMEMBERED_BYTES = 16 << 20
+_LONGEST, _OVERLAP = 4000, 600
+_PIECES_READ_IN_FULL = 200
+_CONTEXT = 8
+
+
+class Sieve:
+    def __init__(self, read: Reader) -> None:
+        self._read = read
+        self._dull: set[bytes] = set()
+        self._dull_bytes = 0
+        self._telling: Counter[bytes] = Counter()
+        self._pieces = 0
+        self.lines = 0
+
+    def sift(self, blocks: Iterable[tuple[bytes, bool]]) -> None:
+        for (block, goes_on), (following, _) in itertools.pairwise(
+            itertools.chain(blocks, [(b"", False)])
+        ):
+            shapes = block.translate(None, _NUMBERS).split(b"\n")
+            if self.lines < READ_IN_FULL or not self._dull.issuperset(shapes):
+                lines = block.split(b"\n") + following[: 1 << 12].split(b"\n")[:_CONTEXT]
+                for position in self._worth_reading(lines, shapes):
+                    self._take(lines, position, shapes[position])
+            self.lines += len(shapes) - goes_on
+
+    def _worth_reading(self, lines: list[bytes], shapes: list[bytes]) -> Iterator[int]:
+        head = min(max(READ_IN_FULL - self.lines, 0), len(shapes))
+        yield from range(head)
+        new = set(shapes[head:]) - self._dull - self._telling.keys()
+        if new:
+            samples = dict(zip(shapes, lines, strict=False))
+            ordered = list(new)
+            hot = {ordered[n] for n in _with_keywords([samples[shape] for shape in ordered])}
+            self._forget(new - hot)
+        wanted = set(shapes[head:]) - self._dull
+        for position in range(head, len(shapes)) if wanted else ():
+            if shapes[position] in wanted and shapes[position] not in self._dull:
+                yield position
+
+    def _take(self, lines: list[bytes], position: int, shape: bytes) -> None:
+        line, number = lines[position], self.lines + position + 1
+        if len(line) > _LONGEST:
+            self._take_pieces(line, number)
+            self._forget([shape])
+            return
+        shape += b"".join(_NUMBERED.findall(line))
+        if shape not in self._dull:
+            mattered = self._read(lines, position, number)
+            if number > READ_IN_FULL:
+                self._count(shape, line, mattered)
+
+    def _take_pieces(self, line: bytes, number: int) -> None:
+        """After the first few, a piece is read only if some keyword in it has new surroundings."""
+        for at in range(0, len(line), _LONGEST - _OVERLAP):
+            piece = line[at : at + _LONGEST]
+            text, self._pieces = _searchable(piece), self._pieces + 1
+            shapes = {_surroundings(text, hit.start()) for hit in _keywords().finditer(text)}
+            if b"xid" in text or b"exit" in text:
+                shapes.update(_NUMBERED.findall(piece))
+            if shapes - self._dull or (shapes and self._pieces < _PIECES_READ_IN_FULL):
+                self._read([piece], 0, number)
+                self._forget(shapes)
+
+    def _count(self, shape: bytes, line: bytes, mattered: bool) -> None:
+        self._telling[shape] += 1
+        spent = not mattered or self._telling[shape] >= _MOST_OF_A_SHAPE
+        if spent and not _COUNTED.search(line):
+            self._forget([shape])
+        if len(self._telling) > _MOST_OF_A_SHAPE:
+            self._telling.clear()
+
+    def _forget(self, shapes: Iterable[bytes]) -> None:
+        if self._dull_bytes > _MOST_REMEMBERED_BYTES:
+            self._dull, self._dull_bytes = set(), 0
+        shapes = list(shapes)
+        self._dull.update(shapes)
+        self._dull_bytes += sum(map(len, shapes)) + 100 * len(shapes)
+
+
+def _searchable(data: bytes) -> bytes:
+    return squash(ESCAPES.sub(b"", data) if b"[" in data else data)
+
+
+def _surroundings(text: bytes, at: int) -> bytes:
+    before, after = text[max(at - 120, 0) : at], text[at : at + 200]
+    return b"\n" + before.translate(None, _NUMBERS)[-24:] + after.translate(None, _NUMBERS)[:48]
+
+
+@functools.cache
+def _keywords() -> re.Pattern[bytes]:
+    """Every phrase holds one of these."""
+    keywords = _GENERAL.split()
+    for phrase, kind, _ in rules.phrases():
+        if kind != "harmless" and not any(k in part for part in phrase.parts for k in keywords):
+            keywords.append(max(phrase.parts, key=len)[-_KEYWORD_LENGTH:])
+    return re.compile(_any_of(sorted(set(keywords))))
+
+
+def _any_of(words: list[bytes]) -> bytes:
+    """Branching letter by letter is ten times as fast as trying each word."""
+    if not words[0] or len(words) == 1:
+        return re.escape(words[0])
+    branches = itertools.groupby(words, lambda word: word[:1])
+    rests = (re.escape(first) + _any_of([word[1:] for word in same]) for first, same in branches)
+    return b"(?:" + b"|".join(rests) + b")"
+
+
+def _with_keywords(lines: list[bytes]) -> Iterator[int]:
+    search = _keywords().search
+    return (n for n, text in enumerate(_searchable(b"\n".join(lines)).split(b"\n")) if search(text))

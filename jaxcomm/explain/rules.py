@@ -1,0 +1,594 @@
+"""One rule for each cause, the most specific first. phrases.py explains the notation."""
+
+import functools
+from typing import Literal, NamedTuple
+
+from jaxcomm.explain.phrases import Phrase, parse
+
+
+class Rule(NamedTuple):
+    cause: str
+    proofs: str = ""
+    # Healthy runs print these too. They count only beside a failure that nothing else explains.
+    hints: str = ""
+    explains: tuple[str, ...] = ()  # causes that follow from it, and yield to a hint of it
+    xids: tuple[int, ...] = ()
+    confirm: str = "jaxcomm check"
+    vague: bool = False  # it is usually the consequence of another cause
+    follows_timeouts: bool = False  # tearing a job down produces it too
+
+
+_GPUS = "jaxcomm check --platform gpu"
+_HOST = "jaxcomm check --only 'host.*'"
+_P2P = "jaxcomm check --level full --only 'p2p.*' --only 'copy.*'"
+_PROCESSES = "jaxcomm check --level full --only '*.processes*'"
+_SOAK = "jaxcomm check --level full --soak 10m"
+_NODES = "jaxcomm check --launcher slurm"
+_CUDA_LIBRARIES = "{libcudart|libcublas|libcudnn|libcusparse|libcusolver|libcufft|libcurand|libcupti|libnvrtc|libnvjitlink|libnvshmem}"
+
+RULES = (
+    Rule(
+        "gpu-lost",
+        """
+        fallen off the bus
+        {GPU is lost|NVML_ERROR_GPU_IS_LOST|NVMLError_GpuIsLost}
+        Unable to determine the device handle for GPU
+        {nvmlDeviceGetHandleBy|nvmlDeviceGetP2PStatus} ... failed: Unknown Error
+        NVRM ... {RmInitAdapter|rm_init_adapter} failed
+        """,
+        xids=(79, 143),
+        confirm=_HOST,
+    ),
+    Rule(
+        "ecc-error",
+        """
+        {uncorrectable|uncorrected|double bit} ECC error !! {errors : 0|error : 0|errors=0|count : 0}
+        {CUDA_ERROR_ECC_UNCORRECTABLE|cudaErrorECCUncorrectable}
+        uncorrectable double bit error
+        Remapping Failure Occurred : Yes
+        """,
+        xids=(48, 64, 94, 95, 140, 171, 172),
+        confirm=_HOST,
+    ),
+    Rule(
+        "nvlink-error",
+        """
+        uncorrectable NVLink error
+        {CUDA_ERROR_NVLINK_UNCORRECTABLE|cudaErrorNvlinkUncorrectable}
+        NVLink: fatal error
+        SXid ... fatal !! non-fatal
+        Invalid access of peer GPU memory over nvlink or a hardware error
+        """,
+        xids=(74, 144, 145, 146, 147, 148, 149, 150),
+        confirm=_P2P,
+    ),
+    Rule(
+        "gpu-needs-reset",
+        """
+        {GPU requires reset|NVML_ERROR_RESET_REQUIRED}
+        Timeout ... waiting for RPC ... GSP
+        """,
+        xids=(61, 62, 119, 120),
+        confirm=_HOST,
+    ),
+    Rule(
+        "fabric-manager",
+        """
+        system not yet initialized
+        {CUDA_ERROR_SYSTEM_NOT_READY|cudaErrorSystemNotReady|Cuda failure 802|cuInit ... error 802|cuInit ... error (802)}
+        nvls.cc ... WARN Cuda failure !! out of memory
+        Failed to bind NVLink SHARP !! out of memory
+        fabric manager ... {don't match|does not match|doesn't match} with driver version
+        Failed to start ... {fabric manager|fabricmanager}
+        fabricmanager.service{: Failed| failed|: Control process exited}
+        """,
+        confirm=_HOST,
+    ),
+    Rule(
+        "driver-library-mismatch",
+        """
+        Driver/library version mismatch
+        {NVML_ERROR_LIB_RM_VERSION_MISMATCH|NVMLError_LibRmVersionMismatch}
+        NVRM: API mismatch
+        {CUDA_ERROR_SYSTEM_DRIVER_MISMATCH|cudaErrorSystemDriverMismatch}
+        system has unsupported display driver
+        forward compatibility was attempted on non supported HW
+        {CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE|cudaErrorCompatNotSupportedOnDevice}
+        kernel version ... does not match DSO version
+        """,
+        confirm=_HOST,
+    ),
+    Rule(
+        "container-lost-gpus",
+        """
+        Failed to initialize NVML: {Unknown Error|GPU access blocked}
+        nvmlInit ... failed: Unknown Error
+        NVMLError_Unknown ... nvmlInit
+        /dev/nvidia ... Operation not permitted
+        """,
+        confirm=_HOST,
+    ),
+    Rule(
+        "driver-too-old",
+        """
+        CUDA driver version is insufficient
+        {CUDA_ERROR_INSUFFICIENT_DRIVER|cudaErrorInsufficientDriver}
+        NVIDIA driver on your system is too old
+        {CUDA_ERROR_UNSUPPORTED_PTX_VERSION|cudaErrorUnsupportedPtxVersion}
+        PTX was compiled with an unsupported toolchain
+        {CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER|cudaErrorCallRequiresNewerDriver}
+        API call is not supported in the installed CUDA driver
+        unsatisfied condition: cuda>=
+        Unsupported .version ... current version is
+        """,
+        # XLA prints this guess for any driver. Only one from before CUDA 12 makes it likely.
+        hints="Possibly insufficient driver version: {3|4|50|51}",
+        confirm=_HOST,
+    ),
+    Rule(
+        "driver-unavailable",
+        """
+        couldn't communicate with the NVIDIA driver
+        Found no NVIDIA driver on your system
+        {NVML_ERROR_DRIVER_NOT_LOADED|NVMLError_DriverNotLoaded|nvml error: driver not loaded}
+        {CUDA_ERROR_STUB_LIBRARY|CUDA driver is a stub library}
+        could not select device driver ... gpu
+        {failed call to cuInit: UNKNOWN ERROR (34)|cuInit(0) failed: Unknown CUDA error 303}
+        {ImportError:|OSError:|while loading shared libraries:} libcuda.so.1: cannot open
+        """,
+        confirm=_HOST,
+    ),
+    Rule(
+        "bad-xla-flag",
+        """
+        Unknown {flag|flags} in {|TF_}XLA_FLAGS
+        Couldn't interpret value ... for flag
+        Could not open file ... to read flags for environment variable
+        Check failed ... Flag parsing failed
+        parse_flags_from_env.cc ... Check failed
+        No such compile option: 'xla_
+        """,
+    ),
+    Rule(
+        "mixed-gpu-models",
+        """
+        executable is built for device ... cannot run it on device
+        Compute capability mismatch
+        """,
+        confirm="jaxcomm check --only 'mixed.*'",
+    ),
+    Rule(
+        "jax-plugin-mismatch",
+        """
+        jaxlib version ... is newer than and incompatible
+        jaxlib {is version|version} ... but this version of jax requires
+        Mismatched PJRT plugin PJRT API version
+        JAX plugin ... is not compatible
+        Plugin PJRT API version ... older than the minimum supported
+        Unexpected PJRT_ ... size: expected
+        register_custom_{call_target|type_id|type}(): incompatible function arguments
+        module 'jax_cuda ... has no attribute
+        """,
+        confirm=_HOST,
+    ),
+    Rule(
+        "cudnn-mismatch",
+        """
+        Loaded runtime CuDNN library ... but source was compiled with
+        cuDNN version {incompatibility|mismatch}
+        CUDNN_STATUS_{|SUBLIBRARY_}VERSION_MISMATCH
+        Found cuDNN version ... but JAX was built against
+        Outdated cuDNN installation found
+        libcudnn ... undefined symbol
+        """,
+        confirm=_GPUS,
+    ),
+    Rule(
+        "nccl-version-mismatch",
+        """
+        undefined symbol: {nccl|pnccl}
+        Mismatched NCCL {|git} {version|versions} detected
+        NCCL version mismatch
+        {Incompatible NCCL versions|NCCL library is too old|NCCL library is not backwards compatible}
+        application was compiled with too old version of NCCL
+        undefined reference to `nccl
+        """,
+        confirm=_PROCESSES,
+    ),
+    Rule(
+        "nccl-missing",
+        """
+        nccl library could not be loaded
+        libnccl.so ... cannot open shared object file !! libnccl-net
+        nccl.h{: No such file| file not found}
+        cannot find -lnccl
+        cupy.cuda.nccl' has no attribute
+        {ImportError|ModuleNotFoundError}: No module named 'cupy
+        cannot import name 'nccl' from 'cupy
+        {doesn't have NCCL built in|NCCL is not installed|NCCL is not available}
+        {Unable to load|Failed to find|Could not find|Could NOT find} NCCL !! {plugin|symbol}
+        {NCCL support is not available|NCCL in Ray requires Cupy}
+        """,
+        confirm="jaxcomm check --only 'p2p.*'",
+    ),
+    Rule(
+        "unsupported-gpu-arch",
+        """
+        no kernel image is available
+        {CUDA_ERROR_NO_BINARY_FOR_GPU|cudaErrorNoKernelImageForDevice}
+        {Cuda failure|CUDA error} ... invalid device function
+        ptxas fatal ... is not defined for option 'gpu-name'
+        {Unsupported gpu architecture|invalid value for --gpu-architecture}
+        {RuntimeError:|UNIMPLEMENTED:} ... ptxas too old !! {.cc:|Warning}
+        CUBLAS_STATUS_ARCH_MISMATCH
+        """,
+        hints="""
+        {ptxas does not support CC|ptxas too old}
+        is not compatible with the current PyTorch installation
+        Unknown compute capability
+        """,
+        explains=("nccl-cuda-error", "cpu-fallback"),
+        confirm=_GPUS,
+    ),
+    Rule(
+        "cuda-library-missing",
+        f"""
+        Unable to load {{CUDA|cuSPARSE|cuBLAS|cuSOLVER|cuFFT|cuDNN|cuPTI}}. Is it installed
+        backend failed to initialize: Unable to load CUDA
+        The {{cuSPARSE|cuBLAS|cuSOLVER|cuFFT|cuDNN|cuPTI}} library was not found
+        {{Error:|error while loading shared libraries:|Could not load library}} {_CUDA_LIBRARIES} ... cannot open shared object !! dlerror
+        {{libcublas|libcusparse|libcusolver|libnvjitlink|libcupti}} ... undefined symbol
+        {{Couldn't find|Couldn't invoke|Failed to launch|Couldn't find a suitable version of}} ptxas !! Relying on driver
+        {{libdevice not found|No PTX compilation provider is available}}
+        Outdated {{CUDA|cuSPARSE|cuBLAS|cuSOLVER|cuFFT|cuPTI}} installation found
+        Found {{CUDA|cuSPARSE|cuBLAS|cuSOLVER|cuFFT|cuPTI}} version ... but JAX was built against
+        {{CuPy failed to load|Failure finding}} {_CUDA_LIBRARIES}
+        """,
+        hints=f"""
+        Could not load dynamic library {_CUDA_LIBRARIES}
+        Can't find libdevice directory
+        """,
+        explains=("cpu-fallback",),
+        confirm=_GPUS,
+    ),
+    Rule(
+        "duplicate-gpu",
+        """
+        Duplicate GPU detected
+        Multiple Ranks {are using|detected using} the same GPU
+        """,
+        confirm="jaxcomm check --only 'p2p.*'",
+    ),
+    Rule(
+        "invalid-device-ordinal",
+        """
+        invalid device ordinal
+        {CUDA_ERROR_INVALID_DEVICE:|cudaErrorInvalidDevice:|AssertionError: Invalid device id}
+        Invalid number of GPUs ... requested but only
+        device >= 0 && device < num_gpus
+        Attempting to deserialize object on CUDA device ... but torch.cuda.device_count() is
+        """,
+        confirm=_HOST,
+    ),
+    Rule(
+        "rank-not-in-group",
+        """
+        {global rank|rank} ... is not part of {the |}group
+        invalid root ... root should be in the
+        {invalid root rank|Invalid rank requested}
+        """,
+        confirm=_PROCESSES,
+    ),
+    Rule(
+        "collective-mismatch",
+        """
+        Detected mismatch between collectives
+        collective mismatch error
+        op.preamble.length <= op.nbytes
+        Received data size doesn't match expected size
+        message truncated : receiving ... bytes instead of
+        {DDP expects same model across all ranks|appears not to match sizes of the same param}
+        """,
+        confirm=_PROCESSES,
+        follows_timeouts=True,
+    ),
+    Rule(
+        "shm-too-small",
+        """
+        {Error while creating shared memory segment|failed to create shared memory file}
+        failed to extend /dev/shm
+        posix_fallocate failed ... No space left !! {/tmp|/home|/data}
+        /dev/shm ... No space left on device !! object store is using
+        No space left on device ... /dev/shm !! object store is using
+        {insufficient shared memory|workers are out of shared memory}
+        unable to {write to file|allocate shared memory|mmap} ... </torch_
+        """,
+        explains=("disk-full",),
+        confirm=_HOST,
+    ),
+    Rule(
+        "memlock-limit",
+        """
+        {ibv_reg_mr|ibv_reg_dmabuf_mr|ibv_create_cq|ibv_create_qp} ... Cannot allocate memory !! UCX
+        Call to ibv_reg_mr failed !! {with error|failed :}
+        """,
+        hints="{RLIMIT_MEMLOCK is|ERROR ... Please set max locked memory}",
+        explains=("infiniband-error",),
+        confirm=_HOST,
+    ),
+    Rule(
+        "disk-full",
+        """
+        {No space left on device|Disk quota exceeded} !! {shm|shared memory|inotify|NCCL WARN}
+        {OutOfDiskError|Local disk is full}
+        PytorchStreamWriter failed writing file
+        enforce fail at inline_container ... unexpected pos
+        """,
+        confirm=_HOST,
+    ),
+    Rule(
+        "host-out-of-memory",
+        """
+        {Out of memory|Memory cgroup out of memory}: {Killed|Kill} process
+        {invoked oom-killer|oom-kill:constraint|oom_kill event|oom-kill event}
+        OOMKilled !! {OOMKilled: false|OOMKilled=false}
+        {srun|slurmstepd}: error ... {Out Of Memory|exceeded memory limit}
+        {killed due to the node running low on memory|killed due to memory pressure}
+        {RayOutOfMemoryError|ray.exceptions.OutOfMemoryError|_ArrayMemoryError}
+        DefaultCPUAllocator: {can't allocate|not enough} memory
+        {what():|Error:|an instance of} std::bad_alloc !! {cuda|rmm}
+        {LLVM ERROR: out of memory|exceeds the memory usage threshold of}
+        Memory on the node (IP: ... where the
+        OSError: [Errno 12] Cannot allocate memory
+        MemoryError: !! {OutOfMemoryError|Pinned|cudaError}
+        """,
+        confirm=_HOST,
+    ),
+    Rule(
+        "out-of-memory",
+        """
+        RESOURCE_EXHAUSTED ... {out of memory|allocate|out_of_memory} !! {autotun|algorithm_picker|not a failure}
+        {RuntimeError|ValueError}: RESOURCE_EXHAUSTED !! {quota|message larger|threads}
+        Resource exhausted: {Out of memory|OOM when allocating}
+        {CUDA out of memory|CUDA error: out of memory|Cuda failure ... out of memory}
+        {Error:|failed:|what():} ... CUDA_ERROR_OUT_OF_MEMORY !! failed to allocate
+        {cudaErrorMemoryAllocation|cuda.memory.OutOfMemoryError|torch.OutOfMemoryError|torch.cuda.OutOfMemoryError}
+        {cuda runtime error (2)|CUBLAS_STATUS_ALLOC_FAILED|CUDNN_STATUS_ALLOC_FAILED}
+        NCCL WARN Failed to CUDA {calloc|malloc}
+        """,
+        hints="""
+        ran out of memory trying to allocate !! {not a failure|freed_by_count}
+        CUDA_ERROR_OUT_OF_MEMORY
+        """,
+        explains=("nccl-cuda-error", "collective-timeout", "peer-died"),
+        confirm=_HOST,
+    ),
+    Rule(
+        "gpu-busy",
+        """
+        {CUDA_ERROR_DEVICE_UNAVAILABLE|cudaErrorDevicesUnavailable}
+        {is/are|devices are} busy or unavailable
+        """,
+        confirm=_HOST,
+    ),
+    Rule(
+        "p2p-broken",
+        """
+        peer access is not supported between these two devices
+        {CUDA_ERROR_PEER_ACCESS_UNSUPPORTED|cudaErrorPeerAccessUnsupported} !! Unable to enable peer
+        Peer access {could not be activated|is unavailable between these devices}
+        {peer mapping resources exhausted|CUDA_ERROR_TOO_MANY_PEERS} !! Unable to enable peer
+        {WARN|Last error:} failed to {peer with device|open CUDA IPC handle} !! out of memory
+        P2P is disabled between NVLINK connected GPUs
+        p2p.cc ... WARN Cuda failure !! {out of memory|illegal memory|launch failure}
+        NCCL DIAG ... p2p: only ... passed verification
+        nvidia ... AMD-Vi: Event logged [IO_PAGE_FAULT
+        {Verification error @ element|doesn't support faster communication broadband via P2P}
+        """,
+        hints="""
+        {Unable to|failed to} enable peer access
+        {IO_PAGE_FAULT|DMAR: [DMA ... fault}
+        """,
+        explains=("nccl-cuda-error", "collective-timeout", "wrong-result"),
+        confirm=_P2P,
+    ),
+    Rule(
+        "port-in-use",
+        """
+        {Address already in use|EADDRINUSE} !! {NCCL INFO|RAS|retrying|tensorboard|dashboard|Note that|server socket has failed to}
+        server socket has failed to listen on any local network address
+        {Failed to add port to server|No address added out of total}
+        """,
+        hints="server socket has failed to ... Address already in use",
+        explains=("coordinator-unreachable",),
+    ),
+    Rule(
+        "infiniband-error",
+        """
+        NET/IB ... Got {completion with error|completion from peer|CQE with error}
+        {WARN|Last error:} Call to ibv_{create|modify|reg|alloc|post|poll} ... failed
+        NET/IB ... {async fatal event|encountered a fatal error}
+        {IBV_WC_RETRY_EXC_ERR|Transport retry count exceeded|RETRY EXCEEDED ERROR}
+        """,
+        hints="""
+        NET/IB ... Got async {event|error} ... {port error|fatal|catastrophic}
+        Call to ibv_open_device failed
+        """,
+        explains=("collective-timeout", "peer-died"),
+        confirm=_NODES,
+    ),
+    Rule(
+        "illegal-memory-access",
+        """
+        {an illegal memory access|an illegal instruction} was encountered
+        {CUDA_ERROR_ILLEGAL_ADDRESS|cudaErrorIllegalAddress|CUDA_ERROR_ILLEGAL_INSTRUCTION}
+        {CUDA_ERROR_MISALIGNED_ADDRESS|CUDA error: misaligned address}
+        {device-side assert triggered|CUDA_ERROR_ASSERT}
+        """,
+        xids=(13, 31),
+        confirm=_SOAK,
+        follows_timeouts=True,
+    ),
+    Rule(
+        "wrong-result",
+        """
+        Out of bounds values : ... FAILED !! values : 0 OK
+        Invalid value when checking the pattern at
+        """,
+        confirm="jaxcomm check --level full",
+    ),
+    Rule(
+        "network-interface",
+        """
+        Bootstrap : no socket interface found
+        {NET/Socket|NET/IB} : {no interface found|No IP interface found} !! {INFO NET}
+        {no usable listening interface found|No interface found in the same subnet} !! NCCL INFO
+        WARN ... Socket creation failed : Address family not supported
+        connecting to address ... is neither AF_INET
+        WARN ... {connect to|connect returned|connect failed|connect()} ... {No route to host|Network is unreachable|Connection timed out}
+        WARN ... {connect to|connect returned} ... {Software caused connection abort|Connection refused} !! retrying
+        {socketStartConnect|socketPollConnect} ... {exceeded|failed|No route to host} !! {NCCL INFO|retrying}
+        {Gloo connectFullMesh failed|Unable to find address for|Unable to find interface for}
+        gloo/transport/tcp ... connect [ ... {Connection refused|No route to host|Network is unreachable}
+        """,
+        hints="""
+        Unable to resolve hostname to a (local) address
+        connect returned {No route to host|Network is unreachable}
+        """,
+        explains=("coordinator-unreachable",),
+        confirm=_NODES,
+        follows_timeouts=True,
+    ),
+    Rule(
+        "missing-gpu",
+        """
+        {No CUDA GPUs are available|No visible GPU devices|no GPUs found!}
+        {Error:|failure|cuInit(0) failed:} ... no CUDA-capable device is detected !! failed call to cuInit
+        {cudaErrorNoDevice|cuInit(0) failed: CUDA_ERROR_NO_DEVICE|No devices were found}
+        no supported devices found for platform CUDA
+        """,
+        hints="failed call to cuInit: CUDA_ERROR_NO_DEVICE",
+        explains=("cpu-fallback",),
+        confirm=_GPUS,
+    ),
+    # It has no phrases: it is an exception of the program's own, on some ranks of a job.
+    Rule("application-error", follows_timeouts=True),
+    Rule(
+        "cpu-fallback",
+        """
+        {CUDA-enabled jaxlib is not installed|No GPU/TPU found, falling back to CPU}
+        CUDA backend failed to initialize
+        Unknown backend{: 'gpu' requested| cuda| gpu}
+        RuntimeError: Unable to initialize backend 'cuda' ... not in the list of known backends
+        """,
+        confirm=_GPUS,
+        vague=True,
+    ),
+    Rule(
+        "nccl-cuda-error",
+        """
+        {NCCL_ERROR_UNHANDLED_CUDA_ERROR|unhandled cuda error|ncclUnhandledCudaError}
+        NCCL WARN Cuda failure
+        """,
+        confirm=_P2P,
+        vague=True,
+        follows_timeouts=True,
+    ),
+    Rule(
+        "coordinator-unreachable",
+        """
+        Barrier timed out ... PjRT_Client_Connect
+        {RPC:|while calling} / ... CoordinationService/RegisterTask
+        Failed to connect to distributed JAX controller
+        {Connect() timed out after|Barrier timed out ... Wait_for_all_tasks_to_register}
+        {The client socket has timed out after|The client socket has failed to connect to any}
+        {Timed out initializing process group in store based barrier|RendezvousTimeoutError}
+        Timed out after ... waiting for clients
+        {RendezvousConnectionError|RuntimeError: connect() timed out|connect() timed out. Original timeout}
+        Failed to connect to GCS ... within
+        """,
+        confirm=_NODES,
+        vague=True,
+        follows_timeouts=True,
+    ),
+    Rule(
+        "peer-died",
+        """
+        {Connection closed by peer|Connection closed by remote peer|Connection reset by peer} !! {retry|NCCL INFO|wandb}
+        {heartbeat timeout. This indicates|stopped sending heartbeats}
+        {remote process exited or there was a network error|ncclRemoteError}
+        {Failed to send RPC to coordination service|tried to connect with a different incarnation}
+        {The actor died unexpectedly|The worker died unexpectedly|A worker died or was killed}
+        {failed to recv, got 0 bytes|TCPStore server has shut down too early}
+        {Signal 9 (SIGKILL) received|terminated with signal SIGKILL|exited on signal 9}
+        failed (exitcode: -9)
+        {is killed by signal: Killed|died with <Signals.SIGKILL|exits with return code = -9}
+        srun: error ... Killed
+        """,
+        confirm=_NODES,
+        vague=True,
+        follows_timeouts=True,
+    ),
+    Rule(
+        "collective-timeout",
+        """
+        Watchdog caught collective operation timeout
+        {Received a dump signal due to a collective timeout|watchdog got stuck for}
+        Timed out waiting ... ms for {recv|send} operation to complete
+        Termination timeout ... exceeded
+        failed to pass monitoredBarrier
+        {Barrier timed out|GetKeyValue() timed out}
+        {Wait timeout|Socket Timeout} ... {ncclUniqueId|store}
+        retrieving ncclUniqueId from ... timeout
+        {Collective operation timed out|NCCL communicator ... timed out|NCCL timeout in:}
+        Timeout at NCCL work:
+        """,
+        confirm=_P2P,
+        vague=True,
+    ),
+)
+BY_CAUSE = {rule.cause: rule for rule in RULES}
+
+# XLA says the first after some seconds in a collective, and the second if that ends after all.
+_MAYBE_STUCK = "waiting ... and may be stuck"
+_UNSTUCK = "is unstuck"
+# A failure, of no known cause.
+_FAILURES = """
+    {Segmentation fault|Fatal Python error|terminate called|(core dumped)|Check failed:} !! {set_dumpable}
+    {Test NCCL failure|Test CUDA failure|Test failure|NCCL error in:|Failed, NCCL error}
+    {srun: error:|slurmstepd: error:|mpirun detected that one or more|mpirun noticed that process}
+    {Execution of replica ... failed|failed (exitcode:|ChildFailedError|make: ***|LLVM ERROR:}
+    FATAL ERROR !! {non-fatal|nonfatal|no fatal}
+    {ncclInternalError|ncclSystemError|ncclInvalidUsage|ncclInvalidArgument}:
+    {NCCL failure common.cu|Message truncated : received|we are taking the entire process down}
+    {CUDA_ERROR_LAUNCH_FAILED|unspecified launch failure|CUDA_ERROR_LAUNCH_TIMEOUT|CUDA error at}
+    *** {SIGSEGV|SIGABRT|SIGBUS|SIGILL|SIGFPE} received
+    {MPI_ABORT was invoked|BAD TERMINATION OF ONE OF|Error response from daemon|DUE TO TIME LIMIT}
+    {error while loading shared libraries|symbol lookup error|: can't open file}
+    {python|python3|torchrun|mpirun|srun}: command not found
+"""
+# NCCL warns of little else than errors. These are the exceptions.
+_HARMLESS_NCCL_WARNINGS = """
+    Failed to open {libibverbs|libmlx5|libgdrapi}
+    {NET/Plugin|NET/OFI|TUNER/Plugin|plugin|Could not find real path|Topology detection}
+    {non-fatal|Got async|mismatched physical devices|missing symbol|Could not enable P2P}
+    {is deprecated|Ignoring|Falling back|fall back|set by environment|Missing "iommu=pt"|ibv_open_device}
+    {[Service thread] Accept failed|Unable to open|numa_balancing|ibv_get_device_list}
+"""
+
+
+Kind = Literal["proof", "hint", "stuck", "unstuck", "failure", "harmless"]
+
+
+@functools.cache
+def phrases() -> list[tuple[Phrase, Kind, str]]:
+    """Every phrase, with its kind and its cause."""
+    sources: list[tuple[str, Kind, str]] = [
+        *((rule.proofs, "proof", rule.cause) for rule in RULES),
+        *((rule.hints, "hint", rule.cause) for rule in RULES),
+        (_MAYBE_STUCK, "stuck", ""),
+        (_UNSTUCK, "unstuck", ""),
+        (_FAILURES, "failure", ""),
+        (_HARMLESS_NCCL_WARNINGS, "harmless", ""),
+    ]
+    return [(phrase, kind, cause) for text, kind, cause in sources for phrase in parse(text)]

@@ -1,1 +1,0 @@
-"""Writes the programs of a sweep, as source text. It needs no JAX, so they never depend on one."""

@@ -1,1 +1,0 @@
-"""Holds any sharded function against one device. This imports JAX."""

@@ -1,1 +1,0 @@
-"""Starting worker processes, hearing from them and ending them."""

@@ -1,1 +1,0 @@
-"""Reads logs, and finds in them the messages that name a cause."""

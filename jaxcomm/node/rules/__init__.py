@@ -1,0 +1,1 @@
+"""The rules that the facts of a node must meet."""

@@ -1,0 +1,93 @@
+"""host.gpus: the state of each card."""
+
+import re
+from collections.abc import Iterator
+
+from jaxcomm.core.naming import about_card
+from jaxcomm.core.node import Gpu, Node
+from jaxcomm.core.report import Finding, Severity
+from jaxcomm.core.text import count, some
+
+# Where the processes cannot be listed, this share of memory in use means that there is one.
+_BUSY_SHARE = 0.25
+# The memory of these is a NUMA node of the host, whose kernel keeps pages there after a job.
+_WITH_GRACE = re.compile(r"\bG[HB]\d00\b")
+_HEALTH_FACTS = {
+    "ecc_uncorrected": "ECC errors",
+    "slowdowns": "slow-clock reasons",
+    "memory_used_mib": "memory in use",
+}
+
+
+def vet(node: Node) -> Iterator[Finding]:
+    for position, gpu in enumerate(node.gpus):
+        for cause, severity, problem in _problems(gpu, len(node.gpus)):
+            yield about_card(position, gpu, cause, problem, severity)
+
+
+def unknown_health(gpu: Gpu) -> list[str]:
+    """What could not be read of a card, and so counts neither for nor against it."""
+    unknown = [words for fact, words in _HEALTH_FACTS.items() if getattr(gpu, fact) is None]
+    if gpu.remap_failed is None and gpu.retirement_pending is None:
+        unknown.append("remapped rows")
+    return unknown
+
+
+def says_nothing_of_health(gpu: Gpu) -> bool:
+    """That includes a card with ECC whose counters cannot be read."""
+    return gpu.ecc_uncorrected is None and (gpu.slowdowns is None or bool(gpu.ecc_enabled))
+
+
+def _problems(gpu: Gpu, visible: int) -> Iterator[tuple[str, Severity, str]]:
+    if gpu.lost:
+        yield "gpu-lost", "fail", f"cannot be reached by the driver: {gpu.lost}"
+        return
+    if gpu.hidden_from_cuda:
+        yield "missing-gpu", "fail", "is known to the driver, but CUDA does not show it"
+    if gpu.reset_required:
+        yield "gpu-needs-reset", "fail", "must be reset, the driver says"
+    yield from _memory_errors(gpu)
+    if gpu.compute_mode == "prohibited":
+        yield "compute-prohibited", "fail", "is in compute mode Prohibited"
+    if gpu.slowdowns:
+        yield "gpu-throttled", "warn", f"runs at a slowed clock: {', '.join(gpu.slowdowns)}"
+    if users := occupants(gpu):
+        shut = "; in exclusive mode, no other process can use it" * (
+            gpu.compute_mode == "exclusive"
+        )
+        yield "gpu-busy", "warn", f"is busy, not broken: {users}{shut}"
+    if gpu.mig_enabled:
+        slices = count(len(gpu.mig_slices), "slice")
+        chosen = visible == 1 and (gpu.uuid or "").startswith("MIG-")
+        yield "mig-enabled", "info" if chosen else "warn", f"is in MIG mode, with {slices}"
+
+
+def _memory_errors(gpu: Gpu) -> Iterator[tuple[str, Severity, str]]:
+    grave = [
+        f"{count(gpu.ecc_uncorrected or 0, 'uncorrected ECC error')} since the driver was loaded"
+    ] * bool(gpu.ecc_uncorrected)
+    grave += ["a row that could not be remapped"] * bool(gpu.remap_failed)
+    grave += ["memory errors beyond repair"] * bool(gpu.beyond_repair)
+    pending = ["a row remapping that awaits a reset"] * bool(gpu.remap_pending)
+    pending += ["a page retirement that awaits a reset"] * bool(gpu.retirement_pending)
+    if grave or pending:
+        yield "ecc-error", "fail" if grave else "warn", f"has {' and '.join(grave + pending)}"
+    elif lifetime := gpu.ecc_uncorrected_lifetime:
+        yield (
+            "ecc-history",
+            "info",
+            f"has had {count(lifetime, 'uncorrected ECC error')} in its life",
+        )
+
+
+def occupants(gpu: Gpu) -> str | None:
+    """The evidence that another job uses the card."""
+    used, total = gpu.memory_used_mib, gpu.memory_total_mib
+    memory = f"{used:,} of {total:,} MiB are in use" if used and total else "it is in use"
+    if gpu.processes:
+        names = (f"{process.name or 'process'} (pid {process.pid})" for process in gpu.processes)
+        return f"{memory}, by {some(names, 4)}"
+    if gpu.numa_node is not None or _WITH_GRACE.search(gpu.name):
+        return None
+    # A container sees no process of another container.
+    return memory if used and total and used > _BUSY_SHARE * total else None

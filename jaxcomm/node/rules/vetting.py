@@ -1,0 +1,96 @@
+"""Applies the rules to a node, live or read from a file."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+from jaxcomm.core import mixed_gpus
+from jaxcomm.core.node import Gpu, Node
+from jaxcomm.core.report import Finding, Result, Status
+from jaxcomm.core.text import count, name_devices, some
+from jaxcomm.node.rules import cards, driver, links, software
+
+
+@dataclass
+class Vetting:
+    results: list[Result] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+    def add(self, check: str, findings: Iterable[Finding] = ()) -> None:
+        """The check's result is as bad as its worst finding."""
+        own = [replace(finding, checks=(check,)) for finding in findings]
+        self.findings += own
+        statuses: tuple[Status, ...] = ("fail", "warn")
+        for status in statuses:
+            if worst := [finding.summary for finding in own if finding.severity == status]:
+                self.results.append(Result(check, status, worst[0]))
+                return
+        self.results.append(Result(check, "pass"))
+
+
+@dataclass(frozen=True)
+class Rule:
+    check: str
+    vet: Callable[[Node], Iterator[Finding]]
+    applies: Callable[[Node], object]  # a rule that cannot matter here leaves no result
+
+
+RULES = (
+    Rule("host.driver", driver.vet, driver.gpus_present),
+    Rule("host.gpus", cards.vet, lambda node: node.gpus),
+    Rule("host.links", links.vet, lambda node: node.gpus),
+    Rule("host.packages", software.vet_packages, lambda node: node.host),
+    Rule("host.settings", software.vet_settings, lambda node: node.host),
+    Rule("host.resources", software.vet_resources, lambda node: node.host),
+)
+MODELS_RULE = Rule("mixed.models", mixed_gpus.predict, lambda node: node.gpus)
+
+
+def vet(
+    node: Node, rules: Iterable[Rule], adjust: Callable[[Finding], Finding] = lambda same: same
+) -> Vetting:
+    vetting = Vetting()
+    for rule in rules:
+        if not rule.applies(node):
+            continue
+        findings = [adjust(finding) for finding in rule.vet(node)]
+        if not findings and (reason := _cannot_tell(rule.check, node)):
+            vetting.results.append(Result(rule.check, "skip", reason))
+        else:
+            vetting.add(rule.check, findings)
+    return vetting
+
+
+def _cannot_tell(check: str, node: Node) -> str | None:
+    """Unknown is never healthy: a rule that had no facts to go on does not pass."""
+    if check == "host.gpus" and any(map(cards.says_nothing_of_health, node.gpus)):
+        return "the health of a GPU is unknown"
+    if check == "host.links" and not any(gpu.pcie_width_max or gpu.nvlinks_up for gpu in node.gpus):
+        return "the state of the links is unknown"
+    if check == "host.driver" and not node.driver.version:
+        return "the driver's version is unknown"
+    if check == "mixed.models" and any(gpu.name == Gpu.name and not gpu.lost for gpu in node.gpus):
+        return "the model of a GPU is unknown"
+    return None
+
+
+def unknowns(node: Node) -> Iterator[str]:
+    """What the facts leave open, for the report's list of what was not tested."""
+    by_gap: dict[str, list[int]] = {}
+    for position, gpu in enumerate(node.gpus):
+        if not gpu.lost and (unknown := cards.unknown_health(gpu)):
+            why = f" ({gpu.unknown['everything']})" if "everything" in gpu.unknown else ""
+            by_gap.setdefault(", ".join(unknown) + why, []).append(position)
+    for gap, positions in by_gap.items():
+        yield f"Unknown on {name_devices(positions)}: {gap}."
+    idle = [
+        n for n, gpu in enumerate(node.gpus) if links.is_narrow(gpu) and not links.is_working(gpu)
+    ]
+    if idle:
+        yield f"The narrowed PCIe link of {name_devices(idle)}: it is idle, and may widen."
+    if bridges := sorted({b for card in links.with_pcie_peers(node) for b in card.acs_unknown}):
+        yield f"ACS is unknown on bridges {some(bridges, 3)}: only root can read it."
+    if (others := (node.driver.cards or 0) - len(node.gpus)) > 0:
+        where = "hidden from this process" if node.host else "missing from the file"
+        yield f"{count(others, 'more GPU')}, {where}."
+    if node.driver.ordinals_assumed:
+        yield "CUDA's order of these GPUs is unknown; ordinals assume CUDA_DEVICE_ORDER=PCI_BUS_ID."

@@ -1,0 +1,120 @@
+"""The host around the GPUs: its limits, its NCCL settings and its Python packages."""
+
+import contextlib
+import os
+import re
+import resource
+import shutil
+import socket
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from jaxcomm.core.node import Host
+from jaxcomm.core.text import is_secret
+from jaxcomm.node.survey.pci import pci_gpus
+
+SYSFS = Path("/sys")
+_HYPERVISORS = re.compile(
+    "KVM|QEMU|VMware|Xen|OpenStack|KubeVirt|Cloud Hypervisor|Virtual Machine|Amazon EC2"
+    "|Google Compute Engine|Alibaba Cloud ECS|linux,dummy-virt"
+)
+_CUDA_PACKAGES = (
+    "jax-cuda{}-plugin",
+    "jax-cuda{}-pjrt",
+    "cupy-cuda{}x",
+    "nvidia-nccl-cu{}",
+    "nvidia-cudnn-cu{}",
+)
+_PACKAGES = ("jax", "jaxlib", *(name.format(n) for name in _CUDA_PACKAGES for n in (11, 12, 13)))
+
+
+def describe_host(environment: Mapping[str, str]) -> Host:
+    temp_folder = environment.get("TMPDIR") or "/tmp"
+    memlock, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    packages = {}
+    for name in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            packages[name] = str(metadata.version(name))
+    return Host(
+        pci_gpus=pci_gpus(SYSFS),
+        in_container=_in_container(environment),
+        in_virtual_machine=in_virtual_machine(Path("/")),
+        has_infiniband=any((SYSFS / "class/infiniband").glob("*")),
+        interfaces=_interfaces(),
+        shm_free_mib=_free_mib("/dev/shm"),
+        temp_folder=temp_folder,
+        temp_free_mib=_free_mib(temp_folder),
+        memlock_kib=None if memlock == resource.RLIM_INFINITY else memlock >> 10,
+        device_mask=environment.get("CUDA_VISIBLE_DEVICES"),
+        nccl_settings=nccl_settings(environment),
+        packages=packages,
+        jax_requires=_jax_requires(packages),
+    )
+
+
+def in_virtual_machine(root: Path) -> bool:
+    """Only x86 processors have a flag for it. On others the firmware names the hypervisor."""
+    if " hypervisor" in _read(root / "proc/cpuinfo") or _read(root / "sys/hypervisor/type"):
+        return True
+    names = " ".join(_read(root / "sys/class/dmi/id" / n) for n in ("sys_vendor", "product_name"))
+    names += _read(root / "sys/firmware/devicetree/base/compatible")
+    # Clouds give their rented bare metal the same vendor, and a product such as g5g.metal.
+    return bool(_HYPERVISORS.search(names)) and "metal" not in names
+
+
+def _in_container(environment: Mapping[str, str]) -> bool:
+    marks = ("/.dockerenv", "/run/.containerenv", "/.singularity.d")
+    variables = ("container", "KUBERNETES_SERVICE_HOST", "NVIDIA_VISIBLE_DEVICES")
+    return any(map(os.path.exists, marks)) or any(name in environment for name in variables)
+
+
+def _interfaces() -> tuple[str, ...]:
+    with contextlib.suppress(OSError):
+        return tuple(name for _, name in socket.if_nameindex())
+    return ()
+
+
+def _free_mib(folder: str) -> int | None:
+    with contextlib.suppress(OSError):
+        usage = shutil.disk_usage(folder)
+        return usage.free >> 20 if usage.total else None  # an unlimited tmpfs reports no size
+    return None
+
+
+def nccl_settings(environment: Mapping[str, str]) -> dict[str, dict[str, str]]:
+    """By where they are made: "the environment", or a file."""
+    own_file = environment.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
+    sources = {"the environment": dict(environment)}
+    for file in (own_file, "/etc/nccl.conf"):
+        lines = (line.partition("=") for line in _read(Path(file)).splitlines())
+        sources[file] = {name.strip(): value.strip() for name, equals, value in lines if equals}
+    kept = {
+        source: {
+            name: value
+            for name, value in sorted(settings.items())
+            if name.startswith(("NCCL_", "TORCH_NCCL_")) and not is_secret(name)
+        }
+        for source, settings in sources.items()
+    }
+    return {source: settings for source, settings in kept.items() if settings}
+
+
+def _jax_requires(packages: Mapping[str, str]) -> dict[str, str]:
+    """The versions of jaxlib and of the CUDA plugins that the installed jax says it works with."""
+    ranges: dict[str, str] = {}
+    for line in (metadata.requires("jax") or ()) if "jax" in packages else ():
+        with contextlib.suppress(InvalidRequirement):
+            needs = Requirement(line)
+            # Extras pin jaxlib more narrowly than jax itself needs.
+            if needs.name in packages and (needs.name != "jaxlib" or needs.marker is None):
+                ranges.setdefault(needs.name, str(needs.specifier))
+    return ranges
+
+
+def _read(path: Path) -> str:
+    with contextlib.suppress(OSError), open(path, errors="replace") as file:
+        return file.read(1 << 16)
+    return ""

@@ -1,0 +1,1 @@
+"""Reads the facts of a node from saved output of nvidia-smi."""

@@ -1,1 +1,0 @@
-"""Renderers show a report. They decide nothing."""

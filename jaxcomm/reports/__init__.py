@@ -1,0 +1,1 @@
+"""Opens, merges and compares reports."""

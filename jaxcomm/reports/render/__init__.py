@@ -1,0 +1,1 @@
+"""A report as text, HTML, JUnit or Prometheus. These decide nothing."""

@@ -1,0 +1,65 @@
+"""A report as one page, with no script and nothing to fetch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from jaxcomm.core.report import Report
+from jaxcomm.core.text import count, name_devices, printable, some
+from jaxcomm.reports.render import charts
+
+_MARKS = {"pass": "✓", "warn": "!", "fail": "✗", "error": "?", "skip": "-", "info": "i"}
+_WORST_FIRST = ("fail", "error", "warn", "pass", "skip")
+_MOST_ROWS = 300
+_MOST_DEVICE_ROWS = 64
+
+
+@dataclass(frozen=True)
+class _Rows:
+    shown: list[Any]
+    more: int
+
+
+def render(report: Report) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("page")),
+        autoescape=True,
+        finalize=_as_text,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(count=count, name_devices=name_devices, some=some, marks=_MARKS)
+    results = sorted(report.results, key=lambda result: _WORST_FIRST.index(result.status))
+    nodes = sorted(report.nodes, key=lambda node: _WORST_FIRST.index(node.verdict))
+    changes = report.changes.results if report.changes else ()
+    return environment.get_template("report.html").render(
+        report=report,
+        accused={device for found in report.findings for device in found.devices},
+        devices=_first(list(enumerate(report.devices)), _MOST_DEVICE_ROWS),
+        nodes=_first(nodes, _MOST_ROWS),
+        results=_first(results, _MOST_ROWS),
+        changes=_first(
+            sorted(
+                (c for c in changes if c.kind != "identical" or c.notes),
+                key=lambda c: c.kind not in ("newly wrong", "vanished"),
+            ),
+            _MOST_ROWS,
+        ),
+        identical=sum(change.kind == "identical" for change in changes),
+        heat_maps=charts.heat_maps(report),
+        margins=charts.margins(results[:_MOST_ROWS]),
+        timelines=charts.timelines(results),
+    )
+
+
+def _first(rows: list[Any], most: int) -> _Rows:
+    return _Rows(rows[:most], max(len(rows) - most, 0))
+
+
+def _as_text(value: Any) -> Any:
+    if type(value) is str:
+        return "\n".join(map(printable, value.split("\n")))
+    return "" if value is None else value

@@ -1,1 +1,0 @@
-"""What checks are built from inside a worker: devices, programs, oracles and planted faults."""

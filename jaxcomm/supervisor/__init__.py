@@ -1,1 +1,0 @@
-"""Plans a run, hands its tasks to workers and enforces every deadline."""

@@ -1,0 +1,1 @@
+"""jaxcomm sweep: searches the compiler for sharding bugs with generated programs."""

@@ -1,0 +1,1 @@
+"""Writes the programs of a sweep, as text."""

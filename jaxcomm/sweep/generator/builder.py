@@ -1,0 +1,96 @@
+"""Keeps track of a program while its steps are chosen, so that its result stays defined."""
+
+import math
+
+from jaxcomm.sweep.generator.choices import Choices
+from jaxcomm.sweep.generator.program import Argument, Shape, Spec, Step
+
+EXACT_LIMIT = 2**24
+# The largest value in any argument but x.
+WEIGHT_LIMIT = 7
+MOST_ELEMENTS = 4096
+
+
+class Unfit(Exception):
+    """The step does not fit the value so far, and is left out."""
+
+
+class Builder:
+    """All values are whole and not negative, and none exceeds `gain` times the largest in x."""
+
+    def __init__(self, choices: Choices, mesh: dict[str, int], shape: Shape, gradient: bool):
+        self.choices, self.mesh, self.shape, self.gradient = choices, mesh, shape, gradient
+        self.arguments: list[tuple[Argument, Shape]] = []
+        self.steps: list[Step] = []
+        self.gain = 1
+        self._distinct = True
+        self._first_size = math.prod(shape)
+        self._needs_distinct_input = False
+
+    @property
+    def largest_input(self) -> int:
+        """The largest that x may hold. No entry of a gradient exceeds the weighted result's sum."""
+        weight = WEIGHT_LIMIT * math.prod(self.shape) if self.gradient else 1
+        return (EXACT_LIMIT - 1) // (self.gain * weight)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.largest_input >= (self._first_size if self._needs_distinct_input else 16)
+
+    def axis(self, least_size: int = 1) -> int:
+        axes = [axis for axis, size in enumerate(self.shape) if size >= least_size]
+        self.require(axes)
+        return self.choices.pick("axis", axes)
+
+    def resized(self, axis: int, size: int) -> Shape:
+        return (*self.shape[:axis], size, *self.shape[axis + 1 :])
+
+    def without(self, axis: int) -> Shape:
+        return (*self.shape[:axis], *self.shape[axis + 1 :])
+
+    def require(self, condition: object) -> None:
+        if not condition:
+            raise Unfit
+
+    def forbid_ties(self) -> None:
+        self.require(self._distinct)
+        self._needs_distinct_input = True
+
+    def numbers(self, name: str, shape: Shape) -> str:
+        """Adds an argument, and returns its name."""
+        return self._argument(name, f"numbers({shape}, {WEIGHT_LIMIT})", shape, True)
+
+    def integers(self, name: str, values: int | list[int], dtype: str = "int32") -> str:
+        shape = (len(values),) if isinstance(values, list) and dtype == "int32" else ()
+        return self._argument(name, f"np.array({values}, np.{dtype})", shape, False)
+
+    def add(
+        self, step: Step, shape: Shape | None = None, gain: int = 1, keeps_distinct: bool = False
+    ) -> None:
+        self.shape = self.shape if shape is None else shape
+        self.gain *= gain
+        self._distinct &= keeps_distinct
+        self.require(min(self.shape, default=1) > 0 and math.prod(self.shape) <= MOST_ELEMENTS)
+        self.require(self.is_exact and len(self.shape) <= 4)
+        self.steps.append(step)
+
+    def layout(self, name: str, shape: Shape, even: bool = True) -> Spec:
+        """Each mesh axis splits one dimension, or none, which replicates over it."""
+        left, splits = list(shape), [tuple[str, ...]() for _ in shape]
+        for axis, size in self.mesh.items():
+            fitting = [d for d, n in enumerate(left) if n % size == 0 or (not even and n > 1)]
+            dimension = self.choices.pick(f"{name}.{axis}", [None, *fitting, *fitting])
+            if dimension is not None:
+                left[dimension] = -(-left[dimension] // size)
+                first = splits[dimension] and self.choices.flag(f"{name}.{axis}.first")
+                held = splits[dimension]
+                splits[dimension] = (axis, *held) if first else (*held, axis)
+        spec = tuple(axes[0] if len(axes) == 1 else axes or None for axes in splits)
+        return spec if any(spec) else ()
+
+    def _argument(self, name: str, value: str, shape: Shape, differentiable: bool) -> str:
+        spec = self.layout(f"{name} layout", shape)
+        taken = sum(each.name.rstrip("0123456789") == name for each, _ in self.arguments)
+        name += str(taken + 1) if taken else ""
+        self.arguments.append((Argument(name, value, spec, differentiable), shape))
+        return name

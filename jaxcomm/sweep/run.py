@@ -1,0 +1,175 @@
+"""One sweep: the cases, then the shrinking and confirmation of what failed."""
+
+import asyncio
+import math
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from jaxcomm.core.naming import mask_of
+from jaxcomm.core.options import Options
+from jaxcomm.core.report import Finding, Report, Result
+from jaxcomm.core.verdict import with_verdict
+from jaxcomm.core.wire import Examine
+from jaxcomm.engine.heading import heading
+from jaxcomm.engine.watch import Watcher
+from jaxcomm.sweep import bugs
+from jaxcomm.sweep.bugs import Failure
+from jaxcomm.sweep.generator.compose import draw
+from jaxcomm.sweep.generator.known import KNOWN
+from jaxcomm.sweep.generator.program import Program, source_of
+from jaxcomm.sweep.shrink import Shrinker
+from jaxcomm.verification import cases
+from jaxcomm.verification.cases import Judged
+from jaxcomm.verification.runner import Examiner
+
+_AT_ONCE = 64
+# At shrinking one bug. Each abort costs a worker.
+_ATTEMPTS, _ATTEMPTS_AT_AN_ABORT = 50, 15
+
+
+@dataclass(frozen=True)
+class Sweep:
+    cases: int
+    regressions: bool
+    # Takes a name and a case's text, and returns where it was put or why not.
+    save: Callable[[str, str], str] | None
+
+
+async def run_sweep(sweep: Sweep, options: Options, watcher: Watcher) -> Report:
+    examiner = Examiner(options, watcher)
+    try:
+        report = replace(heading("sweep", options.strict), seed=options.seed)
+        report = await examiner.start(report, one_model=True)
+        if examiner.backend and len(report.devices) > 1:
+            report = await _Run(sweep, options, watcher, examiner, report).execute()
+        else:
+            watcher.progress.begin(report, ())
+    finally:
+        examiner.close()
+    gaps = [*cases.untested(report), *bugs.refusals(report.results)]
+    if len(report.devices) == 1:
+        gaps.append("Nothing can be sharded over one device: try --platform cpu --devices 8.")
+    report = replace(report, not_tested=tuple(gaps), seconds=round(watcher.halt.elapsed, 2))
+    return with_verdict(report, watcher.halt.reason)
+
+
+class _Run:
+    def __init__(
+        self, sweep: Sweep, options: Options, watcher: Watcher, examiner: Examiner, report: Report
+    ) -> None:
+        self._sweep, self._options, self._watcher = sweep, options, watcher
+        self._examiner, self._report, self._devices = examiner, report, len(report.devices)
+        self._results: dict[str, Result] = {}
+        self._failures: list[Failure] = []
+        self._findings: list[Finding] = []
+        self._seen: dict[str, Judged] = {}  # what failed, and what was tried in shrinking
+
+    async def execute(self) -> Report:
+        known = {
+            f"regression.{each.name}": each
+            for each in KNOWN
+            if self._sweep.regressions and math.prod(each.program.mesh.values()) <= self._devices
+        }
+        numbers = {f"sweep.{number:04}": number for number in range(self._sweep.cases)}
+        self._watcher.progress.begin(self._report, [*known, *numbers])
+        waiting = iter([*known, *numbers])
+
+        async def take_turns() -> None:
+            for id_ in waiting:
+                if self._watcher.halt.reason:
+                    return
+                if id_ in known:
+                    await self._case(id_, known[id_].program, None, known[id_].report)
+                else:
+                    await self._case(id_, *draw(self._options.seed, numbers[id_], self._devices))
+
+        await asyncio.gather(*(take_turns() for _ in range(_AT_ONCE)))
+        groups = bugs.grouped(sorted(self._failures, key=lambda failure: failure.id))
+        # Two groups may shrink to the same operations.
+        simple = [
+            each for group in await asyncio.gather(*map(self._simplified, groups)) for each in group
+        ]
+        found = await asyncio.gather(*map(self._bug, bugs.grouped(simple)))
+        cut_short = f"interrupted by {self._watcher.halt.reason}"
+        results = [self._results.get(i) or Result(i, "skip", cut_short) for i in (*known, *numbers)]
+        findings = (*map(self._on_the_same_gpus, found), *self._findings[:1])
+        return replace(self._report, results=tuple(results), findings=findings)
+
+    def _on_the_same_gpus(self, found: Finding) -> Finding:
+        report = self._report
+        if report.platform != "gpu" or len(report.gpus) == self._devices:
+            return found
+        mask = mask_of(report.gpus[: self._devices], report.environment.get("CUDA_VISIBLE_DEVICES"))
+        return replace(found, rerun=f"{mask} {found.rerun}")
+
+    async def _case(
+        self,
+        id_: str,
+        program: Program,
+        choices: dict[str, int] | None,
+        upstream: str | None = None,
+    ) -> None:
+        if (judged := await self._examine(id_, program)) is None:
+            return
+        self._results[id_] = judged.result
+        self._watcher.progress.finished(judged.result)
+        if judged.result.status != "fail":
+            self._findings += judged.findings
+            return
+        self._seen[source_of(program)] = judged
+        failure = Failure(id_, judged.findings[0].cause, program, choices, upstream)
+        if shrinker := self._shrinker(failure):
+            await shrinker.drop_parts()
+            failure = replace(failure, program=shrinker.program, choices=shrinker.choices)
+        self._failures.append(failure)
+
+    async def _simplified(self, group: list[Failure]) -> list[Failure]:
+        first, *others = group
+        if shrinker := self._shrinker(first):
+            await shrinker.simplify(_ATTEMPTS_AT_AN_ABORT if first.cause == "crash" else _ATTEMPTS)
+            first = replace(first, program=shrinker.program)
+        return [first, *(replace(other, program=first.program) for other in others)]
+
+    async def _bug(self, group: list[Failure]) -> Finding:
+        first, program = group[0], group[0].program
+        versions, shown = self._report.versions, self._seen[source_of(program)]
+        title = f"Fails when sharded, with JAX {versions['jax']}: {program.title}."
+        text, remark = source_of(program, title), ""
+        # As jaxcomm verify would run it: in a fresh worker, with the operation at fault located.
+        again = await self._examiner.examine(first.id, Examine("<case>", text))
+        if again and again.result.wrong:
+            shown = replace(again, findings=(replace(again.findings[0], cause=first.cause),))
+        elif again and not again.result.breakdowns and first.cause not in ("crash", "hang"):
+            remark = "Run alone, with room for rounding, this case passes."
+        found = bugs.finding_of(group, program, shown, remark)
+        flags = self._options.flags("platform", "devices")
+        if self._sweep.save is None:
+            flags += ["--cases", str(self._sweep.cases), *self._options.flags("seed")]
+            return replace(found, rerun=shlex.join(["jaxcomm", "sweep", *flags, "--save", "cases"]))
+        name = "_".join([*program.operations, first.cause]).replace("-", "_")
+        try:
+            path = self._sweep.save(name.removesuffix("_compiler_bug"), text)
+        except OSError as error:
+            return replace(found, evidence=(*found.evidence, f"not saved: {error}"))
+        rerun = shlex.join(["jaxcomm", "verify", path, *flags])
+        return replace(found, evidence=(*found.evidence, f"saved as {path}"), rerun=rerun)
+
+    def _shrinker(self, failure: Failure) -> Shrinker | None:
+        """None for a hang too, since each attempt would wait out the time-out."""
+
+        async def still_fails(program: Program) -> bool:
+            text = source_of(program)
+            judged = self._seen.get(text) or await self._examine(failure.id, program)
+            if judged is None:
+                return False
+            self._seen[text] = judged
+            return judged.result.status == "fail" and judged.findings[0].cause == failure.cause
+
+        if failure.choices is None or failure.cause == "hang":
+            return None
+        return Shrinker(failure.program, failure.choices, self._devices, still_fails)
+
+    async def _examine(self, id_: str, program: Program) -> Judged | None:
+        judged = await self._examiner.examine(id_, Examine("<case>", source_of(program), True))
+        return judged and bugs.of_generated(judged, program)

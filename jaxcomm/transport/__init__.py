@@ -1,1 +1,0 @@
-"""Moving data between processes: one interface, over CuPy's NCCL or over XLA and gloo."""

@@ -1,0 +1,1 @@
+"""jaxcomm verify: compares the user's own sharded function with one device."""

@@ -1,0 +1,117 @@
+"""The result and the findings of one case, from what its worker reported."""
+
+import re
+from dataclasses import dataclass, replace
+
+from jaxcomm.core.causes import NO_VERDICT, finding
+from jaxcomm.core.events import Caveat, Comparison, Divergence, Stage
+from jaxcomm.core.naming import name_card
+from jaxcomm.core.report import Finding, Report, Result, Status
+from jaxcomm.core.task import Platform, Task
+from jaxcomm.core.text import clip, count, name_devices, some
+from jaxcomm.core.trial import Breakdown, Outcome, Trial
+from jaxcomm.diagnosis import evidence
+from jaxcomm.diagnosis.observations import cause_of
+from jaxcomm.diagnosis.results import result_of
+
+_LEAVES_SHOWN = 3
+_ADVICE = {
+    "compiler-bug": (
+        "No card is at fault. Shard that operation's operands another way, or find a release "
+        "that is right (jaxcomm bisect), and report the case to JAX."
+    ),
+    "wrong-result": (
+        "Run the case with --platform cpu. If it is wrong there too, the compiler is at fault. If "
+        "not, run jaxcomm check, which tells a bad card or link from a bug in the GPU compiler."
+    ),
+    "not-sharded": "Name mesh axes in the shardings of its arguments or of its result.",
+}
+
+
+@dataclass(frozen=True)
+class Judged:
+    result: Result
+    findings: tuple[Finding, ...] = ()
+
+
+def judge_case(id_: str, outcome: Outcome, seconds: float, platform: Platform | None) -> Judged:
+    result = result_of(id_, [Trial(Task(id_, ()), (outcome,), seconds)])
+    wrong = [each for each in outcome.events_of(Comparison) if each.mismatches]
+    if wrong:
+        divergence = next(iter(outcome.events_of(Divergence)), None) or _unlocated(outcome)
+        found = [_of_wrong_values(id_, wrong, divergence, platform)]
+        result = replace(result, facts={**result.facts, "wrong leaves": [c.what for c in wrong]})
+        if divergence.operation:
+            place = {"operation": divergence.operation, "source": divergence.source}
+            result = replace(result, facts={**result.facts, "divergence": place})
+    elif outcome.breakdown:
+        stage = next(reversed([stage.name for stage in outcome.events_of(Stage)]), None)
+        found = [_of_breakdown(id_, outcome.breakdown, stage)]
+        status: Status = "error" if found[0].cause in NO_VERDICT else "fail"
+        result = replace(result, status=status)
+        found = [] if found[0].cause == "interrupted" else found
+    else:
+        caveats = outcome.events_of(Caveat)
+        found = [finding(each.cause, f"{id_}: {each.text}", "warn") for each in caveats]
+        if caveats and result.status == "pass":
+            result = replace(result, status="warn", detail=caveats[0].text)
+    found = [replace(f, checks=(id_,), advice=_ADVICE.get(f.cause, f.advice)) for f in found]
+    return Judged(result, tuple(found))
+
+
+def _unlocated(outcome: Outcome) -> Divergence:
+    why = f": {evidence.headline(outcome.breakdown)}" if outcome.breakdown else ""
+    return Divergence(None, remark=f"The operation at fault was not found{why}." * bool(why))
+
+
+def _of_wrong_values(
+    id_: str, wrong: list[Comparison], divergence: Divergence, platform: Platform | None
+) -> Finding:
+    lines = []
+    if divergence.operation:
+        lines.append(f"first to diverge: {divergence.operation}")
+        lines[-1] += f", at {divergence.source}" if divergence.source else ""
+        lines += [f"  {divergence.code}"] * bool(divergence.code)
+    lines += [divergence.remark] * bool(divergence.remark)
+    for comparison in wrong[:_LEAVES_SHOWN]:
+        lines += [evidence.headline(comparison), *(f"  {x}" for x in evidence.details(comparison))]
+    if more := wrong[_LEAVES_SHOWN:]:
+        lines.append(f"also wrong: {some(each.what for each in more)}")
+    what = wrong[0].what if len(wrong) == 1 else f"{len(wrong)} leaves of the result"
+    holders = name_devices(m.device for each in wrong for m in each.mismatches)
+    summary = f"{id_}: {what} {'is' if len(wrong) == 1 else 'are'} wrong when sharded, on {holders}"
+    if divergence.unreduced:
+        return finding("missing-reduction", summary, evidence=tuple(lines))
+    cause = "compiler-bug" if platform == "cpu" else "wrong-result"
+    return finding(cause, summary, evidence=tuple(lines))
+
+
+def _of_breakdown(id_: str, breakdown: Breakdown, stage: str | None) -> Finding:
+    cause, headline = cause_of(breakdown), evidence.headline(breakdown)
+    lines = tuple(evidence.details(breakdown))
+    if cause == "interrupted" or stage == "sharded":
+        return finding(cause, f"{id_}: it works on one device, but {headline}", evidence=lines)
+    if stage == "judging":
+        return finding("internal-error", f"{id_}: {headline}", evidence=lines)
+    if breakdown.ending == "raised":
+        headline = clip(breakdown.detail.strip().partition("\n")[0], 400)
+        lines = tuple(_users_frames(breakdown.stack))
+    return finding("broken-case", f"{id_}: {headline}", evidence=lines)
+
+
+def _users_frames(stack: str) -> list[str]:
+    """The last lines of the user's own code in a traceback."""
+    frames = re.findall(r'^  File "(.*)", line (\d+).*\n {4}(.*)', stack, re.M)
+    ours = re.compile(r"-packages/|/jaxcomm/(engine|verification)/|/lib/python3|^<")
+    own = [f"{file}:{line}: {clip(code)}" for file, line, code in frames if not ours.search(file)]
+    return list(dict.fromkeys(own))[-2:]
+
+
+def untested(report: Report) -> tuple[str, ...]:
+    devices = len(report.devices)
+    if report.platform == "gpu":
+        spare = [name_card(gpu) for gpu in report.gpus[devices:]]
+        return (f"Left out: {some(spare, 4)}.",) if spare else ()
+    kind = "virtual CPU device" if report.platform == "cpu" else "other accelerator"
+    how = f": this run used {count(devices, kind)}" if devices else ""
+    return (f"No GPU was tested{how}.",)

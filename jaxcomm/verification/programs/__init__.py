@@ -1,0 +1,1 @@
+"""The side of verify that runs inside a worker, and imports JAX."""

@@ -1,0 +1,141 @@
+"""Variants of the one-device program that round differently, as a sharded one rightly may."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxcomm.device.compat import Equation
+from jaxcomm.verification.programs.interpreter import OneDevice
+
+_PRODUCTS = frozenset(("dot_general", "conv_general_dilated"))
+_SCATTERED_SUMS = frozenset(("scatter-add", "scatter_add"))
+_SUMS = (
+    _PRODUCTS
+    | _SCATTERED_SUMS
+    | {
+        *("reduce_sum", "cumsum", "reduce_window_sum", "select_and_scatter_add"),
+    }
+)
+# Operations whose inner order is free, so that their error follows their operands' size.
+_REORDERED = _SUMS | {
+    *("psum", "psum2", "psum_invariant", "reduce_scatter", "reduce_prod", "fft"),
+    *("cumprod", "cumlogsumexp", "reduce", "reduce_window"),
+    *("cholesky", "lu", "qr", "eigh", "svd", "triangular_solve", "custom_linear_solve"),
+}
+# These move or choose values, and never round them.
+_EXACT = frozenset(
+    """abs all_gather all_gather_invariant all_to_all bitcast_convert_type broadcast_in_dim ceil
+    clamp complex concatenate conj copy copy_p cummax cummin dynamic_slice dynamic_update_slice
+    floor gather imag iota max min name neg optimization_barrier pad pmax pmin ppermute real
+    reduce_max reduce_min reduce_window_max reduce_window_min reshape rev round scatter
+    scatter-max scatter-min select_n sign slice sort split squeeze stack stop_gradient tile top_k
+    transpose unstack""".split()  # noqa: SIM905
+)
+_SINGLE_EPSILONS = 8
+_TF32_EPSILON = 2.0**-10
+
+
+class Jittered(OneDevice):
+    """Moves each rounded value by a few units in its last place, or `roughness` times as far.
+
+    The step depends on the value and the seed alone, so values that are equal stay equal.
+    """
+
+    def __init__(self, seed: Any, roughness: Any) -> None:
+        self._seed, self._roughness = seed, roughness
+
+    def compute(self, equation: Equation, inputs: list[Any], **changes: Any) -> list[Any]:
+        name = equation.primitive.name
+        if name in _EXACT or _widens(equation):
+            return super().compute(equation, inputs)
+        if name in _REORDERED:
+            least = _TF32_EPSILON if _may_use_tf32(equation) else 0.0
+            exact = _cannot_round(inputs, name in _PRODUCTS, least) if name in _SUMS else False
+            inputs = [self.jitter(value, least, exact) for value in inputs]
+        return [self.jitter(value) for value in super().compute(equation, inputs)]
+
+    def jitter(self, value: Any, least: float = 0.0, spare_whole: Any = True) -> Any:
+        if not jnp.issubdtype(getattr(value, "dtype", type(value)), jnp.inexact):
+            return value
+        value = jnp.asarray(value)
+        if jnp.iscomplexobj(value):
+            return lax.complex(self.jitter(value.real, least), self.jitter(value.imag, least))
+        return _jittered(value, self._seed, self._roughness, spare_whole, least)
+
+
+# Traced once for each shape, as a model has thousands of operations.
+@functools.partial(jax.jit, static_argnames="least")
+def _jittered(value: Any, seed: Any, roughness: Any, spare_whole: Any, least: float) -> Any:
+    kind = jnp.finfo(value.dtype)
+    # Half precision is computed in single precision, and rounded once.
+    size = max(float(kind.eps) * (_SINGLE_EPSILONS if kind.bits >= 32 else 1), least)
+    wide = value if kind.bits >= 32 else value.astype(jnp.float32)
+    step = _hashed(wide.astype(jnp.float32), seed) * (roughness * np.float32(size))
+    # Arithmetic on small whole numbers is exact in any order.
+    whole = (wide == lax.floor(wide)) & (abs(wide) <= 2.0 ** math.ceil(kind.nmant * 0.6))
+    spared = (whole & spare_whole) | jnp.isinf(wide)
+    moved = jnp.where(spared, wide, wide + wide * step.astype(wide.dtype))
+    # Without this, XLA may drop a cast that is followed by its reverse.
+    moved = lax.reduce_precision(moved, kind.nexp, kind.nmant) if kind.bits == 16 else moved
+    return moved.astype(value.dtype)
+
+
+def _hashed(value: Any, seed: Any) -> Any:
+    """From -1 to 1."""
+    bits = (lax.bitcast_convert_type(abs(value), jnp.uint32) ^ seed) * np.uint32(0x9E3779B1)
+    bits = (bits ^ (bits >> np.uint32(15))) * np.uint32(0x85EBCA6B)
+    return lax.bitcast_convert_type(bits, jnp.int32).astype(jnp.float32) * np.float32(2.0**-31)
+
+
+class Widened(OneDevice):
+    """Accumulates every sum in float64, which shows the drift of long sums. Needs 64-bit mode."""
+
+    def compute(self, equation: Equation, inputs: list[Any], **changes: Any) -> list[Any]:
+        types = [variable.aval.dtype for variable in equation.outvars]
+        name = equation.primitive.name
+        if name in _SUMS and jnp.issubdtype(types[0], jnp.floating):
+            inputs = [v.astype(jnp.float64) if _is_float(v) else v for v in inputs]
+            if name in _SCATTERED_SUMS:  # its equation holds an addition of the old type
+                how = {key: equation.params[key] for key in ("dimension_numbers", "mode")}
+                return [lax.scatter_add(*inputs, **how).astype(types[0])]
+            changes = (
+                {"preferred_element_type": None, "precision": None} if name in _PRODUCTS else {}
+            )
+        outputs = super().compute(equation, inputs, **changes)
+        pairs = zip(outputs, types, strict=True)
+        return [value if value.dtype == dtype else value.astype(dtype) for value, dtype in pairs]
+
+
+def _is_float(value: Any) -> bool:
+    return bool(jnp.issubdtype(value.dtype, jnp.floating))
+
+
+def _cannot_round(operands: list[Any], multiplies: bool, least_epsilon: float) -> Any:
+    """Whether every partial sum of whole numbers of these sizes fits the type."""
+    floats = [jnp.asarray(value) for value in operands if _is_float(value) and value.size]
+    if not floats:
+        return False
+    largest = jnp.stack([abs(value).max().astype(jnp.float32) for value in floats])
+    sizes = [np.float32(value.size) for value in floats]
+    total = largest.prod() * min(sizes) if multiplies else largest.max() * max(sizes)
+    fits = total * np.float32(jnp.finfo(floats[0].dtype).eps) <= 2
+    return fits & (largest.max() * np.float32(least_epsilon) <= 2)
+
+
+def _widens(equation: Equation) -> bool:
+    if equation.primitive.name != "convert_element_type":
+        return False
+    before, after = equation.invars[0].aval.dtype, equation.outvars[0].aval.dtype
+    return before == after or bool(after.itemsize > before.itemsize)
+
+
+def _may_use_tf32(equation: Equation) -> bool:
+    exact = "HIGHEST" in str(equation.params.get("precision"))
+    single = equation.invars[0].aval.dtype in (np.float32, np.complex64)
+    on_gpu = jax.default_backend() == "gpu"
+    return equation.primitive.name in _PRODUCTS and single and on_gpu and not exact

@@ -1,1 +1,0 @@
-"""Entry points of the processes that the supervisor starts."""
