@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from jaxcomm.device import bounds, oracles, payloads
+from jaxcomm.device import oracles, payloads
 from jaxcomm.device.shards import Share
 
 WHOLE = (slice(None),)
@@ -47,7 +47,7 @@ def test_comparing_nothing_or_the_wrong_things_is_an_error(got):
 
 
 def test_a_bad_reference_device_cannot_widen_the_bound():
-    assert bounds.sharded_bound("float32", math.inf, 64) < 1e-5
+    assert oracles.sharded_bound("float32", math.inf, 64) < 1e-5
 
 
 @pytest.mark.parametrize("devices", [2, 8, 64])
@@ -59,7 +59,7 @@ def test_the_bound_leaves_room_for_a_ring_sum_in_bfloat16(devices):
     for part in parts[1:]:
         total = total + part
     error = oracles.relative_error(replicated(total), {"x": parts.astype(np.float64).sum(0)})
-    assert 0 < error < bounds.sharded_bound("bfloat16", 0.0, devices) / 2
+    assert 0 < error < oracles.sharded_bound("bfloat16", 0.0, devices) / 2
 
 
 @pytest.mark.parametrize("senders", [1, 2, 3, 64, 256])

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 import pytest
 
-from jaxcomm.sweep.generator.choices import Choices
+from jaxcomm.sweep.generator.builder import Choices
 from jaxcomm.sweep.generator.compose import compose, draw
 from jaxcomm.sweep.generator.program import source_of
-from jaxcomm.verification.programs import casefile
+from jaxcomm.verification.programs import worker
 from tests.cases import run
 from tests.command import LIMIT, environment, jaxcomm, site
 
@@ -53,7 +53,7 @@ def test_programs_cover_the_operations_and_layouts_and_can_be_replayed():
 
 def test_no_program_rounds():
     for number in range(40):
-        case = casefile.load("<case>", source_of(draw(2, number, 8)[0]))
+        case = worker.load("<case>", source_of(draw(2, number, 8)[0]))
         single = jax.tree.leaves(jax.jit(case.expected or case.fn)(*case.args))
         assert all((np.abs(x) < 2**24).all() and (x == np.round(x)).all() for x in single)
 

@@ -1,12 +1,12 @@
 """Runs planned checks, diagnoses their failures, and hands out each result once it is complete."""
 
+import asyncio
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import count
 
-from jaxcomm.checks.dispatch import CHECK_WORKERS, EXPERIMENT_WORKERS, dispatch
 from jaxcomm.core import plan
 from jaxcomm.core.catalog import Check
 from jaxcomm.core.report import Result
@@ -20,7 +20,13 @@ from jaxcomm.diagnosis.observations import failures_in
 from jaxcomm.diagnosis.results import result_of
 from jaxcomm.engine.cancellation import Halt
 from jaxcomm.engine.journal import Journal
+from jaxcomm.engine.local import usable_cores
 from jaxcomm.engine.pool import Pool
+
+# Each worker costs some 200 MB, and two already overlap most of the compilation.
+CHECK_WORKERS = min(2, usable_cores())
+# Experiments mostly wait, when they look for a hang.
+EXPERIMENT_WORKERS = 5
 
 
 @dataclass
@@ -137,3 +143,28 @@ def _kinds_of_failure(trial: Trial) -> set[Hashable]:
 
 def _was_cut_short(trial: Trial) -> bool:
     return any(breakdown.ending == "interrupted" for breakdown in trial.breakdowns)
+
+
+async def dispatch(
+    pool: Pool,
+    queue: deque[Task],
+    halt: Halt,
+    busy: int,
+    kept: int,
+    pause_on: Callable[[Trial], object] = lambda _: False,
+) -> AsyncIterator[Trial]:
+    """Takes tasks off the queue and yields their trials. After a pause it starts no more.
+
+    On virtual devices, at most `busy` processes work at once, and at most `kept` stay alive.
+    """
+    running: set[asyncio.Task[Trial]] = set()
+    paused = False
+    while True:
+        while queue and not (paused or halt.reason) and pool.has_room(queue[0], busy):
+            running.add(pool.start(queue.popleft(), kept))
+        if not running:
+            return
+        finished, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+        for trial in (each.result() for each in finished):
+            paused |= bool(pause_on(trial))
+            yield trial

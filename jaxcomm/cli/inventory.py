@@ -4,10 +4,9 @@ import argparse
 
 import jaxcomm
 from jaxcomm.cli import output
-from jaxcomm.cli.signals import halt_on_signals
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Report
-from jaxcomm.engine.cancellation import Halt
+from jaxcomm.engine.cancellation import Halt, halt_on_signals
 from jaxcomm.reports.render import lines
 from jaxcomm.reports.render.terminal import Terminal
 

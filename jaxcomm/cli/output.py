@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterable
 from typing import TextIO
 
 from jaxcomm.cli import files
-from jaxcomm.cli.signals import halt_on_signals
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Report
-from jaxcomm.engine.cancellation import Halt
+from jaxcomm.engine.cancellation import Halt, halt_on_signals
 from jaxcomm.reports.render.terminal import Terminal, write
 
 # By option: what it writes, and the module of jaxcomm.reports.render that does.

@@ -10,8 +10,8 @@ from jaxcomm.core.report import Finding, NodeSummary, Result, Status
 from jaxcomm.core.task import Link, link
 from jaxcomm.core.text import count, some
 from jaxcomm.core.trial import Trial
-from jaxcomm.diagnosis import evidence, link_classes
-from jaxcomm.diagnosis.blame import Charge, blame
+from jaxcomm.diagnosis import evidence
+from jaxcomm.diagnosis.blame import Charge, blame, link_sides
 from jaxcomm.diagnosis.observations import Sighting, failures_in
 from jaxcomm.diagnosis.results import MOST_PAIRS, result_of
 
@@ -192,7 +192,7 @@ class NodeCase:
             return some(self.nodes[node].name for node in nodes)
 
         if charge.ground == "link-class":
-            between = " and ".join(map(names, link_classes.sides(charge.culprits) or ()))
+            between = " and ".join(map(names, link_sides(charge.culprits) or ()))
             return f"every link between {between} {symptom}, and none within them"
         if charge.ground == "link" and len(charge.culprits) > 1:
             pairs = some(" to ".join(names([end]) for end in ends) for ends in charge.culprits)

@@ -1,4 +1,7 @@
-"""The ways to judge values: exact, bitwise, calibrated, and replica against replica."""
+"""The ways to judge values: exact, bitwise, calibrated, and replica against replica.
+
+docs/method.md derives the bounds of the calibrated one, in units of the type's epsilon.
+"""
 
 import math
 from collections import defaultdict
@@ -15,6 +18,15 @@ from jaxcomm.models.problem import Array
 Expected = Mapping[str, Array]
 # Says where wrong values came from, given the leaf's name and those values, or returns "".
 Tracer = Callable[[str, Share, Array], str]
+_MANTISSA_BITS = {"float32": 23, "bfloat16": 7, "float16": 10}
+# The most that one healthy device may be off. Float32 products also accumulate in float32, over
+# hundreds of terms; half-precision products accumulate in float32 and round once.
+_CEILING_EPSILONS = {"float32": 64, "bfloat16": 6, "float16": 6}
+_SINGLE_DEVICE_MULTIPLE = 4
+STALE = "stale: these are the values of the round before"
+_SAMPLE = 64
+# A few values could match by chance.
+_FEWEST_TO_TRACE = 4
 
 
 def exact(got: Shares, want: Expected, trace: Tracer | None = None) -> tuple[Mismatch, ...]:
@@ -136,3 +148,38 @@ def _bits(values: Array) -> Array:
 
 def _show(value: np.generic) -> str:
     return f"{value.item():#010x}" if value.dtype.kind == "u" else f"{value.item():.9g}"
+
+
+def single_device_bound(dtype: str) -> float:
+    return _CEILING_EPSILONS[dtype] * _epsilon(dtype)
+
+
+def sharded_bound(dtype: str, single_device_error: float, devices: int) -> float:
+    """A multiple of one device's error, plus room for ring sums that round at every hop.
+
+    The ceiling keeps a bad reference device from widening the bound.
+    """
+    measured = min(_SINGLE_DEVICE_MULTIPLE * single_device_error, single_device_bound(dtype))
+    return measured + 2 * math.sqrt(devices) * _epsilon(dtype)
+
+
+def _epsilon(dtype: str) -> float:
+    return 2.0 ** -_MANTISSA_BITS[dtype]
+
+
+def origin_finder(want: Expected, lookalikes: Mapping[str, Expected] | None = None) -> Tracer:
+    """`lookalikes` maps a description to the values that such a slip would give."""
+
+    def trace(leaf: str, share: Share, wrong: Array) -> str:
+        values = share.values[wrong][:_SAMPLE]
+        if values.size < _FEWEST_TO_TRACE:
+            return ""
+        for description, alike in (lookalikes or {}).items():
+            if np.array_equal(values, alike[leaf][share.index][wrong][:_SAMPLE]):
+                return description
+        # Only payloads that use all bits are rare enough to be recognised elsewhere.
+        if values.dtype.kind == "u" and np.isin(values, want[leaf]).all():
+            return "misrouted: these values belong at another position"
+        return ""
+
+    return trace

@@ -7,11 +7,12 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxcomm.core.events import FaultActed
 from jaxcomm.core.faults import VALUE_KINDS, Fault
-from jaxcomm.device import damage, payloads
+from jaxcomm.device import payloads
 from jaxcomm.device.compat import JaxDevice
 from jaxcomm.device.supervisor_link import Emit
 from jaxcomm.models.problem import Array
@@ -22,6 +23,7 @@ Senders = Mapping[int, Collection[int]]
 _SLOWDOWN = 12
 _FIRST_RUN_SECONDS = 0.001
 _LONGEST_DELAY = 1.0  # so that a slow part does not read as a hung one
+SCALE_ERROR = 1e-4
 
 
 class Stopwatch:
@@ -70,7 +72,7 @@ class PlantedFaults:
             previous = self._previous.get(buffer, payloads.poison(values.shape, values.dtype))
             self._previous[buffer] = values
             for fault in self._at(device, VALUE_KINDS, senders):
-                values = damage.apply(fault.kind, values, previous, self._rng)
+                values = damage_values(fault.kind, values, previous, self._rng)
             return values
 
         return self._rebuild(results, self._hit(VALUE_KINDS, senders), altered)
@@ -121,3 +123,60 @@ class PlantedFaults:
             return jax.make_array_from_single_device_arrays(array.shape, array.sharding, buffers)
 
         return jax.tree_util.tree_map_with_path(rebuilt, tree) if devices else tree
+
+
+def flip_bit(values: Array, rng: np.random.Generator, bit: int | None = None) -> Array:
+    words = values.copy().reshape(-1).view(np.uint32)
+    # Flipping the sign of a zero would change no value.
+    candidates = np.flatnonzero(words << 1)
+    element = rng.choice(candidates) if candidates.size else 0
+    words[element] ^= np.uint32(1 << (int(rng.integers(32)) if bit is None else bit))
+    return _like(values, words)
+
+
+def put_nan(values: Array, rng: np.random.Generator) -> Array:
+    floats = _floats(values).copy()
+    floats[rng.integers(floats.size)] = np.nan
+    return _like(values, floats)
+
+
+def swap_halves(values: Array) -> Array:
+    return _like(values, np.roll(values.reshape(-1), values.size // 2))
+
+
+@np.errstate(all="ignore")
+def scale(values: Array, error: float = SCALE_ERROR) -> Array:
+    return _like(values, _floats(values) * np.float32(1 + error))
+
+
+@np.errstate(all="ignore")
+def round_to_bfloat16(values: Array) -> Array:
+    return _like(values, _floats(values).astype(jnp.bfloat16).astype(np.float32))
+
+
+def damage_values(kind: str, values: Array, previous: Array, rng: np.random.Generator) -> Array:
+    """`previous` is what the same buffer held one round earlier."""
+    match kind:
+        case "bitflip":
+            return flip_bit(values, rng)
+        case "zeros":
+            return np.zeros_like(values)
+        case "stale":
+            return previous
+        case "swap":
+            return swap_halves(values)
+        case "nan":
+            return put_nan(values, rng)
+        case "scale":
+            return scale(values)
+        case "bf16":
+            return round_to_bfloat16(values)
+    raise ValueError(f"{kind} does not change values")
+
+
+def _floats(values: Array) -> Array:
+    return values.reshape(-1).view(np.float32)
+
+
+def _like(values: Array, flat: Array) -> Array:
+    return flat.view(values.dtype).reshape(values.shape)

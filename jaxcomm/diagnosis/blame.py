@@ -13,7 +13,6 @@ from typing import Any, Literal
 from jaxcomm.core import catalog
 from jaxcomm.core.events import Comparison
 from jaxcomm.core.task import Devices, Groups
-from jaxcomm.diagnosis import link_classes
 from jaxcomm.diagnosis.observations import DEAD_CARD, STALLS, Sighting, grouped
 
 Ground = Literal[
@@ -31,6 +30,8 @@ Ground = Literal[
 _LINKS_TO_ACCUSE_A_DEVICE = 3
 _FAILURES_OF_A_FLAKY_LINK = 3
 _MOST_COMPARED = 32
+# Fewer could be two separate faults, or one device.
+_FEWEST_LINKS = 4
 
 
 @dataclass(frozen=True)
@@ -174,7 +175,7 @@ class _Inquiry:
                     continue
                 if cleared >= set(pair) or self._is_sole_link_at_fault(seen[0]):
                     links[pair] = None
-        if link_classes.sides(list(links)):
+        if link_sides(list(links)):
             yield Charge(self._cause, "link-class", (), tuple(sorted(links)))
         else:
             yield from (Charge(self._cause, "link", (), (pair,)) for pair in links)
@@ -247,3 +248,19 @@ def _follows_place(first: Sighting, second: Sighting) -> bool:
     here, there = places(first), places(second)
     # Where every device is wrong, a bad card may have spread it; then the values would differ.
     return here == there or (here.keys() == there.keys() and len(here) < len(first.devices))
+
+
+def link_sides(links: Sequence[Devices]) -> list[Devices] | None:
+    """The groups of devices between which these are all the links, as across a socket or switch."""
+    bad = set(links)
+    ends = sorted({end for pair in bad for end in pair})
+    cut_off: dict[int, set[int]] = {end: set() for end in ends}
+    for a, b in bad:
+        cut_off[a].add(b)
+        cut_off[b].add(a)
+    groups: dict[frozenset[int], Devices] = {}
+    for end, others in cut_off.items():
+        groups[frozenset(others)] = (*groups.get(frozenset(others), ()), end)
+    # Each group must be cut off from all that is not in it.
+    complete = all(len(group) + len(others) == len(ends) for others, group in groups.items())
+    return sorted(groups.values()) if len(bad) >= _FEWEST_LINKS and complete else None

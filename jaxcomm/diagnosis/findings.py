@@ -10,9 +10,9 @@ from jaxcomm.core.report import Finding, Report
 from jaxcomm.core.task import Devices, link
 from jaxcomm.core.text import name_devices, name_parts, some
 from jaxcomm.core.trial import Breakdown
-from jaxcomm.diagnosis import evidence, link_classes
+from jaxcomm.diagnosis import evidence
 from jaxcomm.diagnosis.advice import Treatment, told
-from jaxcomm.diagnosis.blame import Charge, blame
+from jaxcomm.diagnosis.blame import Charge, blame, link_sides
 from jaxcomm.diagnosis.history import Case
 from jaxcomm.diagnosis.observations import Sighting
 from jaxcomm.diagnosis.speed import Pace
@@ -97,7 +97,7 @@ def summary_of(charge: Charge, report: Report) -> str:
     symptom, devices = _SYMPTOMS.get(charge.cause, "could not run"), report.devices
     check = min(charge.failures, key=lambda failure: failure.task.purpose == "probe").task.check
     if charge.ground == "link-class":
-        between = " and ".join(map(name_devices, link_classes.sides(charge.culprits) or ()))
+        between = " and ".join(map(name_devices, link_sides(charge.culprits) or ()))
         pairs = filter(None, map(report.pair_of, charge.culprits))
         paths = "/".join(sorted({pair.distance for pair in pairs if pair.distance}))
         route = f" (path {paths} in nvidia-smi topo)" if paths else ""

@@ -1,12 +1,28 @@
 """The trials of a run so far, and what follows from them."""
 
-from jaxcomm.core.task import Groups, Task
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from jaxcomm.core.task import Devices, Groups, Task
 from jaxcomm.core.trial import Breakdown, Trial
 from jaxcomm.diagnosis import mixed
 from jaxcomm.diagnosis.advice import Treatment
 from jaxcomm.diagnosis.blame import Charge, blame
-from jaxcomm.diagnosis.hazards import Hazards, hazards
-from jaxcomm.diagnosis.observations import Sighting, sightings_of
+from jaxcomm.diagnosis.observations import DEAD_CARD, Sighting, grouped, sightings_of
+
+
+@dataclass(frozen=True)
+class Hazards:
+    parts: frozenset[Devices]
+    passed: frozenset[tuple[str, Devices]]  # checks that a part got through all the same
+
+    def in_the_way(self, task: Task) -> list[Devices]:
+        held = set(task.devices)
+        return sorted(
+            part
+            for part in self.parts
+            if held >= set(part) and (task.check, part) not in self.passed
+        )
 
 
 class Case:
@@ -44,3 +60,22 @@ class Case:
 
     def hazards(self) -> Hazards:
         return hazards(self.charges(), self.sightings)
+
+
+def hazards(charges: Iterable[Charge], sightings: Sequence[Sighting]) -> Hazards:
+    parts: set[Devices] = set()
+    for charge in charges:
+        if charge.cause in ("hang", "crash", *DEAD_CARD):
+            parts.update(charge.culprits)
+            if not charge.is_settled:
+                parts.update(_recurring(charge.failures))
+    passed = {(s.task.check, s.part) for s in sightings if not s.cause and s.part in parts}
+    return Hazards(frozenset(parts), frozenset(passed))
+
+
+def _recurring(failures: Iterable[Sighting]) -> Iterator[Devices]:
+    """Parts that stalled in a probe of a pair, or in two different checks."""
+    for part, seen in grouped(failures, lambda failure: failure.part).items():
+        probed = len(part) == 2 and any(failure.task.purpose == "probe" for failure in seen)
+        if probed or len({failure.task.check for failure in seen}) > 1:
+            yield part

@@ -10,8 +10,7 @@ from jaxcomm.core.events import Comparison, Fact
 from jaxcomm.core.report import Result, Status, Timeline
 from jaxcomm.core.trial import Breakdown, Trial
 from jaxcomm.diagnosis import evidence
-from jaxcomm.diagnosis.observations import cause_of, failures_in
-from jaxcomm.diagnosis.ranks import root_breakdown
+from jaxcomm.diagnosis.observations import cause_of, failures_in, root_breakdown
 from jaxcomm.engine import worker_logs
 
 _KEPT = 4

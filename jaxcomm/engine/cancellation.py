@@ -1,6 +1,9 @@
 """Ends a run early: on a signal, or at its deadline."""
 
+import contextlib
+import signal
 import time
+from collections.abc import Iterator
 
 
 class Halt:
@@ -23,3 +26,19 @@ class Halt:
         if self._deadline is not None and self.elapsed >= self._deadline:
             self.request(f"--deadline {self._deadline:g}")
         return self._reason
+
+
+@contextlib.contextmanager
+def halt_on_signals(halt: Halt) -> Iterator[None]:
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    previous = {
+        number: signal.signal(number, lambda caught, _: halt.request(signal.Signals(caught).name))
+        for number in numbers
+    }
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from jaxcomm.sweep.generator.choices import Choices
+from jaxcomm.sweep.generator.builder import Choices
 from jaxcomm.sweep.generator.compose import MOST_STEPS, compose
 from jaxcomm.sweep.generator.program import Program, source_of
 

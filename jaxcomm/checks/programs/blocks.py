@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxcomm.checks.programs import training
 from jaxcomm.checks.programs.layouts import LAYOUTS, on_mesh
-from jaxcomm.device import bounds, compat
+from jaxcomm.device import compat, oracles
 from jaxcomm.device.context import Rig
 from jaxcomm.device.proof import REDUCTIONS
 from jaxcomm.models import attention, moe
@@ -49,13 +49,13 @@ class _Check:
     ) -> None:
         rig, devices = self._rig, self._rig.task.devices
         rig.note("mesh", dict(mesh.shape))
-        ceiling = bounds.single_device_bound("float32")
+        ceiling = oracles.single_device_bound("float32")
         for device in devices[: training.REFERENCE_CANDIDATES]:
             alone = rig.alone(device).mesh
             error = self._judge(f"{self._what} on one device", single, alone, P(), P(), (), ceiling)
             if math.isfinite(error):
                 break
-        bound = bounds.sharded_bound("float32", error, len(devices))
+        bound = oracles.sharded_bound("float32", error, len(devices))
         self._judge(self._what, sharded, mesh, params, rows, (need,), bound)
 
     def _judge(

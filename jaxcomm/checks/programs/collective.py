@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxcomm.checks.programs.exchanges import Exchange
 from jaxcomm.core.events import Mismatch
-from jaxcomm.device import compat, mismatch_origin, oracles, payloads
+from jaxcomm.device import compat, oracles, payloads
 from jaxcomm.device.collectives import AXIS, COLLECTIVES, Payloads
 from jaxcomm.device.context import Rig
 from jaxcomm.device.shards import Share
@@ -79,10 +79,8 @@ def _origin(data: dict[str, Payloads], rank: int, leaf: str, share: Share, wrong
     now, lookalikes = data[leaf], {}
     if now.round_:
         before = replace(now, round_=now.round_ - 1)
-        lookalikes[mismatch_origin.STALE] = {leaf: _in_every_row(before, rank)}
-    tracers = (
-        mismatch_origin.tracer({leaf: now.expected(n)}, lookalikes) for n in range(now.ranks)
-    )
+        lookalikes[oracles.STALE] = {leaf: _in_every_row(before, rank)}
+    tracers = (oracles.origin_finder({leaf: now.expected(n)}, lookalikes) for n in range(now.ranks))
     return next(filter(None, (trace(leaf, share, wrong) for trace in tracers)), "")
 
 

@@ -7,7 +7,7 @@ Copies do not go through NCCL, so a pass says nothing of collectives.
 import jax
 
 from jaxcomm.core.task import Devices
-from jaxcomm.device import mismatch_origin, oracles, payloads
+from jaxcomm.device import oracles, payloads
 from jaxcomm.device.context import Rig
 from jaxcomm.models.problem import Array
 
@@ -30,7 +30,7 @@ def both_ways(rig: Rig, large: bool = False) -> None:
 def _arrived(rig: Rig, what: str, route: Devices, array: jax.Array, payload: Array) -> bool:
     got, want = rig.read(what, {"payload": array}), {"payload": payload}
     return rig.record(
-        what, "bitwise", route, oracles.bitwise(got, want, mismatch_origin.tracer(want))
+        what, "bitwise", route, oracles.bitwise(got, want, oracles.origin_finder(want))
     )
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from jaxcomm.core.events import Mismatch
 from jaxcomm.core.task import Devices
-from jaxcomm.device import mismatch_origin, oracles, payloads
+from jaxcomm.device import oracles, payloads
 from jaxcomm.device.collectives import COLLECTIVES, Payloads
 from jaxcomm.device.shards import Share
 from jaxcomm.device.transport.interface import SEND, ByRank, Operation
@@ -44,7 +44,7 @@ class Exchange:
         lookalikes: dict[str, oracles.Expected] = {}
         if round_ and words <= payloads.SMALL_WORDS:
             before = payloads.bits(seed, members[sender], round_ - 1, words)
-            lookalikes[mismatch_origin.STALE] = {"payload": before}
+            lookalikes[oracles.STALE] = {"payload": before}
         operation = Operation(SEND, members, payload.shape, payload.dtype.name, (route,))
         return cls(peers, operation, {sender: payload}, {receiver: payload}, lookalikes)
 
@@ -66,7 +66,7 @@ class Exchange:
             rig.phase(f"verify {what}", "host")
             got = {"payload": [Share(members[rank], (slice(None),) * values.ndim, values)]}
             want = {"payload": self.expected[rank]}
-            mismatches += oracles.exact(got, want, mismatch_origin.tracer(want, self.lookalikes))
+            mismatches += oracles.exact(got, want, oracles.origin_finder(want, self.lookalikes))
         if received:
             rig.record(what, "bitwise", tuple(dict.fromkeys(members)), tuple(mismatches))
         return sum(mismatch.wrong for mismatch in mismatches)

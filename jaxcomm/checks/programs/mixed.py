@@ -9,7 +9,7 @@ import numpy as np
 from jaxcomm.checks.programs import training
 from jaxcomm.checks.programs.layouts import LAYOUTS, fitted
 from jaxcomm.checks.programs.pipeline import across_processes, in_one_process
-from jaxcomm.device import bounds, oracles
+from jaxcomm.device import oracles
 from jaxcomm.device.context import Rig
 from jaxcomm.models.problem import Array
 
@@ -47,7 +47,7 @@ def groups_agree(rig: Rig) -> None:
             rig.record(between, "exact", both, oracles.exact(right[second], want))
         else:
             # Two healthy groups may err in opposite directions.
-            twice = 2 * bounds.sharded_bound(problem.dtype, math.inf, len(both))
+            twice = 2 * oracles.sharded_bound(problem.dtype, math.inf, len(both))
             rig.record_calibrated(between, both, right[second], want, twice)
 
 

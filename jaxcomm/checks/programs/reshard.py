@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxcomm.checks.programs.layouts import LAYOUTS
 from jaxcomm.core.task import Devices
-from jaxcomm.device import mismatch_origin, oracles, payloads
+from jaxcomm.device import oracles, payloads
 from jaxcomm.device.context import Rig
 from jaxcomm.device.transport.peers import Peers
 from jaxcomm.device.transport.resharding import Method, reshard, sharding_of
@@ -62,5 +62,5 @@ def _move(
     arrived = reshard(peers, array, jax.ShapeDtypeStruct(shape, np.uint32), source, target, method)
     if arrived is not None:
         got = rig.read(what, {"array": arrived})
-        mismatches = oracles.bitwise(got, want, mismatch_origin.tracer(want))
+        mismatches = oracles.bitwise(got, want, oracles.tracer(want))
         rig.record(what, "bitwise", rig.task.devices, mismatches)

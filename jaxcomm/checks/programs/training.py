@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxcomm.checks.programs.layouts import LAYOUTS, Layout, on_mesh
 from jaxcomm.core.task import Devices
-from jaxcomm.device import bounds, compat, oracles
+from jaxcomm.device import compat, oracles
 from jaxcomm.device.context import Rig
 from jaxcomm.device.shards import named_leaves
 from jaxcomm.models import mlp, reference
@@ -90,7 +90,7 @@ def _summed_once(sharding: NamedSharding) -> bool:
 
 
 def single_device_error(rig: Rig, problem: Problem, device: int, steps: int = 1) -> float:
-    bound = None if problem.exact else bounds.single_device_bound(problem.dtype)
+    bound = None if problem.exact else oracles.single_device_bound(problem.dtype)
     what = f"{describe(problem)} on one device"
     runs = train(rig, problem, LAYOUTS["single"], (device,), steps)
     return max(judge(rig, what, (device,), results, answer, bound) for results, answer in runs)
@@ -107,4 +107,4 @@ def calibrate(rig: Rig, problem: Problem, candidates: Devices, steps: int = 1) -
             break
     if problem.exact:
         return None
-    return bounds.sharded_bound(problem.dtype, error, len(rig.task.devices))
+    return oracles.sharded_bound(problem.dtype, error, len(rig.task.devices))

@@ -5,8 +5,7 @@ import math
 from collections.abc import Callable
 
 from jaxcomm.sweep.generator import arithmetic, manual, movement, windows
-from jaxcomm.sweep.generator.builder import Builder, Unfit
-from jaxcomm.sweep.generator.choices import Choices
+from jaxcomm.sweep.generator.builder import Builder, Choices, Unfit
 from jaxcomm.sweep.generator.program import Argument, Program, Spec
 
 MOST_STEPS = 3

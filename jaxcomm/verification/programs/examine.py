@@ -232,3 +232,14 @@ def _add_caveats(
         if noisy and all(noisy):
             text = "rounding alone changes most of the result by half, so an error could hide"
             emit(Caveat("weak-reference", text))
+
+
+def examine_exactly(request: Request, emit: Emit) -> None:
+    emit(Phase("compile and run the function on one device", "compile"))
+    on_one_device = jax.jit(request.expected or request.fn).lower(*request.args)
+    right = jax.tree.leaves(compat.compiled(on_one_device, "least")(*request.args))
+    subject = Subject(request)
+    outputs, _ = run_sharded(subject, emit, "unoptimised")
+    got = dict(zip(subject.names, map(shares_of, outputs), strict=True))
+    wrong = oracles.exact(got, dict(zip(subject.names, map(np.asarray, right), strict=True)))
+    emit(Comparison("result", "exact", devices_of(outputs), wrong, digest=fingerprint.digest(got)))

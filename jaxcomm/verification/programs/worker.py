@@ -1,14 +1,21 @@
-"""A worker that examines cases: the user's own, or generated ones."""
+"""The worker of verify and sweep: it loads each case that it is sent, and examines it."""
+
+import linecache
+import os
+import sys
+import types
+from pathlib import Path
 
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.events import Done, Fact, Failed, Phase
 from jaxcomm.core.wire import Examine, StartBackend
 from jaxcomm.device import backend
 from jaxcomm.engine.worker.channel import Channel
-from jaxcomm.verification.programs import casefile
-from jaxcomm.verification.programs.exactly import examine_exactly
-from jaxcomm.verification.programs.examine import examine
-from jaxcomm.verification.programs.traced import TooFewDevices
+from jaxcomm.verification.programs.examine import examine, examine_exactly
+from jaxcomm.verification.programs.traced import Request, TooFewDevices
+
+_REQUIRED = ("fn", "make_args", "MESH", "IN_SPECS", "OUT_SPECS")
+_MODULE = "jaxcomm_case"
 
 
 def main(channel: Channel) -> None:
@@ -19,7 +26,7 @@ def main(channel: Channel) -> None:
     while isinstance(case := channel.receive(), Examine):
         try:
             channel.emit(Phase("load the case", "import"))
-            loaded = casefile.load(case.path, case.source)
+            loaded = load_case_file(case.path, case.source)
             (examine_exactly if case.exactly else examine)(loaded, channel.emit)
         except UsageError as error:
             if isinstance(error, TooFewDevices):
@@ -29,3 +36,22 @@ def main(channel: Channel) -> None:
             channel.fail(error)
         else:
             channel.emit(Done())
+
+
+def load_case_file(path: str, source: str | None = None) -> Request:
+    """Runs the file, or `source` under that name. Its neighbours can be imported."""
+    if source is None:
+        sys.path.insert(0, os.path.dirname(os.path.abspath(path)))
+    else:
+        linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
+    module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
+    module.__file__ = os.path.abspath(path)
+    text = Path(path).read_bytes() if source is None else source
+    exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+    if missing := [name for name in _REQUIRED if not hasattr(module, name)]:
+        raise UsageError(f"it does not define {', '.join(missing)}")
+    args = module.make_args()
+    if not isinstance(args, (tuple, list)):
+        raise UsageError(f"make_args must return a tuple of arguments, not a {type(args).__name__}")
+    expected = getattr(module, "expected", None)
+    return Request(module.fn, tuple(args), module.MESH, module.IN_SPECS, module.OUT_SPECS, expected)
