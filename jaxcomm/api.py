@@ -14,7 +14,7 @@ from jaxcomm.core.faults import parse_fault
 from jaxcomm.core.options import Options
 from jaxcomm.core.progress import Progress
 from jaxcomm.core.report import Report
-from jaxcomm.engine.cancellation import Halt
+from jaxcomm.engine.cancellation import Cancellation
 
 __all__ = ["Report", "UsageError", "check"]
 
@@ -70,22 +70,24 @@ def check(
         launcher_args=_several(launcher_args),
     )
     selected = catalog.select(level, options.only, options.skip, catalog.offered_by(launcher))
-    halt = Halt(deadline)
+    cancellation = Cancellation(deadline)
     # In a thread of its own the run has its own event loop, even in a notebook.
     with ThreadPoolExecutor(1) as thread:
         try:
-            return thread.submit(run_checks, options, selected, halt, Progress()).result()
+            return thread.submit(run_checks, options, selected, cancellation, Progress()).result()
         finally:
-            halt.request("the caller")
+            cancellation.request("the caller")
 
 
 def _several(values: str | Iterable[str]) -> tuple[str, ...]:
     return (values,) if isinstance(values, str) else tuple(values)
 
 
-def run_checks(options: Options, selected: list[Check], halt: Halt, progress: Progress) -> Report:
+def run_checks(
+    options: Options, selected: list[Check], cancellation: Cancellation, progress: Progress
+) -> Report:
     if options.launcher == "local":
-        return asyncio.run(check_this_node(options, selected, halt, progress))
+        return asyncio.run(check_this_node(options, selected, cancellation, progress))
     from jaxcomm.cluster.run import check_cluster
 
-    return asyncio.run(check_cluster(options, selected, halt, progress))
+    return asyncio.run(check_cluster(options, selected, cancellation, progress))

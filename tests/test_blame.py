@@ -7,14 +7,14 @@ from jaxcomm.core.events import Device
 from jaxcomm.core.node import Gpu, Host, PciGpu
 from jaxcomm.core.report import Report
 from jaxcomm.core.task import Task
-from jaxcomm.diagnosis.advice import Treatment, told
+from jaxcomm.diagnosis.advice import CureAttempt, add_cure_advice
 from jaxcomm.diagnosis.blame import blame
-from jaxcomm.diagnosis.observations import Sighting
+from jaxcomm.diagnosis.observations import Observation
 from jaxcomm.diagnosis.remedies import remedies
 
 
 def on(*devices, cause=None):
-    return Sighting(Task("collective.all-reduce", (devices,)), devices, cause)
+    return Observation(Task("collective.all-reduce", (devices,)), devices, cause)
 
 
 def pairs(count, but=()):
@@ -22,7 +22,7 @@ def pairs(count, but=()):
 
 
 def culprits(history, count=4):
-    return [part for charge in blame(history, count) for part in charge.culprits]
+    return [part for attribution in blame(history, count) for part in attribution.culprits]
 
 
 def test_one_crash_accuses_nobody_and_a_second_does():
@@ -39,8 +39,8 @@ def test_a_flaky_link_is_accused_only_after_three_failures():
 
 def test_flaky_links_that_share_a_device_are_not_accused():
     history = [*pairs(5), on(1, 2, cause="crash"), *(on(1, 3, cause="crash") for _ in "abc")]
-    (charge,) = blame(history, 5)
-    assert (charge.culprits, charge.suspects) == ((), ((1,), (1, 2), (1, 3)))
+    (attribution,) = blame(history, 5)
+    assert (attribution.culprits, attribution.suspects) == ((), ((1,), (1, 2), (1, 3)))
 
 
 def test_a_device_with_two_bad_links_is_a_suspect_and_with_three_the_culprit():
@@ -62,7 +62,7 @@ def test_the_p2p_level_tried_is_the_one_just_below_the_links_distance():
 
 def test_the_lasting_fix_comes_from_the_hosts_evidence():
     history = [*pairs(3, but=[(0, 1)]), on(0, 1, cause="hang"), on(0, 1, cause="hang")]
-    (charge,) = blame(history, 3)
+    (attribution,) = blame(history, 3)
     cards = [
         PciGpu(f"gpu{n}", acs_redirecting=(f"bridge{n}",), iommu="translating") for n in range(3)
     ]
@@ -72,7 +72,9 @@ def test_the_lasting_fix_comes_from_the_hosts_evidence():
         gpus=tuple(Gpu("A6000", f"GPU-{n}") for n in range(3)),
         host=Host(tuple(cards), shm_free_mib=64),
     )
-    advice = told(finding("hang", ""), charge, Treatment(), [charge], history, report).advice
+    advice = add_cure_advice(
+        finding("hang", ""), attribution, CureAttempt(), [attribution], history, report
+    ).advice
     assert "ACS, which is on at bridge0, bridge1;" in advice
     assert "iommu=pt" in advice and "/dev/shm, which has 64 MiB" in advice
     assert advice.endswith("export CUDA_VISIBLE_DEVICES=GPU-0,GPU-2")

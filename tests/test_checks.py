@@ -13,29 +13,29 @@ from jaxcomm.core import catalog, plan
 from jaxcomm.core.events import Comparison
 from jaxcomm.core.faults import VALUE_KINDS, Fault
 from jaxcomm.core.task import Task
-from jaxcomm.core.topology import Site
+from jaxcomm.core.topology import Topology
 from jaxcomm.device import proof
-from jaxcomm.device.backend import Machine
-from jaxcomm.device.context import Rig
-from jaxcomm.device.supervisor_link import Alone
+from jaxcomm.device.backend import WorkerDevices
+from jaxcomm.device.context import CheckContext
+from jaxcomm.device.supervisor_link import NoSupervisor
 
 DEVICES = (0, 1, 2, 3)
 QUICK = [
     row.id
     for row in catalog.select("quick", (), ["*large*"])
-    if row.function and not row.between and row.only_where(Site(DEVICES, "cpu"))
+    if row.function and not row.between and row.only_where(Topology(DEVICES, "cpu"))
 ]
 SHARD = [check for check in QUICK if check.startswith("shard.")]
 
 
 def machine(*faults):
-    return Machine("cpu", dict(enumerate(jax.devices())), faults)
+    return WorkerDevices("cpu", dict(enumerate(jax.devices())), faults)
 
 
 def mismatches(check, *faults, devices=DEVICES):
-    supervisor = Alone()
-    for task in plan.tasks_for(catalog.BY_ID[check], Site(devices, "cpu"), seed=3):
-        run_check(Rig(machine(*faults), task, supervisor))
+    supervisor = NoSupervisor()
+    for task in plan.tasks_for(catalog.BY_ID[check], Topology(devices, "cpu"), seed=3):
+        run_check(CheckContext(machine(*faults), task, supervisor))
     comparisons = [event for event in supervisor.events if isinstance(event, Comparison)]
     assert comparisons
     return [mismatch for comparison in comparisons for mismatch in comparison.mismatches]
@@ -75,15 +75,15 @@ def test_checks_that_cannot_be_exact_still_fail(check):
     ],
 )
 def test_last_bits_may_differ_only_between_communicators(monkeypatch, check, leaf, caught):
-    def read(self, what, results, original=Rig.read):
+    def read(self, what, results, original=CheckContext.read):
         got = original(self, what, results)
         if what == "float32 train step":
             first = got[leaf][0]
             got[leaf][0] = replace(first, values=np.nextafter(first.values, np.float32(np.inf)))
         return got
 
-    monkeypatch.setattr(Rig, "read", read)
-    monkeypatch.setattr(Rig, "thorough", True)
+    monkeypatch.setattr(CheckContext, "read", read)
+    monkeypatch.setattr(CheckContext, "thorough", True)
     assert bool(mismatches(check)) == caught
 
 
@@ -112,9 +112,9 @@ def test_a_step_that_was_not_sharded_is_refused(monkeypatch):
 
 
 def test_an_output_in_the_wrong_place_is_refused():
-    rig = Rig(machine(), Task("shard.data", (DEVICES,)), Alone())
-    split = NamedSharding(rig.mesh(DEVICES, {"data": 4}), PartitionSpec("data"))
-    for wrong in (rig.alone(0), NamedSharding(split.mesh, PartitionSpec())):
+    context = CheckContext(machine(), Task("shard.data", (DEVICES,)), NoSupervisor())
+    split = NamedSharding(context.mesh(DEVICES, {"data": 4}), PartitionSpec("data"))
+    for wrong in (context.alone(0), NamedSharding(split.mesh, PartitionSpec())):
         with pytest.raises(proof.NotSharded, match="lives on"):
             proof.require_placement("step", {"x": jax.device_put(np.ones(8), wrong)}, {"x": split})
 

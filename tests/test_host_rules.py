@@ -87,7 +87,7 @@ def test_a_dead_driver_does_not_pass_for_a_machine_without_gpus(tmp_path):
     node = Node(Driver("absent", "Driver Not Loaded"), host=tree(tmp_path, config(0)))
     on_cpu = Outcome((Backend("cpu", (Device("cpu", 0),)),))
     verdict = host_analysis.judge_start(
-        node, Outcome(), on_cpu, host_analysis.Demands("auto", None)
+        node, Outcome(), on_cpu, host_analysis.Requirements("auto", None)
     )
     assert {f.cause: f.severity for f in verdict.findings} == dict.fromkeys(
         ("driver-unavailable", "cpu-fallback"), "fail"

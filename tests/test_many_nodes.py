@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxcomm.cluster.history import Silence
+from jaxcomm.cluster.history import UnresponsiveNode
 from jaxcomm.cluster.rounds import link_rounds
 from jaxcomm.reports.compare import against_baseline
 from jaxcomm.reports.merge import merge_saved
@@ -54,7 +54,7 @@ def test_a_bad_link_is_named_and_no_other(order):
 
 
 def test_faults_of_every_kind_are_told_apart_among_many_nodes():
-    silent = {"n0040": Silence("never answered")}
+    silent = {"n0040": UnresponsiveNode("never answered")}
     nodes = SimulatedNodes(64, [(17,), (4, 6)], [(33,)], old_driver=(9,), silent=silent)
     report = nodes.check()
     assert blamed(report) == [

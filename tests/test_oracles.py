@@ -6,17 +6,17 @@ import numpy as np
 import pytest
 
 from jaxcomm.device import oracles, payloads
-from jaxcomm.device.shards import Share
+from jaxcomm.device.shards import HostShard
 
 WHOLE = (slice(None),)
 
 
 def replicated(*rows):
-    return {"x": [Share(d, WHOLE, np.array(row, np.float32)) for d, row in enumerate(rows)]}
+    return {"x": [HostShard(d, WHOLE, np.array(row, np.float32)) for d, row in enumerate(rows)]}
 
 
 def test_a_mismatch_gives_the_worst_element_by_its_index_in_the_whole_array():
-    got = {"x": [Share(5, (slice(2, 5),), np.array([2, 4, 9], np.float32))]}
+    got = {"x": [HostShard(5, (slice(2, 5),), np.array([2, 4, 9], np.float32))]}
     (wrong,) = oracles.exact(got, {"x": np.arange(5.0)})
     assert (wrong.device, wrong.wrong, wrong.total) == (5, 2, 3)
     assert (wrong.index, wrong.got, wrong.want) == ((4,), "9", "4")

@@ -32,9 +32,13 @@ class Unavailable(Exception):
 
 class Releases:
     def __init__(
-        self, cache: Path, python: str | None, extras: Sequence[str], halted: Callable[[], object]
+        self,
+        cache: Path,
+        python: str | None,
+        extras: Sequence[str],
+        cancelled: Callable[[], object],
     ) -> None:
-        self._cache, self._extras, self._halted = cache, extras, halted
+        self._cache, self._extras, self._cancelled = cache, extras, cancelled
         self._pythons = [python] if python else _pythons()
         uv = shutil.which("uv") or shutil.which("uv", path=sysconfig.get_path("scripts"))
         if uv is None:
@@ -79,7 +83,7 @@ class Releases:
                 return await self._build(self._cache / f"jax-{version}-{key}", python, version)
             except Unavailable as error:
                 problems.append(str(error))
-                if "Python" not in problems[0] or self._halted():
+                if "Python" not in problems[0] or self._cancelled():
                     break
         raise Unavailable(problems[0])
 
@@ -108,7 +112,7 @@ class Releases:
 
     async def _acquire(self, lock: int) -> None:
         give_up = time.monotonic() + _INSTALL_SECONDS
-        while time.monotonic() < give_up and not self._halted():
+        while time.monotonic() < give_up and not self._cancelled():
             try:
                 return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -117,7 +121,7 @@ class Releases:
 
     async def _run(self, seconds: float, *arguments: str) -> str:
         command = [self._uv, "--quiet", "--color", "never", "--no-python-downloads", *arguments]
-        status, text = await run_tool(command, seconds, self._halted)
+        status, text = await run_tool(command, seconds, self._cancelled)
         if status is None:
             raise Unavailable("uv did not finish")
         if status:

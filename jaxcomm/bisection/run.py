@@ -16,7 +16,7 @@ from jaxcomm.engine.heading import heading
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.verification import cases
 from jaxcomm.verification.run import verify_cases
-from jaxcomm.verification.runner import Examiner
+from jaxcomm.verification.runner import CaseRunner
 
 
 class Bisector:
@@ -29,12 +29,12 @@ class Bisector:
         self._cause: str | None = None
 
     async def run(self, good: Version, bad: Version) -> Report:
-        report, halt = heading("bisect", strict=False), self._watcher.halt
+        report, cancellation = heading("bisect", strict=False), self._watcher.cancellation
         problem = await self._try_end("--bad", bad, "fail") or await self._try_end(
             "--good", good, "pass"
         )
         if problem:
-            cause = "interrupted" if halt.reason else "bad-range"
+            cause = "interrupted" if cancellation.reason else "bad-range"
             report = replace(report, summary=problem, findings=(finding(cause, problem),))
         else:
             report = await self._search(report, good, bad)
@@ -42,11 +42,11 @@ class Bisector:
             gaps = cases.untested(seen)
             report = replace(report, platform=seen.platform, devices=seen.devices, not_tested=gaps)
         results = tuple(self._tried[version] for version in sorted(self._tried, key=Version))
-        return replace(report, results=results, seconds=round(halt.elapsed, 2))
+        return replace(report, results=results, seconds=round(cancellation.elapsed, 2))
 
     async def _try_end(self, flag: str, version: Version, status: str) -> str | None:
         result = await self._try(str(version))
-        if reason := self._watcher.halt.reason:
+        if reason := self._watcher.cancellation.reason:
             return f"{reason} ended the run early"
         if result.status == status:
             self._cause = self._cause or self._reports[str(version)].findings[0].cause
@@ -56,21 +56,21 @@ class Bisector:
         return f"{flag} {version}: the case {outcome}"
 
     async def _search(self, report: Report, good: Version, bad: Version) -> Report:
-        halt = self._watcher.halt
+        cancellation = self._watcher.cancellation
         self._watcher.progress.working(None, Phase("list the releases of JAX", "host"))
         try:
             ordered = await self._releases.between(min(good, bad), max(good, bad))
         except UsageError as error:
-            cause = "interrupted" if halt.reason else "bad-range"
+            cause = "interrupted" if cancellation.reason else "bad-range"
             return replace(report, summary=str(error), findings=(finding(cause, str(error)),))
         versions = [str(version) for version in (ordered if good < bad else reversed(ordered))]
         versions[0], versions[-1] = str(good), str(bad)
-        while not halt.reason and (version := search.next_release(versions, self._tried)):
+        while not cancellation.reason and (version := search.next_release(versions, self._tried)):
             await self._try(version)
         outcome, found = search.conclude(versions, self._tried, self._reports)
         report = replace(report, verdict="fail", summary=found.summary, bisection=outcome)
-        early = [finding("interrupted", f"{halt.reason} ended the run early", "warn")]
-        return replace(report, findings=(found, *early * bool(halt.reason)))
+        early = [finding("interrupted", f"{cancellation.reason} ended the run early", "warn")]
+        return replace(report, findings=(found, *early * bool(cancellation.reason)))
 
     async def _try(self, version: str) -> Result:
         progress, quiet = self._watcher.progress, replace(self._watcher, progress=Progress())
@@ -81,8 +81,8 @@ class Bisector:
             result = Result(f"jax.{version}", "skip", f"it does not install: {error}")
         else:
             progress.working(None, Phase(f"run the case on JAX {version}", "host"))
-            examiner = Examiner(self._options, quiet, python)
-            report = await verify_cases(self._case, self._options, quiet, examiner)
+            runner = CaseRunner(self._options, quiet, python)
+            report = await verify_cases(self._case, self._options, quiet, runner)
             self._reports[version] = report
             result = search.result_of(version, report, self._cause)
         self._tried[version] = result

@@ -7,33 +7,35 @@ from dataclasses import replace
 from jaxcomm.core import catalog
 from jaxcomm.core.report import Report
 from jaxcomm.core.text import count, some
-from jaxcomm.core.topology import Site
+from jaxcomm.core.topology import Topology
 from jaxcomm.core.verdict import ONE_GPU, with_verdict
 from jaxcomm.diagnosis import findings, mixed, speed
-from jaxcomm.diagnosis.history import Case
+from jaxcomm.diagnosis.history import TrialHistory
 from jaxcomm.node.rules import vetting
 
 
 def conclude(
     report: Report,
-    case: Case,
-    halted: str | None,
+    history: TrialHistory,
+    cancelled: str | None,
     allow_mixed: bool,
     rerun_command: Callable[[str, int], str],
 ) -> Report:
     found = [
-        mixed.with_masks(findings.of_charge(charge, case, report, rerun_command), report)
-        for charge in case.charges()
-        if charge.cause != "interrupted"
+        mixed.with_masks(
+            findings.of_attribution(attribution, history, report, rerun_command), report
+        )
+        for attribution in history.attributions()
+        if attribution.cause != "interrupted"
     ]
-    found += findings.of_slow_links(speed.paces(case.trials, report), report)
-    measurements = tuple(measurement for _, measurement in speed.fastest(case.trials))
+    found += findings.of_slow_links(speed.link_speeds(history.trials, report), report)
+    measurements = tuple(measurement for _, measurement in speed.fastest(history.trials))
     report = replace(report, findings=(*report.findings, *found), measurements=measurements)
-    report = mixed.conclude(report, case.refusal, allow_mixed)
-    report = with_verdict(report, halted)
+    report = mixed.conclude(report, history.refusal, allow_mixed)
+    report = with_verdict(report, cancelled)
     return replace(
         report,
-        not_tested=(*_not_tested(report), *_pairs_left_out(report, case), *report.not_tested),
+        not_tested=(*_not_tested(report), *_pairs_left_out(report, history), *report.not_tested),
     )
 
 
@@ -62,9 +64,9 @@ def _not_tested(report: Report) -> Iterator[str]:
             yield "Whether the link is slow: there is no other to compare it with."
         return
     level, present = report.level or "quick", {result.id for result in report.results}
-    site = Site(tuple(range(len(report.devices))), report.platform or "cpu")
+    topology = Topology(tuple(range(len(report.devices))), report.platform or "cpu")
     usual = [c for c in catalog.CHECKS if c.function and c.runs_at(level, report.platform)]
-    if left_out := [c for c in usual if c.only_where(site) and c.id not in present]:
+    if left_out := [c for c in usual if c.only_where(topology) and c.id not in present]:
         yield f"{count(len(left_out), 'check')} left out by --only or --skip."
     if level == "quick" and ran:
         yield "Half precision, Adam, several steps and most large messages: use --level full."
@@ -72,8 +74,8 @@ def _not_tested(report: Report) -> Iterator[str]:
             yield "Optimised machine code for most programs: use --level full."
 
 
-def _pairs_left_out(report: Report, case: Case) -> Iterator[str]:
-    tried = {frozenset(t.task.devices) for t in case.trials if t.task.check == "p2p.pairs"}
+def _pairs_left_out(report: Report, history: TrialHistory) -> Iterator[str]:
+    tried = {frozenset(t.task.devices) for t in history.trials if t.task.check == "p2p.pairs"}
     pairs = math.comb(len(report.devices), 2)
     if report.level == "quick" and 0 < len(tried) < pairs:
         untried = f"{pairs - len(tried)} of {pairs} pairs of devices"

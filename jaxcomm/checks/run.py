@@ -14,19 +14,19 @@ from jaxcomm.core.events import FaultActed
 from jaxcomm.core.options import Options
 from jaxcomm.core.progress import Progress
 from jaxcomm.core.report import Finding, Report, Result
-from jaxcomm.core.topology import Site
+from jaxcomm.core.topology import Topology
 from jaxcomm.diagnosis import mixed
 from jaxcomm.diagnosis.findings import summary_of
-from jaxcomm.diagnosis.history import Case
+from jaxcomm.diagnosis.history import TrialHistory
 from jaxcomm.diagnosis.results import result_of
 from jaxcomm.engine import environment
-from jaxcomm.engine.cancellation import Halt
+from jaxcomm.engine.cancellation import Cancellation
 from jaxcomm.engine.heading import heading
 from jaxcomm.engine.journal import Journal
 from jaxcomm.engine.pool import Pool
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.node import host
-from jaxcomm.node.rules.vetting import Vetting
+from jaxcomm.node.rules.vetting import HostResults
 from jaxcomm.node.run import survey
 
 # Without these no other result could be trusted, so --only and --skip cannot hide their trouble.
@@ -34,51 +34,68 @@ _ESSENTIAL = ("host.jax", "host.devices")
 
 
 async def check_this_node(
-    options: Options, selected: list[Check], halt: Halt, progress: Progress
+    options: Options, selected: list[Check], cancellation: Cancellation, progress: Progress
 ) -> Report:
-    return await _Run(options, selected, halt, progress).execute()
+    return await _Run(options, selected, cancellation, progress).execute()
 
 
 class _Run:
-    def __init__(self, options: Options, selected: list[Check], halt: Halt, progress: Progress):
-        self._options, self._checks, self._halt, self._progress = options, selected, halt, progress
+    def __init__(
+        self,
+        options: Options,
+        selected: list[Check],
+        cancellation: Cancellation,
+        progress: Progress,
+    ):
+        self._options, self._checks, self._cancellation, self._progress = (
+            options,
+            selected,
+            cancellation,
+            progress,
+        )
         self._results: dict[str, Result] = {}
         self._journal = Journal(options.logs)
-        self._watcher = Watcher(options.timeout, halt, progress)
+        self._watcher = Watcher(options.timeout, cancellation, progress)
         cpu_only = options.platform == "cpu"
         self._settings = environment.for_workers(os.environ, options.devices, cpu_only)
         self._pool = Pool(self._settings, options.inject, self._watcher)
 
     async def execute(self) -> Report:
         try:
-            report, vetting, site = await self._start()
-            case = Case(len(site.devices), site.capabilities) if site else Case(0)
-            findings = self._begin(report, vetting, site)
-            if site:
-                await self._run_programs(case, site, report)
+            report, vetting, topology = await self._start()
+            history = (
+                TrialHistory(len(topology.devices), topology.capabilities)
+                if topology
+                else TrialHistory(0)
+            )
+            findings = self._begin(report, vetting, topology)
+            if topology:
+                await self._run_programs(history, topology, report)
         finally:
             self._pool.close()
-        halted = self._halt.reason
-        unfinished = f"interrupted by {halted}" if halted else "not run: see the findings"
+        cancelled = self._cancellation.reason
+        unfinished = f"interrupted by {cancelled}" if cancelled else "not run: see the findings"
         for check in self._checks:
             if check.id not in self._results:
-                self._finish(result_of(check.id, case.trials, unfinished=unfinished))
+                self._finish(result_of(check.id, history.trials, unfinished=unfinished))
         report = replace(
             report,
             results=tuple(self._results[check.id] for check in self._checks),
             findings=findings,
-            not_tested=self._idle_faults(case),
-            seconds=round(self._halt.elapsed, 2),
+            not_tested=self._idle_faults(history),
+            seconds=round(self._cancellation.elapsed, 2),
         )
         options = self._options
-        report = judge.conclude(report, case, halted, options.allow_mixed, options.rerun_command)
+        report = judge.conclude(
+            report, history, cancelled, options.allow_mixed, options.rerun_command
+        )
         self._journal.close(report)
         if self._journal.folder:
             problem = f" (incomplete: {self._journal.error})" if self._journal.error else ""
             report = replace(report, logs=f"{self._journal.folder}{problem}")
         return report
 
-    async def _start(self) -> tuple[Report, Vetting, Site | None]:
+    async def _start(self) -> tuple[Report, HostResults, Topology | None]:
         """Surveys the node while JAX is imported, before our own workers can look like a job."""
         options = self._options
         planted = tuple(map(str, options.inject))
@@ -95,20 +112,24 @@ class _Run:
         self._journal.keep("start", [startup])
         backend, node = host.backend_of(startup), host.node_of(surveyed)
         report = host.describing(report, node, backend and host.with_every_gpu(backend, node))
-        demands = host.Demands(options.platform, options.expect_gpus, needs_cuda=True)
+        demands = host.Requirements(options.platform, options.expect_gpus, needs_cuda=True)
         vetting = host.judge_start(report.node, surveyed, startup, demands)
         if backend is None or not host.may_run_programs(vetting, backend):
             return report, vetting, None
         for fault in options.inject:
             fault.require_target(len(report.devices))
-        site = replace(host.site_of(report, backend), level=options.level, timing=options.timing)
-        self._pool.use(site, tuple(device.ordinal for device in report.devices))
-        return report, vetting, site
+        topology = replace(
+            host.topology_of(report, backend), level=options.level, timing=options.timing
+        )
+        self._pool.use(topology, tuple(device.ordinal for device in report.devices))
+        return report, vetting, topology
 
-    def _begin(self, report: Report, vetting: Vetting, site: Site | None) -> tuple[Finding, ...]:
+    def _begin(
+        self, report: Report, vetting: HostResults, topology: Topology | None
+    ) -> tuple[Finding, ...]:
         """Settles which checks have a result here, and returns the host's findings for those."""
-        options, is_mixed = self._options, site is not None and len(site.models) > 1
-        if site and not is_mixed:
+        options, is_mixed = self._options, topology is not None and len(topology.models) > 1
+        if topology and not is_mixed:
             vetting.add("mixed.models")
         chosen = {
             check.id
@@ -125,12 +146,12 @@ class _Run:
                 if check.family == "mixed" and not (check.splits and self._is_skipped(check.id))
             }
         troubled = {r.id for r in vetting.results if r.status not in ("pass", "skip")}
-        chosen |= troubled.intersection(_ESSENTIAL) if site else troubled
+        chosen |= troubled.intersection(_ESSENTIAL) if topology else troubled
         # A card that is known to be dead is not hidden by --only, but --skip may waive it.
         failed = {result.id for result in vetting.results if result.status == "fail"}
         chosen |= {id_ for id_ in failed if not self._is_skipped(id_)}
         vetted = {result.id: result for result in vetting.results if result.id in chosen}
-        here = site or Site((), "cpu")
+        here = topology or Topology((), "cpu")
         self._checks = [
             check
             for check in catalog.BY_ID.values()
@@ -145,29 +166,33 @@ class _Run:
     def _is_skipped(self, check: str) -> bool:
         return any(fnmatchcase(check, glob) for glob in self._options.skip)
 
-    async def _run_programs(self, case: Case, site: Site, report: Report) -> None:
+    async def _run_programs(
+        self, history: TrialHistory, topology: Topology, report: Report
+    ) -> None:
         announced: set[str] = set()
 
         def announce_culprits() -> None:
-            for charge in (charge for charge in case.charges() if charge.culprits):
-                if (summary := summary_of(charge, report)) not in announced:
+            for attribution in (
+                attribution for attribution in history.attributions() if attribution.culprits
+            ):
+                if (summary := summary_of(attribution, report)) not in announced:
                     announced.add(summary)
-                    self._progress.found(charge.cause, summary)
+                    self._progress.found(attribution.cause, summary)
 
         options, programs = self._options, [check for check in self._checks if check.function]
         schedule = Schedule(
             self._pool,
-            case,
-            self._halt,
+            history,
+            self._cancellation,
             self._journal,
             options.diagnose,
             self._finish,
             announce_culprits,
         )
-        await run_programs(programs, site, options, report, schedule, self._watcher)
+        await run_programs(programs, topology, options, report, schedule, self._watcher)
 
-    def _idle_faults(self, case: Case) -> tuple[str, ...]:
-        acted = {event.fault for trial in case.trials for event in trial.events_of(FaultActed)}
+    def _idle_faults(self, history: TrialHistory) -> tuple[str, ...]:
+        acted = {event.fault for trial in history.trials for event in trial.events_of(FaultActed)}
         idle = [fault for fault in map(str, self._options.inject) if fault not in acted]
         return tuple(f"The planted fault {fault} never acted." for fault in idle)
 

@@ -12,13 +12,13 @@ from jaxcomm.core.catalog import Check
 from jaxcomm.core.report import Result
 from jaxcomm.core.task import Task
 from jaxcomm.core.text import name_parts
-from jaxcomm.core.topology import Site
+from jaxcomm.core.topology import Topology
 from jaxcomm.core.trial import Trial
-from jaxcomm.diagnosis.experiments import Diagnosis
-from jaxcomm.diagnosis.history import Case
+from jaxcomm.diagnosis.experiments import FaultLocator
+from jaxcomm.diagnosis.history import TrialHistory
 from jaxcomm.diagnosis.observations import failures_in
 from jaxcomm.diagnosis.results import result_of
-from jaxcomm.engine.cancellation import Halt
+from jaxcomm.engine.cancellation import Cancellation
 from jaxcomm.engine.journal import Journal
 from jaxcomm.engine.local import usable_cores
 from jaxcomm.engine.pool import Pool
@@ -32,8 +32,8 @@ EXPERIMENT_WORKERS = 5
 @dataclass
 class Schedule:
     pool: Pool
-    case: Case
-    halt: Halt
+    history: TrialHistory
+    cancellation: Cancellation
     journal: Journal
     diagnose: bool
     finish: Callable[[Result], None]
@@ -41,40 +41,45 @@ class Schedule:
     _waiting: Counter[str] = field(default_factory=Counter)  # unfinished tasks, by check
     _avoided: dict[str, str] = field(default_factory=dict)  # what was left out and why, by check
 
-    async def run(self, checks: Iterable[Check], site: Site, seed: int) -> None:
-        planned = plan.make_plan(checks, site, seed)
+    async def run(self, checks: Iterable[Check], topology: Topology, seed: int) -> None:
+        planned = plan.make_plan(checks, topology, seed)
         for check, reason in planned.skipped.items():
             self.finish(Result(check, "skip", reason))
         self._waiting.update(task.check for task in planned.tasks)
-        diagnosis, queue = self._diagnosis(site), deque(planned.tasks)
-        while queue and not self.halt.reason:
-            queue = self._steer_clear(queue, site)
+        diagnosis, queue = self._diagnosis(topology), deque(planned.tasks)
+        while queue and not self.cancellation.reason:
+            queue = self._steer_clear(queue, topology)
             # A hang or crash is diagnosed at once, so that later checks need not meet it again.
             async for trial in dispatch(
-                self.pool, queue, self.halt, CHECK_WORKERS, CHECK_WORKERS, lambda t: t.breakdowns
+                self.pool,
+                queue,
+                self.cancellation,
+                CHECK_WORKERS,
+                CHECK_WORKERS,
+                lambda t: t.breakdowns,
             ):
                 self._add(trial)
                 self._tick_off(trial.task.check)
             await self._follow_up(diagnosis)
 
-    async def soak(self, checks: list[Check], site: Site, seed: int, until: float) -> None:
+    async def soak(self, checks: list[Check], topology: Topology, seed: int, until: float) -> None:
         """Repeats the checks with fresh seeds. Only failures of a new kind are kept."""
-        done = [trial for trial in self.case.trials if trial.task.purpose == "check"]
+        done = [trial for trial in self.history.trials if trial.task.purpose == "check"]
         tries = Counter({trial.task.check for trial in done})
         failures = Counter({trial.task.check for trial in done if _kinds_of_failure(trial)})
         seen = {kind for trial in done for kind in _kinds_of_failure(trial)}
-        diagnosis = self._diagnosis(site)
+        diagnosis = self._diagnosis(topology)
         for round_seed in count(seed + 1):
-            known = self.case.hazards()
-            tasks = plan.make_plan(checks, site, round_seed).tasks
+            known = self.history.hazards()
+            tasks = plan.make_plan(checks, topology, round_seed).tasks
             queue = deque(task for task in tasks if not known.in_the_way(task))
-            if not queue or self.halt.reason or time.monotonic() >= until:
+            if not queue or self.cancellation.reason or time.monotonic() >= until:
                 break
             failed: dict[str, bool] = {}
             async for trial in dispatch(
                 self.pool,
                 queue,
-                self.halt,
+                self.cancellation,
                 CHECK_WORKERS,
                 EXPERIMENT_WORKERS,
                 lambda trial: trial.breakdowns or time.monotonic() >= until,
@@ -89,14 +94,14 @@ class Schedule:
             failures.update(check for check, went_wrong in failed.items() if went_wrong)
             await self._follow_up(diagnosis)
         for check in (check for check in tries if not self._waiting[check]):
-            result = result_of(check, self.case.trials, self._avoided.get(check))
+            result = result_of(check, self.history.trials, self._avoided.get(check))
             self.finish(replace(result, tries=tries[check], failures=failures[check]))
 
     async def experiment(self, tasks: list[Task]) -> list[Trial]:
         """Returns the trials that finished. Those of cures stay out of the case."""
         trials = []
         workers = EXPERIMENT_WORKERS
-        async for trial in dispatch(self.pool, deque(tasks), self.halt, workers, workers):
+        async for trial in dispatch(self.pool, deque(tasks), self.cancellation, workers, workers):
             self._add(trial)
             trials += [] if _was_cut_short(trial) else [trial]
         return trials
@@ -104,26 +109,26 @@ class Schedule:
     def _add(self, trial: Trial) -> None:
         self.journal.keep(trial.task.check, trial.outcomes, trial.task)
         if trial.task.purpose != "cure":
-            self.case.add(trial)
+            self.history.add(trial)
 
-    def _diagnosis(self, site: Site) -> Diagnosis:
-        return Diagnosis(site, self.case, self.halt, self.experiment)
+    def _diagnosis(self, topology: Topology) -> FaultLocator:
+        return FaultLocator(topology, self.history, self.cancellation, self.experiment)
 
-    async def _follow_up(self, diagnosis: Diagnosis) -> None:
+    async def _follow_up(self, diagnosis: FaultLocator) -> None:
         if self.diagnose:
             await diagnosis.follow_up(self.after_diagnosis)
 
-    def _steer_clear(self, queue: deque[Task], site: Site) -> deque[Task]:
+    def _steer_clear(self, queue: deque[Task], topology: Topology) -> deque[Task]:
         """Replaces each task that would hang or crash again by one on the other devices."""
-        known = self.case.hazards()
+        known = self.history.hazards()
         clear: deque[Task] = deque()
         for task in queue:
             if not (parts := known.in_the_way(task)):
                 clear.append(task)
                 continue
-            smaller = plan.narrowed(task, parts, site) if len(task.devices) > 2 else []
+            smaller = plan.narrowed(task, parts, topology) if len(task.devices) > 2 else []
             clear += smaller
-            self.case.avoided.append(task)
+            self.history.avoided.append(task)
             reason = f"not run on {name_parts(parts)}, after a hang or crash there"
             self._avoided.setdefault(task.check, reason)
             self._waiting[task.check] += len(smaller)
@@ -133,12 +138,12 @@ class Schedule:
     def _tick_off(self, check: str) -> None:
         self._waiting[check] -= 1
         if not self._waiting[check]:
-            self.finish(result_of(check, self.case.trials, self._avoided.get(check)))
+            self.finish(result_of(check, self.history.trials, self._avoided.get(check)))
 
 
 def _kinds_of_failure(trial: Trial) -> set[Hashable]:
     failures = (each for each in failures_in(trial) if each.cause != "interrupted")
-    return {(each.task.check, each.cause, each.part, each.holders) for each in failures}
+    return {(each.task.check, each.cause, each.part, each.wrong_devices) for each in failures}
 
 
 def _was_cut_short(trial: Trial) -> bool:
@@ -148,7 +153,7 @@ def _was_cut_short(trial: Trial) -> bool:
 async def dispatch(
     pool: Pool,
     queue: deque[Task],
-    halt: Halt,
+    cancellation: Cancellation,
     busy: int,
     kept: int,
     pause_on: Callable[[Trial], object] = lambda _: False,
@@ -160,7 +165,7 @@ async def dispatch(
     running: set[asyncio.Task[Trial]] = set()
     paused = False
     while True:
-        while queue and not (paused or halt.reason) and pool.has_room(queue[0], busy):
+        while queue and not (paused or cancellation.reason) and pool.has_room(queue[0], busy):
             running.add(pool.start(queue.popleft(), kept))
         if not running:
             return

@@ -8,7 +8,7 @@ from pathlib import Path
 from jaxcomm.cli import check, output
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.report import Report
-from jaxcomm.engine.cancellation import Halt
+from jaxcomm.engine.cancellation import Cancellation
 from jaxcomm.reports.render.terminal import Terminal
 
 SUMMARY = "find the first JAX release that gets a case wrong"
@@ -57,9 +57,11 @@ def run(arguments: argparse.Namespace) -> int:
     destination = output.Output(arguments, inputs=[arguments.case])
     cache = Path(os.path.abspath(arguments.cache or default_cache()))
 
-    def work(halt: Halt, terminal: Terminal) -> Report:
-        releases = Releases(cache, python, arguments.packages, lambda: halt.reason)
-        bisector = Bisector(case, releases, options, Watcher(options.timeout, halt, terminal))
+    def work(cancellation: Cancellation, terminal: Terminal) -> Report:
+        releases = Releases(cache, python, arguments.packages, lambda: cancellation.reason)
+        bisector = Bisector(
+            case, releases, options, Watcher(options.timeout, cancellation, terminal)
+        )
         return asyncio.run(bisector.run(good, bad))
 
     return destination.produce(options.deadline, work)

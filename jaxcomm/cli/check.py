@@ -10,7 +10,7 @@ from jaxcomm.cli import output
 from jaxcomm.core import catalog, faults
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import FORMAT, Report
-from jaxcomm.engine.cancellation import Halt
+from jaxcomm.engine.cancellation import Cancellation
 from jaxcomm.reports.render.terminal import Terminal
 
 SUMMARY = "check that sharded training and transfers are right on every local device"
@@ -103,10 +103,10 @@ def options_from(arguments: argparse.Namespace, **given: Any) -> Options:
 
 
 def execute(options: Options, selected: list[catalog.Check], destination: output.Output) -> int:
-    def work(halt: Halt, terminal: Terminal) -> Report:
+    def work(cancellation: Cancellation, terminal: Terminal) -> Report:
         from jaxcomm.api import run_checks  # asyncio is too slow to import for --help
 
-        return run_checks(options, selected, halt, terminal)
+        return run_checks(options, selected, cancellation, terminal)
 
     return destination.produce(options.deadline, work)
 

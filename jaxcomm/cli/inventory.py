@@ -6,7 +6,7 @@ import jaxcomm
 from jaxcomm.cli import output
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Report
-from jaxcomm.engine.cancellation import Halt, halt_on_signals
+from jaxcomm.engine.cancellation import Cancellation, cancel_on_signals
 from jaxcomm.reports.render import lines
 from jaxcomm.reports.render.terminal import Terminal
 
@@ -40,13 +40,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _survey(limits: Options, strict: bool, terminal: Terminal) -> Report:
-    halt = Halt(limits.deadline)
-    with halt_on_signals(halt):
+    cancellation = Cancellation(limits.deadline)
+    with cancel_on_signals(cancellation):
         from jaxcomm.engine.watch import Watcher
         from jaxcomm.node.run import run_inventory
 
         try:
-            return run_inventory(strict, Watcher(limits.timeout, halt, terminal))
+            return run_inventory(strict, Watcher(limits.timeout, cancellation, terminal))
         finally:
             terminal.close()
 

@@ -11,7 +11,7 @@ from jaxcomm.cli import files
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Report
-from jaxcomm.engine.cancellation import Halt, halt_on_signals
+from jaxcomm.engine.cancellation import Cancellation, cancel_on_signals
 from jaxcomm.reports.render.terminal import Terminal, write
 
 # By option: what it writes, and the module of jaxcomm.reports.render that does.
@@ -69,12 +69,14 @@ class Output:
             self._baseline = read_report(baseline)
             compare.require_baseline(self._baseline, arguments.command)
 
-    def produce(self, deadline: float | None, work: Callable[[Halt, Terminal], Report]) -> int:
+    def produce(
+        self, deadline: float | None, work: Callable[[Cancellation, Terminal], Report]
+    ) -> int:
         """Does a command's work until it ends or is halted, and concludes with its report."""
-        halt, terminal = Halt(deadline), Terminal(self.stream)
-        with halt_on_signals(halt):
+        cancellation, terminal = Cancellation(deadline), Terminal(self.stream)
+        with cancel_on_signals(cancellation):
             try:
-                report = work(halt, terminal)
+                report = work(cancellation, terminal)
             finally:
                 terminal.close()
             if self._baseline:

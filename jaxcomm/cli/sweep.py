@@ -41,8 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
     sweep = Sweep(arguments.cases, not arguments.no_regressions, save)
     return destination.produce(
         options.deadline,
-        lambda halt, terminal: asyncio.run(
-            run_sweep(sweep, options, Watcher(options.timeout, halt, terminal))
+        lambda cancellation, terminal: asyncio.run(
+            run_sweep(sweep, options, Watcher(options.timeout, cancellation, terminal))
         ),
     )
 

@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     destination = output.Output(arguments, inputs=arguments.cases)
     return destination.produce(
         options.deadline,
-        lambda halt, terminal: asyncio.run(
-            verify_cases(paths, options, Watcher(options.timeout, halt, terminal))
+        lambda cancellation, terminal: asyncio.run(
+            verify_cases(paths, options, Watcher(options.timeout, cancellation, terminal))
         ),
     )

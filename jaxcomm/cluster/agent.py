@@ -11,15 +11,24 @@ from typing import Any
 
 from jaxcomm.checks.run import check_this_node
 from jaxcomm.cluster import network, relay
-from jaxcomm.cluster.relay import Beat, Checked, CheckNode, Command, Hello, Interrupt, Output, State
+from jaxcomm.cluster.relay import (
+    Beat,
+    Checked,
+    CheckNode,
+    Command,
+    Hello,
+    Interrupt,
+    State,
+    WorkerOutput,
+)
 from jaxcomm.core import catalog
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.events import Phase
 from jaxcomm.core.options import Options
 from jaxcomm.core.progress import Progress
 from jaxcomm.engine import environment
-from jaxcomm.engine.cancellation import Halt
-from jaxcomm.engine.local import Template
+from jaxcomm.engine.cancellation import Cancellation
+from jaxcomm.engine.local import ForkServer
 from jaxcomm.engine.process import Process
 from jaxcomm.engine.watch import Watcher
 
@@ -72,9 +81,9 @@ async def _serve(name: str, settings: dict[str, Any]) -> None:
 
 class _Agent:
     def __init__(self, writer: asyncio.StreamWriter) -> None:
-        self._writer, self._halt, self._options = writer, Halt(), Options()
+        self._writer, self._cancellation, self._options = writer, Cancellation(), Options()
         self._orders: asyncio.Queue[CheckNode | Command] = asyncio.Queue()
-        self._template: Template | None = None
+        self._template: ForkServer | None = None
         self._workers: dict[int, Process] = {}
         self._states: dict[int, State] = {}
         self._dying: list[Process] = []
@@ -88,7 +97,7 @@ class _Agent:
             while (line := await reader.readline()).endswith(b"\n"):
                 order = relay.TO_AGENT.load(line)
                 if isinstance(order, Interrupt):
-                    self._halt.request(order.reason)
+                    self._cancellation.request(order.reason)
                 else:
                     self._orders.put_nowait(order)
 
@@ -98,7 +107,9 @@ class _Agent:
                 self._options = order.options
                 checks = [catalog.BY_ID[check] for check in order.checks]
                 self.send(
-                    Checked(await check_this_node(order.options, checks, self._halt, Progress()))
+                    Checked(
+                        await check_this_node(order.options, checks, self._cancellation, Progress())
+                    )
                 )
             elif order.action == "fork":
                 await self._fork(order.worker)
@@ -139,14 +150,14 @@ class _Agent:
             settings = environment.for_workers(
                 os.environ, options.devices, options.platform == "cpu"
             )
-            self._template = Template("engine.worker.fork_server", settings)
-            watcher = Watcher(options.timeout, self._halt, Progress())
+            self._template = ForkServer("engine.worker.fork_server", settings)
+            watcher = Watcher(options.timeout, self._cancellation, Progress())
             imported = await watcher.follow_one(self._template, Phase("start Python", "import"))
             if imported.breakdown:
                 sys.exit(f"JAX no longer imports: {imported.breakdown.detail}")
         worker = self._workers[number] = self._template.fork()
         worker.on_output = lambda stream, data: self.send(
-            Output(number, stream, data.decode("latin-1"))
+            WorkerOutput(number, stream, data.decode("latin-1"))
         )
 
     def _tell_state(self, number: int) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from jaxcomm.cluster import launchers, network, relay
-from jaxcomm.cluster.history import Silence
+from jaxcomm.cluster.history import UnresponsiveNode
 from jaxcomm.cluster.relay import CheckNode, Hello, Interrupt
 from jaxcomm.cluster.remote import Agent
 from jaxcomm.core import catalog
@@ -36,21 +36,21 @@ _LOG_LINES_SHOWN = 6
 
 class Fleet:
     def __init__(self, options: Options, watcher: Watcher) -> None:
-        self._options, self._watcher, self._halt = options, watcher, watcher.halt
+        self._options, self._watcher, self._cancellation = options, watcher, watcher.cancellation
         self.names: list[str] = []
         self.left_out: list[str] = []
         self._token = secrets.token_hex(16)
         self._agents: dict[str, Agent] = {}
         self._tools: dict[str, Tool] = {}
-        self._absent: dict[str, Silence] = {}
+        self._absent: dict[str, UnresponsiveNode] = {}
         self._reports: dict[str, Report] = {}
         self._watchdog: asyncio.Task[None] | None = None
 
     @property
-    def silent(self) -> dict[str, Silence]:
+    def silent(self) -> dict[str, UnresponsiveNode]:
         lost = {name: agent.lost for name, agent in self._agents.items() if agent.lost}
         late = {
-            name: Silence(f"stopped answering: {why}", self._said(name))
+            name: UnresponsiveNode(f"stopped answering: {why}", self._said(name))
             for name, why in lost.items()
         }
         return self._absent | late
@@ -61,7 +61,7 @@ class Fleet:
             None, Phase(f"ask {options.launcher} for its nodes", "start")
         )
         hosts, self.left_out = await launchers.find_hosts(
-            options, patience, lambda: self._halt.reason
+            options, patience, lambda: self._cancellation.reason
         )
         self.names = [host.name for host in hosts]
         own = (
@@ -97,7 +97,12 @@ class Fleet:
                 for name in each.names
                 if len(each.names) > 1
             }
-            if spoiled and options.launcher != "ray" and self._agents and not self._halt.reason:
+            if (
+                spoiled
+                and options.launcher != "ray"
+                and self._agents
+                and not self._cancellation.reason
+            ):
                 self._forget(spoiled)
                 again = [host for host in hosts if host.name in spoiled]
                 await self._await_agents(
@@ -115,8 +120,8 @@ class Fleet:
             agent.send(orders[name])
         while left := sum(not (agent.report or agent.lost) for agent in agents.values()):
             self._watcher.progress.working(None, Phase(f"{count(left, 'node')} checking", "host"))
-            if self._halt.reason:
-                await self._interrupt(list(agents.values()), self._halt.reason)
+            if self._cancellation.reason:
+                await self._interrupt(list(agents.values()), self._cancellation.reason)
                 break
             await asyncio.sleep(_TICK)
         self._reports = {name: agent.report for name, agent in agents.items() if agent.report}
@@ -188,11 +193,15 @@ class Fleet:
             if agent := self._agents.pop(name, None):
                 agent.give_up("it is started again")
 
-    async def _await_agents(self, launches: list[launchers.Launch], patience: float) -> None:
+    async def _await_agents(self, launches: list[launchers.LaunchCommand], patience: float) -> None:
         for launch in launches:
             self._tools.update(dict.fromkeys(launch.names, Tool(launch.command)))
         give_up = time.monotonic() + patience
-        while (awaited := self._awaited()) and time.monotonic() < give_up and not self._halt.reason:
+        while (
+            (awaited := self._awaited())
+            and time.monotonic() < give_up
+            and not self._cancellation.reason
+        ):
             self._watcher.progress.working(
                 None, Phase(f"wait for {count(len(awaited), 'node')}", "start")
             )
@@ -201,7 +210,7 @@ class Fleet:
                 ended = set(re.findall(r"^ended (\S+):", tool.output(), re.M))
                 for name in [name for name in self._awaited() if self._tools[name] is tool]:
                     if tool.status is not None or name in ended:
-                        self._absent[name] = Silence(
+                        self._absent[name] = UnresponsiveNode(
                             "never answered: its launch failed", self._said(name)
                         )
         waited = patience - max(give_up - time.monotonic(), 0)
@@ -209,7 +218,7 @@ class Fleet:
         for name in self._awaited() if waited > min(patience / 2, _LEAST_SILENCE) else ():
             said = self._said(name)
             busy = bool(said) and said[-1].startswith("reserving ")
-            self._absent[name] = Silence(f"never answered, in {waited:.0f} s", said, busy)
+            self._absent[name] = UnresponsiveNode(f"never answered, in {waited:.0f} s", said, busy)
 
     async def _give_up_on_the_silent(self) -> None:
         allowed = max(self._options.timeout * _PATIENCE, _LEAST_SILENCE)

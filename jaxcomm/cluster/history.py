@@ -11,11 +11,11 @@ from jaxcomm.core.task import Link, link
 from jaxcomm.core.text import count, some
 from jaxcomm.core.trial import Trial
 from jaxcomm.diagnosis import evidence
-from jaxcomm.diagnosis.blame import Charge, blame, link_sides
-from jaxcomm.diagnosis.observations import Sighting, failures_in
+from jaxcomm.diagnosis.blame import Attribution, blame, link_sides
+from jaxcomm.diagnosis.observations import Observation, failures_in
 from jaxcomm.diagnosis.results import MOST_PAIRS, result_of
 
-Group = tuple[int, ...]
+NodeGroup = tuple[int, ...]
 
 _ADVICE = (
     "Test the network between them: ping with a full-size packet, iperf3, ib_write_bw. Look for a "
@@ -28,7 +28,7 @@ _OF_THE_NETWORK = ("hang", "runtime-error", "wrong-result")
 
 
 @dataclass(frozen=True)
-class Silence:
+class UnresponsiveNode:
     """A node that does not answer."""
 
     how: str
@@ -36,44 +36,49 @@ class Silence:
     busy: bool = False  # another job holds its GPUs
 
 
-class NodeCase:
+class NodeHistory:
     def __init__(self, nodes: Sequence[NodeSummary], silent: Callable[[], Collection[str]]) -> None:
         self.nodes, self._silent = nodes, silent
         self.trials: list[Trial] = []
         self.rounds = 0
-        self._sightings: list[Sighting] = []
-        self._real_causes: dict[Sighting, str] = {}
-        self._tries: Counter[tuple[str, Group]] = Counter()
+        self._observations: list[Observation] = []
+        self._real_causes: dict[Observation, str] = {}
+        self._tries: Counter[tuple[str, NodeGroup]] = Counter()
         self._partners: dict[tuple[str, int], set[int]] = defaultdict(set)
         self._passed: set[tuple[str, int]] = set()
-        self.charges: list[Charge] = []
+        self.attributions: list[Attribution] = []
 
-    def add_round(self, trials: Iterable[tuple[Group, Trial]]) -> None:
+    def add_round(self, trials: Iterable[tuple[NodeGroup, Trial]]) -> None:
         self.rounds += 1
         for group, trial in trials:
             self.trials.append(trial)
             self._add(group, trial)
         # What failed for want of a node that has since fallen silent has its culprit.
         lost = self._positions(self._silent())
-        telling = [each for each in self._sightings if lost.isdisjoint(each.devices)]
-        self.charges = blame(telling, len(self.nodes), rotated=False)
+        telling = [each for each in self._observations if lost.isdisjoint(each.devices)]
+        self.attributions = blame(telling, len(self.nodes), rotated=False)
 
-    def usable(self) -> Group:
+    def usable(self) -> NodeGroup:
         """The nodes that passed their own checks, still answer, and are not accused."""
-        out = {part[0] for charge in self.charges for part in charge.culprits if len(part) == 1}
+        out = {
+            part[0]
+            for attribution in self.attributions
+            for part in attribution.culprits
+            if len(part) == 1
+        }
         out |= self._positions(self._silent())
         passed = (n for n, node in enumerate(self.nodes) if node.verdict in ("pass", "warn"))
         return tuple(n for n in passed if n not in out and self.nodes[n].devices)
 
-    def connected(self) -> Group:
+    def connected(self) -> NodeGroup:
         """Those, less one end of each link that has failed."""
         nodes = set(() if self.nothing_works() else self.usable())
-        for failure in (f for charge in self.charges for f in charge.failures):
+        for failure in (f for attribution in self.attributions for f in attribution.failures):
             if len(failure.devices) == 2 and nodes.issuperset(failure.devices):
                 nodes.remove(max(failure.devices))
         return tuple(sorted(nodes))
 
-    def known_good(self) -> Group:
+    def known_good(self) -> NodeGroup:
         """The usable nodes that have passed with another; until some have, those yet to fail."""
         doubted = {node for _, group in self.unexplained() for node in group}
         clear, passed = [n for n in self.usable() if n not in doubted], {n for _, n in self._passed}
@@ -82,9 +87,14 @@ class NodeCase:
     def nothing_works(self) -> bool:
         return not self._passed and len(self._tries) > 2
 
-    def unexplained(self) -> list[tuple[str, Group]]:
+    def unexplained(self) -> list[tuple[str, NodeGroup]]:
         """The failures without a culprit, less those that hold a smaller one."""
-        failures = [f for charge in self.charges if not charge.is_settled for f in charge.failures]
+        failures = [
+            f
+            for attribution in self.attributions
+            if not attribution.is_settled
+            for f in attribution.failures
+        ]
         jobs = list(dict.fromkeys((failure.task.check, failure.part) for failure in failures))
         return [
             (check, group)
@@ -92,7 +102,7 @@ class NodeCase:
             if len(group) == 2 or not any(c == check and set(g) < set(group) for c, g in jobs)
         ]
 
-    def tries(self, check: str, group: Group) -> int:
+    def tries(self, check: str, group: NodeGroup) -> int:
         return self._tries[check, group]
 
     def partners(self, check: str, node: int) -> set[int]:
@@ -113,22 +123,26 @@ class NodeCase:
             unfinished = f"needs 2 nodes that work together; {has}"
         result = result_of(check, self.trials, avoided, unfinished)
         pairs: dict[str, Status] = {}
-        for each in sorted(self._sightings, key=lambda each: bool(each.cause)):
+        for each in sorted(self._observations, key=lambda each: bool(each.cause)):
             if each.task.check == check == "p2p.nodes" and each.devices:
                 pairs["-".join(map(str, each.part))] = "fail" if each.cause else "pass"
         return replace(result, pairs=pairs if len(pairs) <= MOST_PAIRS else {})
 
     def findings(self, rerun_command: Callable[[str, int], str]) -> list[Finding]:
-        charges = [charge for charge in self.charges if charge.cause != "interrupted"]
-        links = [charge for charge in charges if charge.ground == "link"]
+        attributions = [
+            attribution for attribution in self.attributions if attribution.cause != "interrupted"
+        ]
+        links = [attribution for attribution in attributions if attribution.basis == "link"]
         if len(links) > _MOST_LINKS_APART:
-            failures = tuple(failure for charge in links for failure in charge.failures)
-            culprits = tuple(charge.culprits[0] for charge in links)
-            charges = [charge for charge in charges if charge.ground != "link"]
-            charges.append(replace(links[0], failures=failures, culprits=culprits))
-        return [self._finding(charge, rerun_command) for charge in charges]
+            failures = tuple(failure for attribution in links for failure in attribution.failures)
+            culprits = tuple(attribution.culprits[0] for attribution in links)
+            attributions = [
+                attribution for attribution in attributions if attribution.basis != "link"
+            ]
+            attributions.append(replace(links[0], failures=failures, culprits=culprits))
+        return [self._finding(attribution, rerun_command) for attribution in attributions]
 
-    def _add(self, group: Group, trial: Trial) -> None:
+    def _add(self, group: NodeGroup, trial: Trial) -> None:
         check, failures = trial.task.check, failures_in(trial)
         task = replace(trial.task, groups=tuple((node,) for node in group))
         self._tries[check, group] += 1
@@ -136,26 +150,28 @@ class NodeCase:
             self._partners[check, end].update(set(group) - {end})
         if not failures:
             self._passed.update((check, node) for node in group if len(group) == 2)
-            self._sightings.append(Sighting(task, group))
+            self._observations.append(Observation(task, group))
             return
         cause = str(failures[0].cause)
         if cause in NO_VERDICT:
-            sighting = Sighting(task, (), cause, failures[0].evidence)
+            observation = Observation(task, (), cause, failures[0].evidence)
         else:
             # One dead link shows as a hang, an error or an abort, as timing has it.
             kind = cause if cause == "wrong-result" else "hang"
-            sighting = Sighting(task, group, kind, failures[0].evidence)
-        self._sightings.append(sighting)
-        self._real_causes[sighting] = cause
+            observation = Observation(task, group, kind, failures[0].evidence)
+        self._observations.append(observation)
+        self._real_causes[observation] = cause
 
     def _positions(self, names: Collection[str]) -> set[int]:
         return {n for n, node in enumerate(self.nodes) if node.name in names}
 
-    def _finding(self, charge: Charge, rerun_command: Callable[[str, int], str]) -> Finding:
-        first = charge.failures[0]
+    def _finding(
+        self, attribution: Attribution, rerun_command: Callable[[str, int], str]
+    ) -> Finding:
+        first = attribution.failures[0]
         assert first.evidence is not None
         cause, check = self._real_causes[first], first.task.check
-        planned = [each.task.check for each in charge.failures if each.task.purpose == "check"]
+        planned = [each.task.check for each in attribution.failures if each.task.purpose == "check"]
         checks = tuple(dict.fromkeys(planned or [check]))
         holdings = (f"{self.nodes[n].name} has {_span(self.nodes[n].devices)}" for n in first.part)
         lines = (
@@ -165,17 +181,22 @@ class NodeCase:
         )
         found = finding(
             cause,
-            self._summary(charge, check, _SYMPTOMS.get(cause, "fails")),
+            self._summary(attribution, check, _SYMPTOMS.get(cause, "fails")),
             devices=tuple(
-                d for part in charge.culprits if len(part) == 1 for d in self.nodes[part[0]].devices
+                d
+                for part in attribution.culprits
+                if len(part) == 1
+                for d in self.nodes[part[0]].devices
             ),
-            links=tuple(self._link(part, charge) for part in charge.culprits if len(part) == 2),
+            links=tuple(
+                self._link(part, attribution) for part in attribution.culprits if len(part) == 2
+            ),
             suspects=tuple(
-                self.nodes[part[0]].devices[0] if len(part) == 1 else self._link(part, charge)
-                for part in charge.suspects
+                self.nodes[part[0]].devices[0] if len(part) == 1 else self._link(part, attribution)
+                for part in attribution.suspects
             ),
             nodes=tuple(
-                dict.fromkeys(self.nodes[n].name for part in charge.culprits for n in part)
+                dict.fromkeys(self.nodes[n].name for part in attribution.culprits for n in part)
             ),
             evidence=lines,
             checks=checks,
@@ -187,30 +208,33 @@ class NodeCase:
             else found
         )
 
-    def _summary(self, charge: Charge, check: str, symptom: str) -> str:
+    def _summary(self, attribution: Attribution, check: str, symptom: str) -> str:
         def names(nodes: Iterable[int]) -> str:
             return some(self.nodes[node].name for node in nodes)
 
-        if charge.ground == "link-class":
-            between = " and ".join(map(names, link_sides(charge.culprits) or ()))
+        if attribution.basis == "link-class":
+            between = " and ".join(map(names, link_sides(attribution.culprits) or ()))
             return f"every link between {between} {symptom}, and none within them"
-        if charge.ground == "link" and len(charge.culprits) > 1:
-            pairs = some(" to ".join(names([end]) for end in ends) for ends in charge.culprits)
-            return f"each of {len(charge.culprits)} links {symptom}, as behind one switch: {pairs}"
-        if charge.ground == "link":
-            ends = " and ".join(names([end]) for end in charge.culprits[0])
+        if attribution.basis == "link" and len(attribution.culprits) > 1:
+            pairs = some(" to ".join(names([end]) for end in ends) for ends in attribution.culprits)
+            links = len(attribution.culprits)
+            return f"each of {links} links {symptom}, as behind one switch: {pairs}"
+        if attribution.basis == "link":
+            ends = " and ".join(names([end]) for end in attribution.culprits[0])
             return f"the link between {ends} {symptom}, while each works with other nodes"
-        if charge.culprits:
-            return f"node {names(charge.culprits[0])} {symptom} with every partner it was given"
-        if suspects := [part[0] for part in charge.suspects if len(part) == 1]:
+        if attribution.culprits:
+            return (
+                f"node {names(attribution.culprits[0])} {symptom} with every partner it was given"
+            )
+        if suspects := [part[0] for part in attribution.suspects if len(part) == 1]:
             among = f"{count(len(suspects), 'node')}: {names(suspects)}"
             undecided = "the evidence cannot decide between the set-up, the network and"
             return f"{check} {symptom}; {undecided} {among}"
         return f"{check} {symptom}"
 
-    def _link(self, ends: Group, charge: Charge) -> Link:
+    def _link(self, ends: NodeGroup, attribution: Attribution) -> Link:
         """By the two devices that were talking, or else by each node's first."""
-        seen = next((each.evidence for each in charge.failures if each.part == ends), None)
+        seen = next((each.evidence for each in attribution.failures if each.part == ends), None)
         talking = (
             seen.devices if isinstance(seen, Comparison) else seen.phase.devices if seen else ()
         )

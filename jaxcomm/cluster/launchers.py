@@ -28,7 +28,7 @@ _START_AGENT = (
 
 
 @dataclass(frozen=True)
-class Host:
+class ClusterNode:
     name: str  # unique in the run
     address: str  # or a name that leads there
     id: str  # the launcher's own name for it
@@ -36,19 +36,19 @@ class Host:
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchCommand:
     command: list[str]
     names: tuple[str, ...]
 
 
 async def find_hosts(
-    options: Options, seconds: float, halted: Callable[[], object]
-) -> tuple[list[Host], list[str]]:
+    options: Options, seconds: float, cancelled: Callable[[], object]
+) -> tuple[list[ClusterNode], list[str]]:
     """The nodes to check; and those that cannot take part, each with the reason."""
     left_out: list[str] = []
 
     async def ask(what: str, *command: str) -> list[str]:
-        status, text = await run_tool(command, seconds, halted)
+        status, text = await run_tool(command, seconds, cancelled)
         if status != 0:
             said = "it does not answer" if status is None else text.strip().rpartition("\n")[2]
             raise UsageError(f"cannot get the nodes from {what}: {clip(said)}")
@@ -59,13 +59,15 @@ async def find_hosts(
         if importlib.util.find_spec("ray") is None:
             raise UsageError("--launcher ray needs Ray, in the cluster's version: pip install ray")
         lines = await ask("Ray", *_ray_driver(options), "list")
-        hosts = [Host(*json.loads(line[5:])) for line in lines if line.startswith("node ")]
+        hosts = [ClusterNode(*json.loads(line[5:])) for line in lines if line.startswith("node ")]
         left_out = [
             line[9:] for line in lines if line.startswith("left-out ") and not options.hosts
         ]
     elif options.launcher == "mpi" and (options.hosts or not allocation):
         _program("mpirun")
-        return _named_apart([Host(name, name, name) for name in options.hosts or ["localhost"]]), []
+        return _named_apart(
+            [ClusterNode(name, name, name) for name in options.hosts or ["localhost"]]
+        ), []
     elif allocation:
         _program("srun" if options.launcher == "slurm" else "mpirun")
         listing = ("--noheader", "--Node", "--all", f"--nodes={allocation}", "--format=%N %o")
@@ -73,7 +75,11 @@ async def find_hosts(
             tuple(line.split()) for line in await ask("Slurm", _program("sinfo"), *listing)
         )
         gpus = await _gpus_of_the_job(ask) if options.launcher == "slurm" else {}
-        hosts = [Host(row[0], row[1], row[0], gpus.get(row[0], 0)) for row in rows if len(row) == 2]
+        hosts = [
+            ClusterNode(row[0], row[1], row[0], gpus.get(row[0], 0))
+            for row in rows
+            if len(row) == 2
+        ]
     else:
         raise UsageError("--launcher slurm needs an allocation: run it under sbatch or salloc")
     hosts = _named_apart(hosts)
@@ -104,13 +110,16 @@ async def _gpus_of_the_job(ask: Callable[..., Awaitable[list[str]]]) -> dict[str
 
 
 def launches(
-    options: Options, hosts: Sequence[Host], settings: dict[str, object], singly: bool = False
-) -> list[Launch]:
+    options: Options,
+    hosts: Sequence[ClusterNode],
+    settings: dict[str, object],
+    singly: bool = False,
+) -> list[LaunchCommand]:
     """`settings` tells an agent where the supervisor is."""
     if options.launcher == "ray":
         ids = json.dumps({host.name: host.id for host in hosts})
         command = [*_ray_driver(options), "start", ids, _START_AGENT, json.dumps(settings)]
-        return [Launch(command, tuple(host.name for host in hosts))]
+        return [LaunchCommand(command, tuple(host.name for host in hosts))]
     size, found = 1 if singly else -(-len(hosts) // _MOST_LAUNCHES), []
     for gpus in dict.fromkeys(host.gpus for host in hosts):
         alike = [host for host in hosts if host.gpus == gpus]
@@ -119,7 +128,7 @@ def launches(
             agent = [sys.executable, "-c", _START_AGENT, json.dumps(settings), *names]
             slurm = options.launcher == "slurm"
             start = _srun(ids, len(batch), gpus) if slurm else _mpirun(ids, len(batch))
-            found.append(Launch([*start, *options.launcher_args, *agent], names))
+            found.append(LaunchCommand([*start, *options.launcher_args, *agent], names))
     return found
 
 
@@ -148,7 +157,7 @@ def _program(name: str) -> str:
     return os.path.abspath(path)
 
 
-def _named_apart(hosts: list[Host]) -> list[Host]:
+def _named_apart(hosts: list[ClusterNode]) -> list[ClusterNode]:
     times, seen = Counter(host.name for host in hosts), Counter[str]()
     named = []
     for host in hosts:

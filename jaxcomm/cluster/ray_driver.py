@@ -19,10 +19,10 @@ _REAPER = Path(__file__).parents[1] / "engine" / "reaper.py"
 
 
 class Parent:
-    def __init__(self, keeper_source: str, arguments: list[str]) -> None:
+    def __init__(self, reaper_source: str, arguments: list[str]) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        command = [sys.executable, "-I", "-S", "-c", keeper_source, sys.executable, *arguments]
-        self._keeper = subprocess.Popen(
+        command = [sys.executable, "-I", "-S", "-c", reaper_source, sys.executable, *arguments]
+        self._reaper = subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
             stdout=self._log,
@@ -32,7 +32,7 @@ class Parent:
 
     def poll(self) -> str | None:
         """How the agent ended, if it has."""
-        if (status := self._keeper.poll()) is None:
+        if (status := self._reaper.poll()) is None:
             return None
         said = os.pread(self._log.fileno(), 1 << 16, 0).decode(errors="replace")
         return f"status {status}; {said[-400:]}"
@@ -68,12 +68,12 @@ def main(address: str, platform: str, action: str, *rest: str) -> None:
 
 def _start(ray: Any, ids: dict[str, str], gpus: dict[str, float], arguments: list[str]) -> None:
     strategies = importlib.import_module("ray.util.scheduling_strategies")
-    keeper, actor = _REAPER.read_text(), ray.remote(Parent)
+    reaper, actor = _REAPER.read_text(), ray.remote(Parent)
     polls, started = {}, set()
     for name, id_ in ids.items():
         there = strategies.NodeAffinitySchedulingStrategy(id_, soft=False)
         placed = actor.options(num_cpus=0, num_gpus=gpus.get(id_, 0), scheduling_strategy=there)
-        parent = placed.remote(keeper, [*arguments, name])
+        parent = placed.remote(reaper, [*arguments, name])
         polls[name] = (parent, parent.poll.remote())
         if gpus.get(id_):
             _say("reserving", name, f"Ray has to free all its {gpus[id_]:g} GPUs")

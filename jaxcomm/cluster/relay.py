@@ -28,7 +28,7 @@ class Checked:
 
 
 @dataclass(frozen=True)
-class Output:
+class WorkerOutput:
     worker: int
     stream: Stream
     data: str  # bytes, as Latin-1
@@ -63,7 +63,7 @@ class Command:
     line: str = ""
 
 
-FromAgent = Hello | Beat | Checked | Output | State
+FromAgent = Hello | Beat | Checked | WorkerOutput | State
 ToAgent = CheckNode | Interrupt | Command
 FROM_AGENT = Protocol[FromAgent](FromAgent)
 TO_AGENT = Protocol[ToAgent](ToAgent)

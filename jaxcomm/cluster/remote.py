@@ -5,7 +5,7 @@ import itertools
 import time
 
 from jaxcomm.cluster import relay
-from jaxcomm.cluster.relay import Checked, Command, Output, State
+from jaxcomm.cluster.relay import Checked, Command, State, WorkerOutput
 from jaxcomm.core.codec import DecodeError
 from jaxcomm.core.report import Report
 from jaxcomm.engine.process import Worker
@@ -55,8 +55,10 @@ class Agent:
     def _take(self, message: relay.FromAgent) -> None:
         if isinstance(message, Checked):
             self.report = message.report
-        elif isinstance(message, (Output, State)) and (worker := self._workers.get(message.worker)):
-            if isinstance(message, Output):
+        elif isinstance(message, (WorkerOutput, State)) and (
+            worker := self._workers.get(message.worker)
+        ):
+            if isinstance(message, WorkerOutput):
                 worker.hear(message.stream, message.data.encode("latin-1", "replace"))
             else:
                 worker.status, worker.hung_up = message.status, message.hung_up

@@ -3,14 +3,14 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 
-from jaxcomm.cluster.history import NodeCase
+from jaxcomm.cluster.history import NodeHistory
 from jaxcomm.core.options import Options
 from jaxcomm.core.task import Purpose, Task
 from jaxcomm.core.topology import pair_rounds
 from jaxcomm.core.trial import Trial
 
-Group = tuple[int, ...]  # of nodes, by their position
-Job = tuple[str, Group]  # a check, and where
+NodeGroup = tuple[int, ...]  # of nodes, by their position
+Job = tuple[str, NodeGroup]  # a check, and where
 
 # Up to this many nodes, every pair is tried.
 _EVERY_PAIR_UP_TO = {"quick": 8, "full": 32}
@@ -18,12 +18,12 @@ _PARTNERS = 3
 _MOST_FOLLOW_UPS = 24
 
 
-def link_rounds(nodes: Group, level: str) -> list[list[Group]]:
+def link_rounds(nodes: NodeGroup, level: str) -> list[list[NodeGroup]]:
     """Among many nodes, each meets both its neighbours, and one in each block of 4, 8, 16..."""
     if len(nodes) <= _EVERY_PAIR_UP_TO[level]:
         return [list(pairs) for pairs in pair_rounds(nodes)]
     steps = (1 << bit for bit in range((len(nodes) - 1).bit_length()))
-    rounds: list[list[Group]] = [
+    rounds: list[list[NodeGroup]] = [
         [(nodes[n], nodes[n + step]) for n in range(len(nodes) - step) if not n & step]
         for step in steps
     ]
@@ -33,22 +33,22 @@ def link_rounds(nodes: Group, level: str) -> list[list[Group]]:
 class AcrossNodes:
     def __init__(
         self,
-        case: NodeCase,
+        history: NodeHistory,
         options: Options,
-        run: Callable[[Task, Group], Awaitable[Trial]],
-        halted: Callable[[], object],
+        run: Callable[[Task, NodeGroup], Awaitable[Trial]],
+        cancelled: Callable[[], object],
     ) -> None:
-        self._case, self._options, self._run, self._halted = case, options, run, halted
+        self._history, self._options, self._run, self._cancelled = history, options, run, cancelled
 
     async def check(self, check: str) -> None:
-        case = self._case
+        history = self._history
         if check == "p2p.nodes":
-            for pairs in link_rounds(case.usable(), self._options.level):
-                usable = set(case.usable())
+            for pairs in link_rounds(history.usable(), self._options.level):
+                usable = set(history.usable())
                 await self._planned([(check, pair) for pair in pairs if usable.issuperset(pair)])
-                if case.nothing_works():
+                if history.nothing_works():
                     break
-        elif len(nodes := case.connected()) > 1 and check == "shard.nodes":
+        elif len(nodes := history.connected()) > 1 and check == "shard.nodes":
             await self._planned([(check, nodes)])
         elif len(nodes) > 1:
             starts = {*range(0, len(nodes) - 1, 2), len(nodes) - 2}
@@ -57,37 +57,37 @@ class AcrossNodes:
     async def _planned(self, jobs: list[Job]) -> None:
         await self._in_rounds(jobs, "check")
         for _ in range(_MOST_FOLLOW_UPS if self._options.diagnose else 0):
-            if self._halted() or not (jobs := next(_disjoint(self._experiments()), [])):
+            if self._cancelled() or not (jobs := next(_disjoint(self._experiments()), [])):
                 break
             await self._in_rounds(jobs, "probe")
 
     async def _in_rounds(self, jobs: Iterable[Job], purpose: Purpose) -> None:
         for together in _disjoint(jobs):
-            if self._halted():
+            if self._cancelled():
                 return
             tasks = [self._task(check, group, purpose) for check, group in together]
             trials = await asyncio.gather(*map(self._run, tasks, (group for _, group in together)))
-            self._case.add_round(zip((group for _, group in together), trials, strict=True))
+            self._history.add_round(zip((group for _, group in together), trials, strict=True))
 
-    def _task(self, check: str, group: Group, purpose: Purpose) -> Task:
-        groups = tuple(self._case.nodes[node].devices for node in group)
+    def _task(self, check: str, group: NodeGroup, purpose: Purpose) -> Task:
+        groups = tuple(self._history.nodes[node].devices for node in group)
         return Task(check, groups, self._options.seed, self._options.level, purpose)
 
     def _experiments(self) -> Iterator[Job]:
         """For each failure without a culprit: its halves, or its ends with known good nodes."""
-        case, good = self._case, _Turns(self._case.known_good())
-        for check, group in case.unexplained():
+        history, good = self._history, _Turns(self._history.known_good())
+        for check, group in history.unexplained():
             if len(group) > 2:
                 half = max(len(group) // 2, 2)
                 halves = [(check, group[:half]), (check, group[-max(len(group) - half, 2) :])]
-                yield from (job for job in halves if not case.tries(*job))
+                yield from (job for job in halves if not history.tries(*job))
                 continue
-            doubtful = [end for end in group if not case.has_passed(check, end)]
-            partners = {end: case.partners(check, end) for end in doubtful}
+            doubtful = [end for end in group if not history.has_passed(check, end)]
+            partners = {end: history.partners(check, end) for end in doubtful}
             for end in (end for end in doubtful if len(partners[end]) < _PARTNERS):
                 if (other := good.next_but(partners[end] | set(group))) is not None:
                     yield check, (min(end, other), max(end, other))
-            if case.tries(check, group) < 2:
+            if history.tries(check, group) < 2:
                 yield check, group
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from jaxcomm.cluster.fleet import Fleet
-from jaxcomm.cluster.history import NodeCase, Silence
+from jaxcomm.cluster.history import NodeHistory, UnresponsiveNode
 from jaxcomm.cluster.relay import CheckNode
 from jaxcomm.cluster.rounds import AcrossNodes
 from jaxcomm.core import catalog
@@ -21,7 +21,7 @@ from jaxcomm.core.task import Task
 from jaxcomm.core.text import some
 from jaxcomm.core.trial import Trial
 from jaxcomm.core.verdict import with_verdict
-from jaxcomm.engine.cancellation import Halt
+from jaxcomm.engine.cancellation import Cancellation
 from jaxcomm.engine.heading import heading
 from jaxcomm.engine.journal import Journal
 from jaxcomm.engine.watch import Watcher
@@ -39,7 +39,7 @@ class Nodes(Protocol):
     left_out: list[str]  # nodes that the launcher knows, each with the reason
 
     @property
-    def silent(self) -> Mapping[str, Silence]: ...
+    def silent(self) -> Mapping[str, UnresponsiveNode]: ...
 
     async def check_nodes(self, orders: Mapping[str, CheckNode]) -> dict[str, Report]: ...
 
@@ -47,10 +47,10 @@ class Nodes(Protocol):
 
 
 async def check_cluster(
-    options: Options, selected: list[Check], halt: Halt, progress: Progress
+    options: Options, selected: list[Check], cancellation: Cancellation, progress: Progress
 ) -> Report:
-    fleet = Fleet(options, Watcher(options.timeout, halt, progress))
-    run = ClusterRun(fleet, options, selected, halt, progress)
+    fleet = Fleet(options, Watcher(options.timeout, cancellation, progress))
+    run = ClusterRun(fleet, options, selected, cancellation, progress)
     try:
         await fleet.start()
         return await run.execute()
@@ -60,9 +60,19 @@ async def check_cluster(
 
 class ClusterRun:
     def __init__(
-        self, fleet: Nodes, options: Options, selected: list[Check], halt: Halt, progress: Progress
+        self,
+        fleet: Nodes,
+        options: Options,
+        selected: list[Check],
+        cancellation: Cancellation,
+        progress: Progress,
     ) -> None:
-        self._fleet, self._options, self._halt, self._progress = fleet, options, halt, progress
+        self._fleet, self._options, self._cancellation, self._progress = (
+            fleet,
+            options,
+            cancellation,
+            progress,
+        )
         self._chosen = [check.id for check in selected]
         self._across = [c.id for c in selected if c in catalog.ACROSS_NODES and c.function]
         self._journal = Journal(options.logs)
@@ -71,7 +81,7 @@ class ClusterRun:
         options, fleet = self._options, self._fleet
         report = self._merged(await self._each_node())
         self._progress.begin(report, [*(result.id for result in report.results), *self._across])
-        case = NodeCase(report.nodes, lambda: fleet.silent)
+        history = NodeHistory(report.nodes, lambda: fleet.silent)
         for result in report.results:
             if not result.id.startswith("host."):  # a node may still fall silent
                 self._progress.finished(result)
@@ -83,20 +93,20 @@ class ClusterRun:
             lean = tuple(replace(outcome, log="", phases=()) for outcome in trial.outcomes)
             return trial if trial.breakdowns else replace(trial, outcomes=lean)
 
-        across, results = AcrossNodes(case, options, run, lambda: self._halt.reason), []
+        across, results = AcrossNodes(history, options, run, lambda: self._cancellation.reason), []
         for check in self._across:
             await across.check(check)
-            halted = self._halt.reason
-            results.append(case.result(check, halted and f"interrupted by {halted}"))
+            cancelled = self._cancellation.reason
+            results.append(history.result(check, cancelled and f"interrupted by {cancelled}"))
         report = replace(
             report,
             results=(*report.results, *results),
-            findings=(*report.findings, *case.findings(options.rerun_command)),
-            not_tested=(*report.not_tested, *self._gaps(case, results)),
-            rounds=case.rounds,
-            seconds=round(self._halt.elapsed, 2),
+            findings=(*report.findings, *history.findings(options.rerun_command)),
+            not_tested=(*report.not_tested, *self._gaps(history, results)),
+            rounds=history.rounds,
+            seconds=round(self._cancellation.elapsed, 2),
         )
-        report = with_verdict(_with_silences(report, fleet.silent), self._halt.reason)
+        report = with_verdict(_with_silences(report, fleet.silent), self._cancellation.reason)
         self._journal.close(report)
         return replace(report, logs=str(self._journal.folder) if self._journal.folder else None)
 
@@ -145,14 +155,14 @@ class ClusterRun:
             ),
         )
 
-    def _gaps(self, case: NodeCase, results: Sequence[Result]) -> list[str]:
+    def _gaps(self, history: NodeHistory, results: Sequence[Result]) -> list[str]:
         gaps = [f"{r.id}: {r.detail}." for r in results if r.status in ("skip", "warn")]
         gaps += [f"Nodes left out: {some(self._fleet.left_out)}."] * bool(self._fleet.left_out)
-        tried, pairs = case.pairs_tried("p2p.nodes"), math.comb(len(case.nodes), 2)
+        tried, pairs = history.pairs_tried("p2p.nodes"), math.comb(len(history.nodes), 2)
         if 0 < tried < pairs:
             gaps.append(f"{pairs - tried:,} of {pairs:,} pairs of nodes.")
-        acted = {event.fault for trial in case.trials for event in trial.events_of(FaultActed)}
-        local = [set(node.devices) for node in case.nodes] if self._options.inject else []
+        acted = {event.fault for trial in history.trials for event in trial.events_of(FaultActed)}
+        local = [set(node.devices) for node in history.nodes] if self._options.inject else []
         for fault in self._options.inject:
             if str(fault) not in acted and not any(own.issuperset(fault.target) for own in local):
                 gaps.append(f"The planted fault {fault} never acted.")
@@ -165,7 +175,7 @@ def _within(faults: Sequence[Fault], positions: range) -> tuple[Fault, ...]:
     return tuple(replace(f, target=tuple(end - positions.start for end in f.target)) for f in own)
 
 
-def _with_silences(report: Report, silent: Mapping[str, Silence]) -> Report:
+def _with_silences(report: Report, silent: Mapping[str, UnresponsiveNode]) -> Report:
     unheard = [node.name for node in report.nodes if node.summary == "no report"]
     if not silent:
         undecided = [node.name for node in report.nodes if node.verdict == "error"]
@@ -198,7 +208,7 @@ def _with_silences(report: Report, silent: Mapping[str, Silence]) -> Report:
     )
 
 
-def _of_silence(name: str, silence: Silence) -> Finding:
+def _of_silence(name: str, silence: UnresponsiveNode) -> Finding:
     cause = "gpu-busy" if silence.busy else "node-unreachable"
     return finding(
         cause, f"{name} {silence.how}", evidence=silence.said, nodes=(name,), checks=(_ANSWER,)

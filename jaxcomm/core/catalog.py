@@ -18,7 +18,7 @@ class Check:
     proves: str
     function: str | None = None  # "module.function" in checks/programs; None for a host rule
     arguments: dict[str, Any] = field(default_factory=dict)
-    spread: topology.Spread = topology.one_mesh
+    device_plan: topology.DevicePlan = topology.one_mesh
     min_devices: int = 2
     level: Literal["quick", "quick on GPUs", "full"] = "quick"
     moves_only: bool = False  # it moves data from one device to another and computes nothing
@@ -27,7 +27,9 @@ class Check:
     between: Between | None = None
     splits: bool = False  # likewise, but only for groups of different compute capabilities
     timed: bool = False  # it runs alone
-    only_where: Callable[[topology.Site], bool] = lambda site: True  # elsewhere it has no result
+    only_where: Callable[[topology.Topology], bool] = lambda topology: (
+        True
+    )  # elsewhere it has no result
 
     @property
     def family(self) -> str:
@@ -50,20 +52,26 @@ def _mixed(
     name: str,
     proves: str,
     function: str,
-    spread: topology.Spread = topology.across_models,
+    device_plan: topology.DevicePlan = topology.across_models,
     min_devices: int = 2,
 ) -> Check:
     where: dict[str, Any] = {"crosses_models": True, "only_where": lambda s: len(s.models) > 1}
-    where["splits"] = spread is topology.across_models
-    return Check(f"mixed.{name}", proves, function, {}, spread, min_devices, **where)
+    where["splits"] = device_plan is topology.across_models
+    return Check(f"mixed.{name}", proves, function, {}, device_plan, min_devices, **where)
 
 
 def _over_transport(
-    id_: str, proves: str, function: str, spread: topology.Spread, **rest: Any
+    id_: str, proves: str, function: str, device_plan: topology.DevicePlan, **rest: Any
 ) -> Check:
     """Each process compiles for its own GPUs, so these work across models."""
     return Check(
-        id_, proves, function, spread=spread, between="transport", crosses_models=True, **rest
+        id_,
+        proves,
+        function,
+        device_plan=device_plan,
+        between="transport",
+        crosses_models=True,
+        **rest,
     )
 
 
@@ -73,8 +81,10 @@ def _shard(name: str, proves: str, arguments: dict[str, Any], **rest: Any) -> Ch
 
 def _pipeline(name: str, stages: int, **rest: Any) -> Check:
     proves = f"6 layers train right in {stages} stages on disjoint meshes"
-    spread = topology.stages(stages)
-    return Check(f"pipeline.{name}", proves, "pipeline.in_one_process", {}, spread, stages, **rest)
+    device_plan = topology.stages(stages)
+    return Check(
+        f"pipeline.{name}", proves, "pipeline.in_one_process", {}, device_plan, stages, **rest
+    )
 
 
 def _collective(name: str, proves: str, arguments: dict[str, Any], **rest: Any) -> Check:
@@ -109,14 +119,14 @@ CHECKS = (
         "ordinal.executable",
         "a program built for each device runs there, leaves its output there and is right",
         "ordinal.executable",
-        spread=topology.each_device,
+        device_plan=topology.each_device,
         min_devices=1,
     ),
     Check(
         "ordinal.train-step",
         "the train step is right on a single device (at the full level, on each)",
         "ordinal.train_step",
-        spread=topology.first_or_each_device,
+        device_plan=topology.first_or_each_device,
         min_devices=1,
     ),
     _shard("data", "the data-parallel train step is right", {"layout": "data"}),
@@ -126,14 +136,14 @@ CHECKS = (
         "2d",
         "the train step is right on a data x model mesh",
         {"layout": "2d", "always_calibrate": True},
-        spread=_GRID,
+        device_plan=_GRID,
     ),
     _shard("shard-map", "the train step is right under shard_map", {"layout": "shard-map"}),
     _shard(
         "2d-transposed",
         "the train step is right on a model x data mesh",
         {"layout": "2d-transposed"},
-        spread=_GRID,
+        device_plan=_GRID,
         min_devices=4,
         level="full",
     ),
@@ -141,7 +151,7 @@ CHECKS = (
         "3d",
         "the train step is right on a replica x data x model mesh",
         {"layout": "3d"},
-        spread=topology.grid(3),
+        device_plan=topology.grid(3),
         min_devices=8,
         level="full",
     ),
@@ -155,7 +165,7 @@ CHECKS = (
         "shard.attention",
         "an attention block and its gradients are right, split by examples and heads",
         "blocks.attention_block",
-        spread=_GRID,
+        device_plan=_GRID,
         level="full",
     ),
     Check(
@@ -178,7 +188,7 @@ CHECKS = (
         "subgroups",
         "all five collectives are right in groups that leave out device 0",
         {"operations": _COLLECTIVES},
-        spread=topology.without_first_device,
+        device_plan=topology.without_first_device,
         min_devices=3,
     ),
     *(
@@ -212,7 +222,7 @@ CHECKS = (
         "copy.pairs",
         "device_put delivers every bit, over every ordered pair of devices",
         "copy.both_ways",
-        spread=topology.every_pair,
+        device_plan=topology.every_pair,
         moves_only=True,
         crosses_models=True,
     ),
@@ -238,7 +248,7 @@ CHECKS = (
         "NCCL starts and moves data, where there is only one GPU",
         "p2p.on_one_gpu",
         min_devices=1,
-        only_where=lambda site: site.platform == "gpu" and len(site.devices) == 1,
+        only_where=lambda topology: topology.platform == "gpu" and len(topology.devices) == 1,
     ),
     *(
         _over_transport(
@@ -255,13 +265,15 @@ CHECKS = (
 )
 
 
-def _timed(id_: str, function: str, path: str, spread: topology.Spread, **rest: Any) -> Check:
+def _timed(
+    id_: str, function: str, path: str, device_plan: topology.DevicePlan, **rest: Any
+) -> Check:
     arguments: dict[str, Any] = {"path": path}
     if function == "collectives":
         arguments["operations"] = _BETWEEN_PROCESSES
     rest.update(between="transport" if path == "transport" else None, crosses_models=path != "xla")
     proves = f"the bandwidth over {path}"
-    return Check(id_, proves, f"bandwidth.{function}", arguments, spread, timed=True, **rest)
+    return Check(id_, proves, f"bandwidth.{function}", arguments, device_plan, timed=True, **rest)
 
 
 # The checks of jaxcomm bandwidth.

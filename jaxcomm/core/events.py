@@ -75,7 +75,7 @@ class Measurement:
 
 
 @dataclass(frozen=True)
-class Offer:
+class AllGatherRequest:
     """A text for the other processes of the task. The sender waits until all have offered one."""
 
     text: str
@@ -90,7 +90,7 @@ class Fact:
 
 
 @dataclass(frozen=True)
-class Stage:
+class CaseProgress:
     """How far the examination of a case has come. It decides who is at fault for a breakdown."""
 
     name: Literal["sharded", "judging"]
@@ -178,9 +178,9 @@ Event = (
     Phase
     | Comparison
     | Measurement
-    | Offer
+    | AllGatherRequest
     | Fact
-    | Stage
+    | CaseProgress
     | Divergence
     | Caveat
     | Failed

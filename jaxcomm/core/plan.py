@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from jaxcomm.core import catalog
 from jaxcomm.core.catalog import Check
 from jaxcomm.core.task import Devices, Purpose, Task
-from jaxcomm.core.topology import Site, avoiding
+from jaxcomm.core.topology import Topology, avoiding
 
 
 @dataclass
@@ -15,14 +15,14 @@ class Plan:
     skipped: dict[str, str] = field(default_factory=dict)  # the reason, by check
 
 
-def make_plan(checks: Iterable[Check], site: Site, seed: int) -> Plan:
+def make_plan(checks: Iterable[Check], topology: Topology, seed: int) -> Plan:
     plan = Plan()
     for check in checks:
-        if tasks := tasks_for(check, site, seed):
+        if tasks := tasks_for(check, topology, seed):
             plan.tasks += tasks
         else:
-            has = max(map(len, site.like_groups)) if site.apart else len(site.devices)
-            kind = " of one model" * site.apart
+            has = max(map(len, topology.like_groups)) if topology.apart else len(topology.devices)
+            kind = " of one model" * topology.apart
             plan.skipped[check.id] = f"needs {check.min_devices} devices{kind}; this run has {has}"
     plan.tasks = in_running_order(plan.tasks)
     return plan
@@ -38,31 +38,35 @@ def in_running_order(tasks: Iterable[Task]) -> list[Task]:
     return sorted(tasks, key=workers)
 
 
-def tasks_for(check: Check, site: Site, seed: int, purpose: Purpose = "check") -> list[Task]:
-    meshes = site.like_groups if site.apart and not check.crosses_models else (site.devices,)
+def tasks_for(
+    check: Check, topology: Topology, seed: int, purpose: Purpose = "check"
+) -> list[Task]:
+    meshes = (
+        topology.like_groups if topology.apart and not check.crosses_models else (topology.devices,)
+    )
     return [
         Task(
             check.id,
             groups,
             seed,
-            site.level,
+            topology.level,
             purpose,
-            site.timing,
-            split=check.splits and site.spans_capabilities(groups),
+            topology.timing,
+            split=check.splits and topology.spans_capabilities(groups),
         )
         for devices in meshes
         if len(devices) >= check.min_devices
-        for groups in check.spread(replace(site, devices=devices))
+        for groups in check.device_plan(replace(topology, devices=devices))
     ]
 
 
-def narrowed(task: Task, bad_parts: Collection[Devices], site: Site) -> list[Task]:
+def narrowed(task: Task, bad_parts: Collection[Devices], topology: Topology) -> list[Task]:
     """The same check on the task's devices, less those bad parts."""
     check = catalog.BY_ID[task.check]
     return [
         smaller
         for subset in avoiding(task.devices, bad_parts)
-        for smaller in tasks_for(check, replace(site, devices=subset), task.seed, "narrowed")
+        for smaller in tasks_for(check, replace(topology, devices=subset), task.seed, "narrowed")
     ]
 
 

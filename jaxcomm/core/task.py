@@ -16,7 +16,7 @@ Purpose = Literal[
     "cure",  # an experiment with a remedy; it has no part in blame
 ]
 # To a worker's environment: a variable and its new value, or None to unset it.
-Changes = tuple[tuple[str, str | None], ...]
+EnvOverrides = tuple[tuple[str, str | None], ...]
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Task:
     level: Level = "quick"
     purpose: Purpose = "check"
     timing: Timing | None = None
-    changes: Changes = ()
+    changes: EnvOverrides = ()
     split: bool = False  # each group gets a process, as their compute capabilities differ
 
     @property

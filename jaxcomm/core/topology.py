@@ -8,7 +8,7 @@ from jaxcomm.core.task import Devices, Groups, Level, Link, Platform, Timing, li
 
 
 @dataclass(frozen=True)
-class Site:
+class Topology:
     """The devices that a run may use."""
 
     devices: Devices
@@ -29,7 +29,7 @@ class Site:
         return tuple(filter(None, groups)) or (self.devices,)
 
 
-Spread = Callable[[Site], list[Groups]]
+DevicePlan = Callable[[Topology], list[Groups]]
 
 
 def prime_factors(number: int) -> list[int]:
@@ -55,93 +55,97 @@ def pair_rounds(devices: Devices) -> list[list[Link]]:
     return [pairs for pairs in rounds if pairs]
 
 
-def each_device(site: Site) -> list[Groups]:
-    return [((device,),) for device in site.devices]
+def each_device(topology: Topology) -> list[Groups]:
+    return [((device,),) for device in topology.devices]
 
 
-def first_or_each_device(site: Site) -> list[Groups]:
+def first_or_each_device(topology: Topology) -> list[Groups]:
     """At the quick level, one device of each model."""
     return (
-        [(group[:1],) for group in site.like_groups] if site.level == "quick" else each_device(site)
+        [(group[:1],) for group in topology.like_groups]
+        if topology.level == "quick"
+        else each_device(topology)
     )
 
 
-def every_pair(site: Site) -> list[Groups]:
-    return [(pair,) for pairs in pair_rounds(site.devices) for pair in pairs]
+def every_pair(topology: Topology) -> list[Groups]:
+    return [(pair,) for pairs in pair_rounds(topology.devices) for pair in pairs]
 
 
-def costly_pairs(site: Site) -> list[Groups]:
+def costly_pairs(topology: Topology) -> list[Groups]:
     """Every pair of GPUs. Virtual devices share one memory, so neighbours are enough."""
-    if site.platform == "gpu":
-        return every_pair(site)
-    return [(pair,) for pair in pairwise(site.devices)]
+    if topology.platform == "gpu":
+        return every_pair(topology)
+    return [(pair,) for pair in pairwise(topology.devices)]
 
 
-def one_mesh(site: Site) -> list[Groups]:
-    return [(site.devices,)]
+def one_mesh(topology: Topology) -> list[Groups]:
+    return [(topology.devices,)]
 
 
-def grid(axes: int) -> Spread:
+def grid(axes: int) -> DevicePlan:
     """One mesh with that many real axes, or two that overlap where the count does not factor."""
 
-    def spread(site: Site) -> list[Groups]:
-        total = len(site.devices)
+    def device_plan(topology: Topology) -> list[Groups]:
+        total = len(topology.devices)
         fitting = [size for size in range(total + 1) if len(prime_factors(size)) >= axes]
         if not fitting or fitting[-1] == total:
-            return one_mesh(site)
-        return [(site.devices[: fitting[-1]],), (site.devices[-fitting[-1] :],)]
+            return one_mesh(topology)
+        return [(topology.devices[: fitting[-1]],), (topology.devices[-fitting[-1] :],)]
 
-    return spread
+    return device_plan
 
 
-def without_first_device(site: Site) -> list[Groups]:
-    subgroups = (site.devices[1:], site.devices[1::2])
+def without_first_device(topology: Topology) -> list[Groups]:
+    subgroups = (topology.devices[1:], topology.devices[1::2])
     return [(group,) for group in subgroups if len(group) > 1]
 
 
-def stages(number: int) -> Spread:
-    return lambda site: [split_evenly(site.devices, number)]
+def stages(number: int) -> DevicePlan:
+    return lambda topology: [split_evenly(topology.devices, number)]
 
 
-def across_models(site: Site) -> list[Groups]:
+def across_models(topology: Topology) -> list[Groups]:
     """The largest group of like devices with each other one."""
-    first, *others = site.like_groups
+    first, *others = topology.like_groups
     return [(first, other) for other in others]
 
 
-def process_pairs(site: Site) -> list[Groups]:
+def process_pairs(topology: Topology) -> list[Groups]:
     """The quick level has each GPU in a pair, or one pair of virtual devices."""
-    if site.level == "full":
-        pairs = [pair for pairs in pair_rounds(site.devices) for pair in pairs]
+    if topology.level == "full":
+        pairs = [pair for pairs in pair_rounds(topology.devices) for pair in pairs]
     else:
         # Pairing the two halves crosses between sockets and between models, where links fail most.
-        near, far = split_evenly(site.devices, 2)
+        near, far = split_evenly(topology.devices, 2)
         pairs = [link(a, far[n % len(far)]) for n, a in enumerate(near)]
-        pairs = pairs if site.platform == "gpu" else pairs[:1]
+        pairs = pairs if topology.platform == "gpu" else pairs[:1]
     return [((a,), (b,)) for a, b in pairs]
 
 
-def every_process_pair(site: Site) -> list[Groups]:
-    return process_pairs(replace(site, level="full"))
+def every_process_pair(topology: Topology) -> list[Groups]:
+    return process_pairs(replace(topology, level="full"))
 
 
-def two_meshes(site: Site) -> list[Groups]:
+def two_meshes(topology: Topology) -> list[Groups]:
     """The groups of like GPUs on a mixed box, and otherwise two halves."""
-    return across_models(site) or [split_evenly(site.devices, 2)]
+    return across_models(topology) or [split_evenly(topology.devices, 2)]
 
 
-def unequal_meshes(site: Site) -> list[Groups]:
+def unequal_meshes(topology: Topology) -> list[Groups]:
     """At the full level, also a small mesh with a large one, both of one model."""
-    alike = max(site.like_groups, key=len)
+    alike = max(topology.like_groups, key=len)
     small = max(len(alike) // 4, 1)
-    unequal = [(alike[:small], alike[small:])] if site.level == "full" and len(alike) > 1 else []
-    return list(dict.fromkeys(two_meshes(site) + unequal))
+    unequal = (
+        [(alike[:small], alike[small:])] if topology.level == "full" and len(alike) > 1 else []
+    )
+    return list(dict.fromkeys(two_meshes(topology) + unequal))
 
 
-def many_processes(site: Site) -> list[Groups]:
+def many_processes(topology: Topology) -> list[Groups]:
     """A process for each GPU. Virtual devices share at most four, as each costs memory."""
-    most = len(site.devices) if site.platform == "gpu" else 4
-    return [split_evenly(site.devices, min(len(site.devices), most))]
+    most = len(topology.devices) if topology.platform == "gpu" else 4
+    return [split_evenly(topology.devices, min(len(topology.devices), most))]
 
 
 def avoiding(devices: Devices, bad_parts: Collection[Devices]) -> list[Devices]:

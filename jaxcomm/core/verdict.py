@@ -12,11 +12,11 @@ _SEVERITIES = ("fail", "warn", "info")
 ONE_GPU = "No link between GPUs was tested: there is only one."
 
 
-def with_verdict(report: Report, halted: str | None) -> Report:
+def with_verdict(report: Report, cancelled: str | None) -> Report:
     found = list(report.findings)
-    if halted:
+    if cancelled:
         cut_short = tuple(f"{r.id}: {r.detail}" for r in report.results if r.status == "error")
-        summary = f"{halted} ended the run early"
+        summary = f"{cancelled} ended the run early"
         found.append(causes.finding("interrupted", summary, "warn", evidence=cut_short))
     report = replace(report, findings=root_cause_first(found))
     verdict, summary = _verdict(report)

@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal, TypeVar
 from jaxcomm.core import codec
 from jaxcomm.core.events import Event
 from jaxcomm.core.faults import Fault
-from jaxcomm.core.task import Changes, Groups, Task
+from jaxcomm.core.task import EnvOverrides, Groups, Task
 
 M = TypeVar("M")
 
@@ -38,7 +38,7 @@ class StartBackend:
     # The GPUs of each worker that starts along with it. None given means all, or virtual devices.
     ranks: Groups = ((),)
     rank: int = 0
-    changes: Changes = ()
+    changes: EnvOverrides = ()
     network: Network | None = None
 
 
@@ -49,7 +49,7 @@ class Assignment:
 
 
 @dataclass(frozen=True)
-class Gathered:
+class AllGatherReply:
     """The answer to an Offer."""
 
     texts: tuple[str, ...]
@@ -71,7 +71,7 @@ class Examine:
     exactly: bool = False  # allow no rounding, and do not look for the operation at fault
 
 
-Request = StartBackend | Assignment | Gathered | Survey | Examine
+Request = StartBackend | Assignment | AllGatherReply | Survey | Examine
 
 
 class Protocol(Generic[M]):

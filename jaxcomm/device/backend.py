@@ -20,7 +20,7 @@ from jaxcomm.node.survey import libnccl
 
 
 @dataclass(frozen=True)
-class Machine:
+class WorkerDevices:
     """The devices of one worker, by their position in the run."""
 
     platform: Platform | None
@@ -30,7 +30,7 @@ class Machine:
     world: tuple[dict[int, JaxDevice], ...] = ()
 
 
-def start(request: StartBackend, supervisor: Supervisor) -> Machine:
+def start(request: StartBackend, supervisor: Supervisor) -> WorkerDevices:
     owned, network = request.ranks[request.rank], request.network
     known = dict(
         zip(owned, network.ordinals, strict=True) if network else enumerate(request.ordinals)
@@ -59,7 +59,7 @@ def start(request: StartBackend, supervisor: Supervisor) -> Machine:
         for rank, gpus in enumerate(request.ranks)
         if joins
     )
-    return Machine(found.platform, devices, request.faults, peers)
+    return WorkerDevices(found.platform, devices, request.faults, peers)
 
 
 def describe() -> Backend:

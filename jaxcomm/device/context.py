@@ -13,14 +13,14 @@ from jaxcomm.core import catalog
 from jaxcomm.core.events import Comparison, Fact, Method, Mismatch, Phase, PhaseKind
 from jaxcomm.core.task import Devices, Task
 from jaxcomm.device import compat, fingerprint, oracles, proof, shards
-from jaxcomm.device.backend import Machine
+from jaxcomm.device.backend import WorkerDevices
 from jaxcomm.device.planted import PlantedFaults, Senders
-from jaxcomm.device.shards import Share, Shares
+from jaxcomm.device.shards import HostShard, ShardsByLeaf
 from jaxcomm.device.supervisor_link import Supervisor
 
 
 @dataclass(frozen=True)
-class Program:
+class CompiledProgram:
     name: str
     devices: Devices
     executable: jax.stages.Compiled
@@ -29,11 +29,13 @@ class Program:
 
 
 _PROGRAMS_KEPT = 128
-_programs: dict[Hashable, Program] = {}  # the least recently used first
+_programs: dict[Hashable, CompiledProgram] = {}  # the least recently used first
 
 
-class Rig:
-    def __init__(self, machine: Machine, task: Task, supervisor: Supervisor, rank: int = 0) -> None:
+class CheckContext:
+    def __init__(
+        self, machine: WorkerDevices, task: Task, supervisor: Supervisor, rank: int = 0
+    ) -> None:
         assert machine.platform is not None
         self.task = task
         self.platform = machine.platform
@@ -110,7 +112,7 @@ class Rig:
         donate: tuple[int, ...] = (),
         variant: Hashable = None,
         optimised: bool = False,
-    ) -> Program:
+    ) -> CompiledProgram:
         """Builds `function` for arguments laid out like these, and checks its collectives.
 
         A worker builds a program once. `variant` must tell apart those of one name on one mesh.
@@ -132,7 +134,9 @@ class Rig:
             self.phase(f"compile {name}", "compile", devices)
             executable = compat.compiled(lowered, effort)
             hlo = executable.as_text() if len(devices) > 1 else None
-            program = Program(name, devices, executable, out_shardings, proof.collectives_in(hlo))
+            program = CompiledProgram(
+                name, devices, executable, out_shardings, proof.collectives_in(hlo)
+            )
         _programs[key] = program
         if len(_programs) > _PROGRAMS_KEPT:
             del _programs[next(iter(_programs))]
@@ -142,7 +146,7 @@ class Rig:
             proof.require_collectives(name, program.collectives, needs)
         return program
 
-    def run(self, program: Program, *arguments: Any) -> Any:
+    def run(self, program: CompiledProgram, *arguments: Any) -> Any:
         """Runs to the end: queuing programs without waiting can deadlock virtual devices."""
         peers = program.devices if program.collectives else ()
         senders = dict.fromkeys(program.devices, peers)
@@ -170,13 +174,13 @@ class Rig:
         arrived: jax.Array = self.faults.damage(what, copied, senders)
         return arrived
 
-    def read(self, what: str, results: Any) -> Shares:
+    def read(self, what: str, results: Any) -> ShardsByLeaf:
         self.phase(f"read {what}", "run", self.devices_of(jax.tree.leaves(results)[0].sharding))
         held = shards.read(results, self.positions)
         self.phase(f"judge {what}", "host")
         return held
 
-    def read_by_device(self, what: str, results: Any) -> Iterator[Shares]:
+    def read_by_device(self, what: str, results: Any) -> Iterator[ShardsByLeaf]:
         """In mesh order. It uses the results up, as each would keep its copy on the host."""
         arrays = shards.named_leaves(results)
         devices = self.devices_of(jax.tree.leaves(results)[0].sharding)
@@ -187,7 +191,9 @@ class Rig:
         for device in devices:
             self.phase(f"read {what}", "run", devices)
             own = {name: by_device[device] for name, by_device in held.items()}
-            got = {name: [Share(device, s.index, np.asarray(s.data))] for name, s in own.items()}
+            got = {
+                name: [HostShard(device, s.index, np.asarray(s.data))] for name, s in own.items()
+            }
             self.phase(f"judge {what}", "host")
             yield got
             for shard in own.values():
@@ -201,7 +207,7 @@ class Rig:
         return not mismatches
 
     def record_calibrated(
-        self, what: str, devices: Devices, got: Shares, want: oracles.Expected, bound: float
+        self, what: str, devices: Devices, got: ShardsByLeaf, want: oracles.Expected, bound: float
     ) -> float:
         """Reports a calibrated comparison, and returns the error that it measured."""
         error = oracles.relative_error(got, want)

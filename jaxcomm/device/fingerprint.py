@@ -4,10 +4,10 @@ import hashlib
 
 import jax
 
-from jaxcomm.device.shards import Shares
+from jaxcomm.device.shards import ShardsByLeaf
 
 
-def digest(got: Shares) -> str:
+def digest(got: ShardsByLeaf) -> str:
     hashed = hashlib.sha1(usedforsecurity=False)
     for name in sorted(got):
         for share in sorted(got[name], key=lambda share: (share.origin, share.device)):

@@ -12,12 +12,12 @@ import numpy as np
 
 from jaxcomm.core.events import Mismatch
 from jaxcomm.device.payloads import POISON
-from jaxcomm.device.shards import Share, Shares
+from jaxcomm.device.shards import HostShard, ShardsByLeaf
 from jaxcomm.models.problem import Array
 
 Expected = Mapping[str, Array]
 # Says where wrong values came from, given the leaf's name and those values, or returns "".
-Tracer = Callable[[str, Share, Array], str]
+OriginFinder = Callable[[str, HostShard, Array], str]
 _MANTISSA_BITS = {"float32": 23, "bfloat16": 7, "float16": 10}
 # The most that one healthy device may be off. Float32 products also accumulate in float32, over
 # hundreds of terms; half-precision products accumulate in float32 and round once.
@@ -29,27 +29,33 @@ _SAMPLE = 64
 _FEWEST_TO_TRACE = 4
 
 
-def exact(got: Shares, want: Expected, trace: Tracer | None = None) -> tuple[Mismatch, ...]:
+def exact(
+    got: ShardsByLeaf, want: Expected, trace: OriginFinder | None = None
+) -> tuple[Mismatch, ...]:
     """Equal in value. The sign of a zero may depend on the order of a sum, so it is free."""
     return _judge(got, want, lambda _, share, right: share.values != right, trace)
 
 
-def bitwise(got: Shares, want: Expected, trace: Tracer | None = None) -> tuple[Mismatch, ...]:
+def bitwise(
+    got: ShardsByLeaf, want: Expected, trace: OriginFinder | None = None
+) -> tuple[Mismatch, ...]:
     return _judge(got, want, lambda _, share, right: _bits(share.values) != _bits(right), trace)
 
 
-def within(got: Shares, want: Expected, bound: float) -> tuple[Mismatch, ...]:
+def within(got: ShardsByLeaf, want: Expected, bound: float) -> tuple[Mismatch, ...]:
     """No element is off by more than `bound` times the largest value of its leaf."""
     allowed = {name: bound * np.abs(values).max() for name, values in want.items()}
     return _judge(got, want, lambda name, s, right: ~(abs(s.values - right) <= allowed[name]))
 
 
-def marked(got: Shares, want: Expected, wrong: Callable[[Share], Array]) -> tuple[Mismatch, ...]:
+def marked(
+    got: ShardsByLeaf, want: Expected, wrong: Callable[[HostShard], Array]
+) -> tuple[Mismatch, ...]:
     """Describes the elements that the caller has found wrong."""
     return _judge(got, want, lambda _, share, __: wrong(share))
 
 
-def relative_error(got: Shares, want: Expected) -> float:
+def relative_error(got: ShardsByLeaf, want: Expected) -> float:
     """The least bound that `within` would accept; infinite where there is a NaN."""
     errors = [
         np.abs(share.values - right).max() / np.abs(want[name]).max()
@@ -59,11 +65,11 @@ def relative_error(got: Shares, want: Expected) -> float:
     return worst if math.isfinite(worst) else math.inf
 
 
-def replicas(got: Shares) -> tuple[Mismatch, ...]:
+def replicas(got: ShardsByLeaf) -> tuple[Mismatch, ...]:
     """Copies of one shard must be identical. The majority is right; in a tie, nobody is."""
     found = []
     for name, shares in got.items():
-        copies: dict[tuple[int, ...], dict[bytes, list[Share]]] = defaultdict(dict)
+        copies: dict[tuple[int, ...], dict[bytes, list[HostShard]]] = defaultdict(dict)
         for share in shares:
             copies[share.origin].setdefault(share.values.tobytes(), []).append(share)
         for by_content in copies.values():
@@ -77,7 +83,7 @@ def replicas(got: Shares) -> tuple[Mismatch, ...]:
     return _first_of_each_device(found)
 
 
-def _paired(got: Shares, want: Expected) -> Iterator[tuple[str, Share, Array]]:
+def _paired(got: ShardsByLeaf, want: Expected) -> Iterator[tuple[str, HostShard, Array]]:
     if not got or got.keys() != want.keys() or not all(got.values()):
         raise ValueError(f"cannot compare leaves {sorted(got)} with {sorted(want)}")
     for name, shares in got.items():
@@ -89,10 +95,10 @@ def _paired(got: Shares, want: Expected) -> Iterator[tuple[str, Share, Array]]:
 
 
 def _judge(
-    got: Shares,
+    got: ShardsByLeaf,
     want: Expected,
-    find_wrong: Callable[[str, Share, Array], Array],
-    trace: Tracer | None = None,
+    find_wrong: Callable[[str, HostShard, Array], Array],
+    trace: OriginFinder | None = None,
 ) -> tuple[Mismatch, ...]:
     found = []
     for name, share, right in _paired(got, want):
@@ -112,7 +118,7 @@ def _first_of_each_device(found: list[Mismatch]) -> tuple[Mismatch, ...]:
     return tuple(replace(first, other_leaves=len(others)) for first, *others in by_device.values())
 
 
-def _mismatch(name: str, share: Share, right: Array, wrong: Array) -> Mismatch:
+def _mismatch(name: str, share: HostShard, right: Array, wrong: Array) -> Mismatch:
     values = share.values
     distance = np.nan_to_num(np.abs(values.astype(np.float64) - right), nan=np.inf)
     worst = np.unravel_index(np.argmax(np.where(wrong, distance, -1.0)), values.shape)
@@ -167,10 +173,10 @@ def _epsilon(dtype: str) -> float:
     return 2.0 ** -_MANTISSA_BITS[dtype]
 
 
-def origin_finder(want: Expected, lookalikes: Mapping[str, Expected] | None = None) -> Tracer:
+def origin_finder(want: Expected, lookalikes: Mapping[str, Expected] | None = None) -> OriginFinder:
     """`lookalikes` maps a description to the values that such a slip would give."""
 
-    def trace(leaf: str, share: Share, wrong: Array) -> str:
+    def trace(leaf: str, share: HostShard, wrong: Array) -> str:
         values = share.values[wrong][:_SAMPLE]
         if values.size < _FEWEST_TO_TRACE:
             return ""

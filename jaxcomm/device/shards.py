@@ -12,7 +12,7 @@ from jaxcomm.models.problem import Array
 
 
 @dataclass(frozen=True)
-class Share:
+class HostShard:
     """The part of an array that one device holds."""
 
     device: int
@@ -30,7 +30,7 @@ class Share:
         return f"[{', '.join(spans)}]" if set(spans) - {":"} else ""
 
 
-Shares = dict[str, list[Share]]
+ShardsByLeaf = dict[str, list[HostShard]]
 
 
 def named_leaves(tree: Any) -> dict[str, Any]:
@@ -39,11 +39,11 @@ def named_leaves(tree: Any) -> dict[str, Any]:
     return {"/".join(str(entry.key) for entry in path): leaf for path, leaf in flat}
 
 
-def read(tree: Any, positions: Mapping[JaxDevice, int]) -> Shares:
+def read(tree: Any, positions: Mapping[JaxDevice, int]) -> ShardsByLeaf:
     """Every replica is read from its own device: np.asarray on a whole array reads only one."""
     return {
         name: [
-            Share(positions[shard.device], shard.index, np.asarray(shard.data))
+            HostShard(positions[shard.device], shard.index, np.asarray(shard.data))
             for shard in array.addressable_shards
         ]
         for name, array in named_leaves(tree).items()

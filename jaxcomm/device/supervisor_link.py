@@ -15,7 +15,7 @@ class Supervisor(Protocol):
         """Waits for every process of the task to offer a text, and returns all, by rank."""
 
 
-class Alone:
+class NoSupervisor:
     """Stands for the supervisor where one process runs a check for itself, as benchmarks do."""
 
     def __init__(self) -> None:

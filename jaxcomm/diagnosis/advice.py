@@ -7,16 +7,16 @@ from jaxcomm.core.naming import mask_of
 from jaxcomm.core.report import Cure, Finding, Report
 from jaxcomm.core.text import name_devices, some
 from jaxcomm.core.topology import avoiding
-from jaxcomm.diagnosis.blame import Charge
+from jaxcomm.diagnosis.blame import Attribution
 from jaxcomm.diagnosis.mixed import unusable_devices
-from jaxcomm.diagnosis.observations import Sighting
+from jaxcomm.diagnosis.observations import Observation
 from jaxcomm.diagnosis.remedies import Remedy
 
 _SHM_MIB = 1000
 
 
 @dataclass(frozen=True)
-class Treatment:
+class CureAttempt:
     tried: tuple[Remedy, ...] = ()
     remedy: Remedy | None = None  # with which the smallest failing case passed
     verified: bool = False
@@ -28,70 +28,68 @@ class Treatment:
     wrong_on_cpu: bool | None = None
 
 
-def told(
+def add_cure_advice(
     found: Finding,
-    charge: Charge,
-    treatment: Treatment,
-    charges: Sequence[Charge],
-    sightings: Sequence[Sighting],
+    attribution: Attribution,
+    attempt: CureAttempt,
+    attributions: Sequence[Attribution],
+    observations: Sequence[Observation],
     report: Report,
 ) -> Finding:
-    advice = [found.advice, *_of_remedies(treatment)]
-    if treatment.remedy or not charge.culprits or any(len(p) == 2 for p in charge.culprits):
-        advice += _lasting_fix(charge, report)
-    if charge.blames_a_card or (charge.culprits and not treatment.verified):
-        advice += _leaving_out(charges, sightings, report)
+    advice = [found.advice, *_of_remedies(attempt)]
+    if attempt.remedy or not attribution.culprits or any(len(p) == 2 for p in attribution.culprits):
+        advice += _lasting_fix(attribution, report)
+    if attribution.blames_a_card or (attribution.culprits and not attempt.verified):
+        advice += _leaving_out(attributions, observations, report)
     evidence = found.evidence
-    if treatment.wrong_on_cpu is not None:
+    if attempt.wrong_on_cpu is not None:
         verdict = (
-            "wrong too: the bug is not the GPU backend's alone"
-            if treatment.wrong_on_cpu
-            else "right"
+            "wrong too: the bug is not the GPU backend's alone" if attempt.wrong_on_cpu else "right"
         )
         evidence += (f"on virtual CPU devices the same program is {verdict}",)
-    return replace(found, advice="\n".join(advice), evidence=evidence, cure=_cure(treatment))
+    return replace(found, advice="\n".join(advice), evidence=evidence, cure=_cure(attempt))
 
 
-def _cure(treatment: Treatment) -> Cure | None:
-    if treatment.remedy is None:
+def _cure(attempt: CureAttempt) -> Cure | None:
+    if attempt.remedy is None:
         return None
-    changes = treatment.remedy.changes
+    changes = attempt.remedy.changes
     return Cure(
         env={name: value for name, value in changes if value is not None},
-        verified=treatment.verified,
+        verified=attempt.verified,
         unset=tuple(name for name, value in changes if value is None),
-        still_broken=treatment.still_broken,
+        still_broken=attempt.still_broken,
     )
 
 
-def _of_remedies(treatment: Treatment) -> Iterator[str]:
-    if remedy := treatment.remedy:
+def _of_remedies(attempt: CureAttempt) -> Iterator[str]:
+    if remedy := attempt.remedy:
         proof = "the case passes with it and fails again without it"
-        yield f"Cure, verified: {proof}." if treatment.verified else "A partial cure, not verified:"
+        yield f"Cure, verified: {proof}." if attempt.verified else "A partial cure, not verified:"
         yield f"{remedy}  # {remedy.effect}"
-        if treatment.still_broken:
+        if attempt.still_broken:
             why = "; device_put ignores NCCL's settings" if remedy.is_nccls else ""
-            yield f"Still broken with it: {some(treatment.still_broken)}{why}."
-        if treatment.cost:
-            yield "It changes a healthy link from {:.3g} to {:.3g} GB/s.".format(*treatment.cost)
+            yield f"Still broken with it: {some(attempt.still_broken)}{why}."
+        if attempt.cost:
+            yield "It changes a healthy link from {:.3g} to {:.3g} GB/s.".format(*attempt.cost)
         elif remedy.slows_only_reductions:
             yield "Its cost was not measured: it slows large reductions, and no single link."
-    elif treatment.intermittent:
+    elif attempt.intermittent:
         yield "No cure can be proved, as the failure comes and goes. --soak measures how often."
-    elif treatment.tried:
-        settings = (str(remedy).removeprefix("export ") for remedy in treatment.tried)
+    elif attempt.tried:
+        settings = (str(remedy).removeprefix("export ") for remedy in attempt.tried)
         outcome = (
-            "The search for a cure was cut short" if treatment.cut_short else "No setting cures it"
+            "The search for a cure was cut short" if attempt.cut_short else "No setting cures it"
         )
         yield f"{outcome}. Tried: {some(settings, 20)}."
-    if treatment.traded:
-        yield f"Beware: {treatment.traded}."
+    if attempt.traded:
+        yield f"Beware: {attempt.traded}."
 
 
-def _lasting_fix(charge: Charge, report: Report) -> Iterator[str]:
+def _lasting_fix(attribution: Attribution, report: Report) -> Iterator[str]:
     """What the host shows of the usual reasons for traffic between GPUs to fail."""
-    host, parts = report.host, charge.culprits or charge.suspects
-    if report.platform != "gpu" or host is None or charge.cause == "compiler-bug":
+    host, parts = report.host, attribution.culprits or attribution.suspects
+    if report.platform != "gpu" or host is None or attribution.cause == "compiler-bug":
         return
     addresses = {report.devices[end].pci_address for part in parts for end in part}
     cards = [card for card in host.pci_gpus if card.address in addresses]
@@ -110,16 +108,16 @@ def _lasting_fix(charge: Charge, report: Report) -> Iterator[str]:
 
 
 def _leaving_out(
-    charges: Sequence[Charge], sightings: Sequence[Sighting], report: Report
+    attributions: Sequence[Attribution], observations: Sequence[Observation], report: Report
 ) -> Iterator[str]:
     everyone = tuple(range(len(report.devices)))
-    culprits = [part for charge in charges for part in charge.culprits]
+    culprits = [part for attribution in attributions for part in attribution.culprits]
     culprits += [(device,) for device in unusable_devices(report)]
     rest = max(avoiding(everyone, culprits), key=len, default=())
     if not rest:
         return
-    on_the_rest = [s for s in sightings if s.devices and set(s.devices) <= set(rest)]
-    if any(sighting.cause for sighting in on_the_rest):
+    on_the_rest = [s for s in observations if s.devices and set(s.devices) <= set(rest)]
+    if any(observation.cause for observation in on_the_rest):
         return
     tried = dict.fromkeys(s.task.check for s in on_the_rest if s.task.purpose == "narrowed")
     proof = f"; {some(tried, 3)} passed on the rest" if tried else ""

@@ -13,9 +13,9 @@ from typing import Any, Literal
 from jaxcomm.core import catalog
 from jaxcomm.core.events import Comparison
 from jaxcomm.core.task import Devices, Groups
-from jaxcomm.diagnosis.observations import DEAD_CARD, STALLS, Sighting, grouped
+from jaxcomm.diagnosis.observations import DEAD_CARD, STALLS, Observation, grouped
 
-Ground = Literal[
+Basis = Literal[
     "alone",  # the device fails by itself
     "all-its-links",  # every pair that holds the device fails
     "follows-card",  # the wrong values stay on the device when the mesh is rotated
@@ -35,57 +35,59 @@ _FEWEST_LINKS = 4
 
 
 @dataclass(frozen=True)
-class Charge:
+class Attribution:
     cause: str
-    ground: Ground
-    failures: tuple[Sighting, ...]  # all that it explains, the most telling first
+    basis: Basis
+    failures: tuple[Observation, ...]  # all that it explains, the most telling first
     culprits: tuple[Devices, ...] = ()  # devices as 1-tuples, links as pairs
     suspects: tuple[Devices, ...] = ()
 
     @property
     def blames_a_card(self) -> bool:
         """As opposed to its links."""
-        return self.ground in ("alone", "follows-card")
+        return self.basis in ("alone", "follows-card")
 
     @property
     def is_settled(self) -> bool:
         """Whether more experiments could add nothing."""
-        return self.ground not in ("undecided", "every-link")
+        return self.basis not in ("undecided", "every-link")
 
 
 def blame(
-    sightings: Sequence[Sighting], device_count: int, rotated: bool = True, alike: Groups = ()
-) -> list[Charge]:
+    observations: Sequence[Observation], device_count: int, rotated: bool = True, alike: Groups = ()
+) -> list[Attribution]:
     """Without `rotated`, no conclusion is drawn from where in a mesh the wrong values lie.
 
     `alike` groups the devices that run the same machine code, if not all do.
     """
 
-    def inquire(failures: Iterable[Sighting]) -> list[Charge]:
+    def inquire(failures: Iterable[Observation]) -> list[Attribution]:
         return [
-            charge
+            attribution
             for cause, of_cause in grouped(failures, lambda s: str(s.cause)).items()
-            for charge in _Inquiry(cause, of_cause, sightings, device_count, alike).charges(rotated)
+            for attribution in _Attributor(
+                cause, of_cause, observations, device_count, alike
+            ).attributions(rotated)
         ]
 
-    charges = []
-    others = [s for s in sightings if s.cause and s.cause not in DEAD_CARD]
-    for charge in inquire(s for s in sightings if s.cause in DEAD_CARD):
-        dead = {part[0] for part in charge.culprits if len(part) == 1}
+    attributions = []
+    others = [s for s in observations if s.cause and s.cause not in DEAD_CARD]
+    for attribution in inquire(s for s in observations if s.cause in DEAD_CARD):
+        dead = {part[0] for part in attribution.culprits if len(part) == 1}
         stalled = [s for s in others if s.cause in STALLS and not dead.isdisjoint(s.devices)]
         others = [failure for failure in others if failure not in stalled]
-        charges.append(replace(charge, failures=(*charge.failures, *stalled)))
-    return charges + inquire(others)
+        attributions.append(replace(attribution, failures=(*attribution.failures, *stalled)))
+    return attributions + inquire(others)
 
 
-class _Inquiry:
+class _Attributor:
     """Explains the failures of one cause, with the most direct evidence first."""
 
     def __init__(
         self,
         cause: str,
-        failures: list[Sighting],
-        everything: Sequence[Sighting],
+        failures: list[Observation],
+        everything: Sequence[Observation],
         devices: int,
         alike: Groups,
     ) -> None:
@@ -96,7 +98,7 @@ class _Inquiry:
         self._passed = defaultdict(set, {w: {s.part for s in ss} for w, ss in passes.items()})
         self._failed = {(s.work, s.part) for s in everything if s.cause}
 
-    def charges(self, rotated: bool) -> Iterator[Charge]:
+    def attributions(self, rotated: bool) -> Iterator[Attribution]:
         rules = (
             self._bad_alone,
             self._bad_with_all,
@@ -104,20 +106,20 @@ class _Inquiry:
             *[self._by_rotation] * rotated,
         )
         for rule in rules:
-            for charge in dict.fromkeys(rule()):
-                if explained := self._explained_by(charge):
+            for attribution in dict.fromkeys(rule()):
+                if explained := self._explained_by(attribution):
                     closed = set(explained)
                     self._open = [failure for failure in self._open if failure not in closed]
-                    yield replace(charge, failures=explained)
+                    yield replace(attribution, failures=explained)
         if self._open:
-            ground: Ground = "every-link" if self._all_links_fail() else "undecided"
-            yield Charge(self._cause, ground, tuple(self._open), suspects=self._suspects())
+            basis: Basis = "every-link" if self._all_links_fail() else "undecided"
+            yield Attribution(self._cause, basis, tuple(self._open), suspects=self._suspects())
         if elsewhere := tuple(failure for failure in self._all if not failure.devices):
-            yield Charge(self._cause, "no-device", elsewhere)
+            yield Attribution(self._cause, "no-device", elsewhere)
 
-    def _explained_by(self, charge: Charge) -> tuple[Sighting, ...]:
+    def _explained_by(self, attribution: Attribution) -> tuple[Observation, ...]:
         """The open failures that hold a culprit, or that the charge itself lists."""
-        culprits, listed = [set(part) for part in charge.culprits], set(charge.failures)
+        culprits, listed = [set(part) for part in attribution.culprits], set(attribution.failures)
         return tuple(
             failure
             for failure in self._open
@@ -128,18 +130,18 @@ class _Inquiry:
         """The parts that did this work right every time."""
         return {part for part in self._passed[work] if (work, part) not in self._failed}
 
-    def _firm(self, size: int) -> list[Sighting]:
+    def _firm(self, size: int) -> list[Observation]:
         """Failures of parts of this size. One hang or crash is not enough to accuse a part."""
         sized = [failure for failure in self._open if len(failure.devices) == size]
         if self._cause not in STALLS:
             return sized
-        holding: dict[int, set[Sighting]] = defaultdict(set)
+        holding: dict[int, set[Observation]] = defaultdict(set)
         for failure in self._all:
             for device in failure.devices:
                 holding[device].add(failure)
         return [f for f in sized if len(set.intersection(*map(holding.__getitem__, f.devices))) > 1]
 
-    def _bad_alone(self) -> Iterator[Charge]:
+    def _bad_alone(self) -> Iterator[Attribution]:
         for failure in self._firm(1):
             # A sole device has no control, but data that it merely stores involves no compiler.
             stored = (
@@ -151,18 +153,18 @@ class _Inquiry:
                 twins = next((g for g in self._alike if failure.devices[0] in g), ())
                 controls = {part for part in controls if part[0] in twins}
             if controls or (stored and self._device_count == 1):
-                yield Charge(self._cause, "alone", (), (failure.part,))
+                yield Attribution(self._cause, "alone", (), (failure.part,))
 
-    def _bad_with_all(self) -> Iterator[Charge]:
+    def _bad_with_all(self) -> Iterator[Attribution]:
         pairs = (failure for failure in self._open if len(failure.devices) == 2)
         for work, failures in grouped(pairs, lambda failure: failure.work).items():
             if cleared := {end for pair in self._controls(work) for end in pair}:
                 bad = {failure.part for failure in failures}
                 for device in sorted({end for pair in bad for end in pair} - cleared):
                     if sum(device in pair for pair in bad) >= _LINKS_TO_ACCUSE_A_DEVICE:
-                        yield Charge(self._cause, "all-its-links", (), ((device,),))
+                        yield Attribution(self._cause, "all-its-links", (), ((device,),))
 
-    def _bad_links(self) -> Iterator[Charge]:
+    def _bad_links(self) -> Iterator[Attribution]:
         links: dict[Devices, None] = {}
         for work, failures in grouped(self._firm(2), lambda failure: failure.work).items():
             cleared = {end for pair in self._controls(work) for end in pair}
@@ -176,9 +178,9 @@ class _Inquiry:
                 if cleared >= set(pair) or self._is_sole_link_at_fault(seen[0]):
                     links[pair] = None
         if link_sides(list(links)):
-            yield Charge(self._cause, "link-class", (), tuple(sorted(links)))
+            yield Attribution(self._cause, "link-class", (), tuple(sorted(links)))
         else:
-            yield from (Charge(self._cause, "link", (), (pair,)) for pair in links)
+            yield from (Attribution(self._cause, "link", (), (pair,)) for pair in links)
 
     def _all_links_fail(self) -> bool:
         pairs = grouped((f for f in self._open if len(f.devices) == 2), lambda f: f.work)
@@ -188,7 +190,7 @@ class _Inquiry:
             for work, failures in pairs.items()
         )
 
-    def _is_sole_link_at_fault(self, failure: Sighting) -> bool:
+    def _is_sole_link_at_fault(self, failure: Observation) -> bool:
         """Two devices have no other link for a control. A plain copy involves no compiler."""
         check = catalog.BY_ID[failure.task.check]
         alone = (parts for work, parts in self._passed.items() if work[2] == 1)
@@ -200,7 +202,7 @@ class _Inquiry:
             and set().union(*alone) >= {(end,) for end in failure.part}
         )
 
-    def _by_rotation(self) -> Iterator[Charge]:
+    def _by_rotation(self) -> Iterator[Attribution]:
         if self._cause != "wrong-result":
             return
         for work, failures in grouped(self._open, lambda failure: failure.work).items():
@@ -208,11 +210,11 @@ class _Inquiry:
                 if any(a == b for a, b in zip(first.devices, second.devices, strict=True)):
                     continue
                 if _follows_card(first, second):
-                    yield Charge(self._cause, "follows-card", (), (first.holders,))
+                    yield Attribution(self._cause, "follows-card", (), (first.wrong_devices,))
                     break
                 if _follows_place(first, second) and self._may_be_the_compiler(work):
                     same_check = tuple(f for f in self._open if f.task.check == work[0])
-                    yield Charge("compiler-bug", "follows-place", same_check)
+                    yield Attribution("compiler-bug", "follows-place", same_check)
                     break
 
     def _may_be_the_compiler(self, work: tuple[str, int, int]) -> bool:
@@ -234,16 +236,18 @@ class _Inquiry:
         return (*((device,) for device in sorted(devices)), *links)
 
 
-def _follows_card(first: Sighting, second: Sighting) -> bool:
-    on_one_device = len(first.holders) == 1 < len(first.devices)
-    return on_one_device and first.part == second.part and first.holders == second.holders
+def _follows_card(first: Observation, second: Observation) -> bool:
+    on_one_device = len(first.wrong_devices) == 1 < len(first.devices)
+    return (
+        on_one_device and first.part == second.part and first.wrong_devices == second.wrong_devices
+    )
 
 
-def _follows_place(first: Sighting, second: Sighting) -> bool:
-    def places(sighting: Sighting) -> dict[int, Any]:
-        assert isinstance(sighting.evidence, Comparison)
-        wrong = sighting.evidence.mismatches
-        return {sighting.devices.index(m.device): (m.leaf, m.index, m.got) for m in wrong}
+def _follows_place(first: Observation, second: Observation) -> bool:
+    def places(observation: Observation) -> dict[int, Any]:
+        assert isinstance(observation.evidence, Comparison)
+        wrong = observation.evidence.mismatches
+        return {observation.devices.index(m.device): (m.leaf, m.index, m.got) for m in wrong}
 
     here, there = places(first), places(second)
     # Where every device is wrong, a bad card may have spread it; then the values would differ.

@@ -6,17 +6,17 @@ from dataclasses import replace
 from jaxcomm.core import catalog, plan
 from jaxcomm.core.report import Report
 from jaxcomm.core.task import Task, Timing
-from jaxcomm.core.topology import Site, avoiding
+from jaxcomm.core.topology import Topology, avoiding
 from jaxcomm.core.trial import Breakdown, Trial
 from jaxcomm.diagnosis import speed
-from jaxcomm.diagnosis.advice import Treatment
-from jaxcomm.diagnosis.blame import Charge
+from jaxcomm.diagnosis.advice import CureAttempt
+from jaxcomm.diagnosis.blame import Attribution
 from jaxcomm.diagnosis.evidence import headline
-from jaxcomm.diagnosis.history import Case
-from jaxcomm.diagnosis.observations import STALLS, Sighting, failures_in
+from jaxcomm.diagnosis.history import TrialHistory
+from jaxcomm.diagnosis.observations import STALLS, Observation, failures_in
 from jaxcomm.diagnosis.remedies import Remedy, remedies
 
-_TREATABLE = ("wrong-result", "compiler-bug", *STALLS)
+_CURABLE = ("wrong-result", "compiler-bug", *STALLS)
 _TREATABLE_WITHOUT_A_DEVICE = ("shm-too-small",)
 # Virtual devices can try several remedies at once, which saves time-outs.
 _CPU_BATCH = 5
@@ -26,110 +26,121 @@ _COST_TIMING = Timing(smallest=32 << 20, largest=32 << 20, iterations=10)
 class CureSearch:
     def __init__(
         self,
-        site: Site,
+        topology: Topology,
         report: Report,
-        case: Case,
+        history: TrialHistory,
         user: Mapping[str, str],
         run: Callable[[list[Task]], Awaitable[list[Trial]]],
     ) -> None:
         """`run` leaves out the tasks that a halt kept from finishing."""
-        self._site, self._report, self._case, self._user, self._run = site, report, case, user, run
+        self._topology, self._report, self._history, self._user, self._run = (
+            topology,
+            report,
+            history,
+            user,
+            run,
+        )
 
-    async def treat(self, charge: Charge) -> Treatment | None:
-        on_devices = charge.cause in _TREATABLE and charge.ground != "no-device"
-        if not on_devices and charge.cause not in _TREATABLE_WITHOUT_A_DEVICE:
+    async def find_cure(self, attribution: Attribution) -> CureAttempt | None:
+        on_devices = attribution.cause in _CURABLE and attribution.basis != "no-device"
+        if not on_devices and attribution.cause not in _TREATABLE_WITHOUT_A_DEVICE:
             return None
-        smallest = min(charge.failures, key=_awkwardness)
-        if self._case.is_intermittent(smallest):
-            return Treatment(intermittent=True)
-        task = next(iter(self._clear_of_others(smallest.task, charge)), None)
+        smallest = min(attribution.failures, key=_awkwardness)
+        if self._history.is_intermittent(smallest):
+            return CureAttempt(intermittent=True)
+        task = next(iter(self._clear_of_others(smallest.task, attribution)), None)
         if task is None:
             return None
-        candidates = self._candidates(smallest, charge)
-        size = 1 if self._site.platform == "gpu" else _CPU_BATCH
-        treatment = Treatment()
+        candidates = self._candidates(smallest, attribution)
+        size = 1 if self._topology.platform == "gpu" else _CPU_BATCH
+        attempt = CureAttempt()
         for batch in (candidates[n : n + size] for n in range(0, len(candidates), size)):
             trials = await self._run([replace(task, changes=remedy.changes) for remedy in batch])
             by_changes = {trial.task.changes: trial for trial in trials}
             for remedy in (remedy for remedy in batch if remedy.changes in by_changes):
-                treatment = replace(treatment, tried=(*treatment.tried, remedy))
+                attempt = replace(attempt, tried=(*attempt.tried, remedy))
                 trial = by_changes[remedy.changes]
-                if self._is_cured(trial, charge):
-                    proven = await self._prove(replace(treatment, remedy=remedy), task, charge)
+                if self._is_cured(trial, attribution):
+                    proven = await self._prove(replace(attempt, remedy=remedy), task, attribution)
                     if proven.verified or proven.intermittent:
                         return proven
-                    treatment = treatment if treatment.remedy else proven
-                elif not treatment.traded:
-                    treatment = replace(treatment, traded=_trade(remedy, trial, smallest))
-        return replace(treatment, cut_short=len(treatment.tried) < len(candidates))
+                    attempt = attempt if attempt.remedy else proven
+                elif not attempt.traded:
+                    attempt = replace(attempt, traded=_trade(remedy, trial, smallest))
+        return replace(attempt, cut_short=len(attempt.tried) < len(candidates))
 
-    def _candidates(self, failure: Sighting, charge: Charge) -> list[Remedy]:
+    def _candidates(self, failure: Observation, attribution: Attribution) -> list[Remedy]:
         pair = self._report.pair_of(failure.part)
         distance = pair and ("NVLink" if pair.nvlink else pair.distance)
         log = failure.evidence.log if isinstance(failure.evidence, Breakdown) else ""
         warnings = "\n".join(line for line in log.splitlines() if " NCCL INFO " not in line)
-        alone = charge.ground == "alone" and not catalog.BY_ID[failure.task.check].moves_only
+        alone = attribution.basis == "alone" and not catalog.BY_ID[failure.task.check].moves_only
         # On virtual devices NCCL has no part anywhere, and planted faults react to any setting.
-        nccl_matters = self._site.platform == "cpu" or (_uses_nccl(failure.task) and not alone)
+        nccl_matters = self._topology.platform == "cpu" or (_uses_nccl(failure.task) and not alone)
         # Other cards run the same program right, so another program would only hide the fault.
-        xla_matters = not charge.blames_a_card
+        xla_matters = not attribution.blames_a_card
         return [
             remedy
             for remedy in remedies(self._user, distance or None, warnings)
             if (nccl_matters if remedy.is_nccls else xla_matters)
         ]
 
-    async def _prove(self, treatment: Treatment, task: Task, charge: Charge) -> Treatment:
+    async def _prove(
+        self, attempt: CureAttempt, task: Task, attribution: Attribution
+    ) -> CureAttempt:
         """The case must fail again without the remedy, and the failed checks pass with it."""
-        remedy = treatment.remedy
+        remedy = attempt.remedy
         assert remedy is not None
         # The case runs with it once more too, as one pass could be luck.
         again = [
-            replace(each, changes=remedy.changes) for each in (task, *self._failed_tasks(charge))
+            replace(each, changes=remedy.changes)
+            for each in (task, *self._failed_tasks(attribution))
         ]
         everything = await self._run([task, *again])
         without = [trial for trial in everything if not trial.task.changes]
         trials = [trial for trial in everything if trial.task.changes]
-        if without and self._is_cured(without[0], charge):
-            return Treatment(tried=treatment.tried, intermittent=True)
-        broken = [trial.task for trial in trials if not self._is_cured(trial, charge)]
+        if without and self._is_cured(without[0], attribution):
+            return CureAttempt(tried=attempt.tried, intermittent=True)
+        broken = [trial.task for trial in trials if not self._is_cured(trial, attribution)]
         controlled = [each for each in broken if not remedy.is_nccls or _on_nccl_alone(each)]
         verified = len(everything) > len(again) and not controlled and again[0] not in broken
         return replace(
-            treatment,
+            attempt,
             verified=verified,
             still_broken=tuple(dict.fromkeys(each.check for each in broken)),
             cost=await self._cost(remedy) if verified and remedy.is_nccls else None,
         )
 
-    def _is_cured(self, trial: Trial, charge: Charge) -> bool:
+    def _is_cured(self, trial: Trial, attribution: Attribution) -> bool:
         """Wrong values that another culprit explains are not this remedy's concern."""
-        others = [set(p) for c in self._case.charges() if c != charge for p in c.culprits]
+        others = [
+            set(p) for c in self._history.attributions() if c != attribution for p in c.culprits
+        ]
         return all(
-            failure.cause == "wrong-result" and any(set(failure.holders) == o for o in others)
+            failure.cause == "wrong-result" and any(set(failure.wrong_devices) == o for o in others)
             for failure in failures_in(trial)
         )
 
-    def _failed_tasks(self, charge: Charge) -> list[Task]:
+    def _failed_tasks(self, attribution: Attribution) -> list[Task]:
         """All that the charge broke, and of each family one task that it kept from running."""
-        parts = [set(part) for part in (*charge.culprits, *charge.suspects)]
+        parts = [set(part) for part in (*attribution.culprits, *attribution.suspects)]
         kept_off = {
             catalog.family_of(task.check): task
-            for task in self._case.avoided
+            for task in self._history.avoided
             if any(part <= set(task.devices) for part in parts)
         }
-        tasks = [*(failure.task for failure in charge.failures), *kept_off.values()]
-        clear = (each for task in tasks for each in self._clear_of_others(task, charge))
+        tasks = [*(failure.task for failure in attribution.failures), *kept_off.values()]
+        clear = (each for task in tasks for each in self._clear_of_others(task, attribution))
         return plan.in_running_order(dict.fromkeys(clear))
 
-    def _clear_of_others(self, task: Task, charge: Charge) -> list[Task]:
+    def _clear_of_others(self, task: Task, attribution: Attribution) -> list[Task]:
         """The task, steered around the culprits of other charges, but never around its own."""
-        others = {part for each in self._case.charges() for part in each.culprits}
-        in_the_way = [p for p in others - set(charge.culprits) if set(p) <= set(task.devices)]
+        others = {part for each in self._history.attributions() for part in each.culprits}
+        in_the_way = [p for p in others - set(attribution.culprits) if set(p) <= set(task.devices)]
         if not in_the_way:
             return [replace(task, purpose="cure")]
-        narrowed = plan.narrowed(task, in_the_way, self._site)
-        own = [set(part) for part in charge.culprits] or [set()]
+        narrowed = plan.narrowed(task, in_the_way, self._topology)
+        own = [set(part) for part in attribution.culprits] or [set()]
         return [
             replace(each, purpose="cure")
             for each in narrowed
@@ -138,9 +149,9 @@ class CureSearch:
 
     async def _cost(self, remedy: Remedy) -> tuple[float, float] | None:
         """Bandwidth without and with the remedy, on a pair of GPUs that works either way."""
-        bad = [part for c in self._case.charges() for part in (*c.culprits, *c.suspects)]
-        healthy = max(avoiding(self._site.devices, bad), key=len, default=())[:2]
-        if self._site.platform != "gpu" or len(healthy) < 2 or remedy.slows_only_reductions:
+        bad = [part for c in self._history.attributions() for part in (*c.culprits, *c.suspects)]
+        healthy = max(avoiding(self._topology.devices, bad), key=len, default=())[:2]
+        if self._topology.platform != "gpu" or len(healthy) < 2 or remedy.slows_only_reductions:
             return None
         groups = tuple((device,) for device in healthy)
         task = Task("p2p.timed-transport", groups, purpose="cure", timing=_COST_TIMING)
@@ -149,7 +160,7 @@ class CureSearch:
         return (speeds[0], speeds[1]) if len(speeds) == 2 and all(speeds) else None
 
 
-def _trade(remedy: Remedy, trial: Trial, before: Sighting) -> str | None:
+def _trade(remedy: Remedy, trial: Trial, before: Observation) -> str | None:
     """A remedy may turn a hang into silent damage, which the user must hear of."""
     after = failures_in(trial)[0]
     if before.cause == "wrong-result" or after.cause != "wrong-result" or not after.evidence:
@@ -172,7 +183,7 @@ def _on_nccl_alone(task: Task) -> bool:
     return _uses_nccl(task) and (task.split or not is_pipeline)
 
 
-def _awkwardness(failure: Sighting) -> tuple[bool, int]:
+def _awkwardness(failure: Observation) -> tuple[bool, int]:
     """The best case is small, and on the path that NCCL's settings control."""
     off_path = len(failure.devices) > 1 and not _on_nccl_alone(failure.task)
     return (off_path, len(failure.task.devices))

@@ -15,9 +15,9 @@ _NATIVE_FRAME = re.compile(r" +@ +0x|\*\*\* Check failure stack trace")
 
 def headline(evidence: Comparison | Breakdown) -> str:
     if isinstance(evidence, Comparison):
-        holders = name_devices(mismatch.device for mismatch in evidence.mismatches)
+        wrong_devices = name_devices(mismatch.device for mismatch in evidence.mismatches)
         problem = "replicas differ" if evidence.method == "replicas" else "wrong values"
-        return f"{evidence.what}: {problem} on {holders}"
+        return f"{evidence.what}: {problem} on {wrong_devices}"
     phase = evidence.phase
     where = f"in phase '{phase.name}'"
     if phase.devices:

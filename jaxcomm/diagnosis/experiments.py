@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from jaxcomm.core import catalog, plan
 from jaxcomm.core.task import Devices, Link, Task, link
-from jaxcomm.core.topology import Site, pair_rounds
-from jaxcomm.diagnosis.history import Case
-from jaxcomm.diagnosis.observations import STALLS, Sighting
-from jaxcomm.engine.cancellation import Halt
+from jaxcomm.core.topology import Topology, pair_rounds
+from jaxcomm.diagnosis.history import TrialHistory
+from jaxcomm.diagnosis.observations import STALLS, Observation
+from jaxcomm.engine.cancellation import Cancellation
 
 # The failed check itself is compiled anew for each pair, which is too slow for more.
 _MOST_DEVICES_FOR_COSTLY_PAIRS = 16
@@ -17,12 +17,21 @@ _MOST_EXAMINED_PER_CHECK = 3
 _CONTROLS = 3
 
 
-class Diagnosis:
+class FaultLocator:
     def __init__(
-        self, site: Site, case: Case, halt: Halt, run: Callable[[list[Task]], Awaitable[object]]
+        self,
+        topology: Topology,
+        history: TrialHistory,
+        cancellation: Cancellation,
+        run: Callable[[list[Task]], Awaitable[object]],
     ) -> None:
         """`run` runs tasks side by side and adds their trials to the case."""
-        self._site, self._case, self._halt, self._run = site, case, halt, run
+        self._topology, self._history, self._cancellation, self._run = (
+            topology,
+            history,
+            cancellation,
+            run,
+        )
         self._examined: dict[tuple[str | None, str], set[Devices]] = {}
         self._searched_causes: set[str | None] = set()
         self._confirmed: set[tuple[str, tuple[Devices, ...]]] = set()
@@ -30,7 +39,7 @@ class Diagnosis:
 
     async def follow_up(self, announce: Callable[[], None]) -> None:
         """`announce` is called whenever the culprits so far have been confirmed."""
-        while not self._halt.reason:
+        while not self._cancellation.reason:
             if tasks := self._confirm_culprits():
                 await self._run(tasks)
                 continue
@@ -42,27 +51,27 @@ class Diagnosis:
             else:
                 return
 
-    def _examined_like(self, failure: Sighting) -> set[Devices]:
+    def _examined_like(self, failure: Observation) -> set[Devices]:
         return self._examined.setdefault((failure.cause, failure.task.check), set())
 
-    def _next_failure(self) -> Sighting | None:
+    def _next_failure(self) -> Observation | None:
         """The smallest failure that has no culprit and has not been looked into."""
         waiting = [
             failure
-            for charge in self._case.charges()
-            if not charge.is_settled
-            for failure in charge.failures
+            for attribution in self._history.attributions()
+            if not attribution.is_settled
+            for failure in attribution.failures
             if failure.task.purpose != "probe"
             and failure.part not in self._examined_like(failure)
             and len(self._examined_like(failure)) < _MOST_EXAMINED_PER_CHECK
         ]
         return min(waiting, key=lambda failure: len(failure.devices), default=None)
 
-    async def _examine(self, failure: Sighting) -> None:
+    async def _examine(self, failure: Observation) -> None:
         self._examined_like(failure).add(failure.part)
         for tasks in self._experiments(failure):
             await self._run_new(tasks)
-            if self._halt.reason or self._is_settled(failure):
+            if self._cancellation.reason or self._is_settled(failure):
                 return
         await self._run([replace(failure.task, purpose="probe")] * _retries(failure))
 
@@ -72,33 +81,39 @@ class Diagnosis:
         A device that fails now and then can look like one bad link.
         """
         tasks: list[Task] = []
-        for charge in self._case.charges():
-            if charge.culprits and (charge.cause, charge.culprits) not in self._confirmed:
-                self._confirmed.add((charge.cause, charge.culprits))
-                failure = charge.failures[0]
+        for attribution in self._history.attributions():
+            if (
+                attribution.culprits
+                and (attribution.cause, attribution.culprits) not in self._confirmed
+            ):
+                self._confirmed.add((attribution.cause, attribution.culprits))
+                failure = attribution.failures[0]
                 if failure.cause != "hang":
                     tasks += [replace(failure.task, purpose="probe")] * _retries(failure)
-                others = [d for d in self._site.devices if d not in failure.part][:_CONTROLS]
+                others = [d for d in self._topology.devices if d not in failure.part][:_CONTROLS]
                 around = [link(end, other) for end in failure.part for other in others]
-                if charge.ground == "link":
+                if attribution.basis == "link":
                     tasks += self._probes(failure.task.check, around, failure.task) * 2
         return tasks
 
-    def _is_settled(self, failure: Sighting) -> bool:
-        return any(c.is_settled and failure in c.failures for c in self._case.charges())
+    def _is_settled(self, failure: Observation) -> bool:
+        return any(c.is_settled and failure in c.failures for c in self._history.attributions())
 
-    def _experiments(self, failure: Sighting) -> Iterator[list[Task]]:
+    def _experiments(self, failure: Observation) -> Iterator[list[Task]]:
         task, involved = failure.task, set(failure.devices)
-        singles = [(device,) for device in self._site.devices]
+        singles = [(device,) for device in self._topology.devices]
         # A lone pair is judged against the other links of its ends.
         pairs = [
             pair
-            for pairs in pair_rounds(self._site.devices)
+            for pairs in pair_rounds(self._topology.devices)
             for pair in pairs
             if len(involved) > 1 and len(involved & set(pair)) >= (1 if len(involved) == 2 else 2)
         ]
         yield self._probes(catalog.DEVICE_PROBE, singles, task)
-        for probe in (*catalog.LINK_PROBES, *[catalog.NCCL_PROBE] * (self._site.platform == "gpu")):
+        for probe in (
+            *catalog.LINK_PROBES,
+            *[catalog.NCCL_PROBE] * (self._topology.platform == "gpu"),
+        ):
             yield from self._on_pairs(probe, pairs, task)
         if failure.cause == "wrong-result" and len(task.devices) > 1:
             yield [plan.rotated(task)]
@@ -112,46 +127,56 @@ class Diagnosis:
         """Neighbours go first. If all of those hang, waiting for the others would add nothing."""
         neighbours = sorted((p for p in pairs if p[1] == p[0] + 1), key=lambda p: p[0] % 2)
         if len(neighbours) > 2:
-            known = len(self._case.sightings)
+            known = len(self._history.observations)
             yield self._probes(check, neighbours, like)
-            seen = [s for s in self._case.sightings[known:] if len(s.devices) == 2]
+            seen = [s for s in self._history.observations[known:] if len(s.devices) == 2]
             if len(seen) == len(neighbours) and all(s.cause in STALLS for s in seen):
                 return
         yield self._probes(check, pairs, like)
 
     def _probes(self, check: str, subsets: Sequence[Devices], like: Task) -> list[Task]:
-        culprits = [set(part) for charge in self._case.charges() for part in charge.culprits]
+        culprits = [
+            set(part)
+            for attribution in self._history.attributions()
+            for part in attribution.culprits
+        ]
         sites = [
-            replace(self._site, devices=subset)
+            replace(self._topology, devices=subset)
             for subset in subsets
             if not any(culprit <= set(subset) for culprit in culprits)
         ]
         row = catalog.BY_ID[check]
-        return [task for site in sites for task in plan.tasks_for(row, site, like.seed, "probe")]
+        return [
+            task for topology in sites for task in plan.tasks_for(row, topology, like.seed, "probe")
+        ]
 
     def _look_behind_culprits(self) -> list[Task]:
         """One fault can hide another, so a failed mesh runs again without the known culprits."""
-        charges = self._case.charges()
-        culprits = frozenset(part for charge in charges for part in charge.culprits)
+        attributions = self._history.attributions()
+        culprits = frozenset(part for attribution in attributions for part in attribution.culprits)
         if not culprits or culprits in self._narrowed:
             return []
         self._narrowed.add(culprits)
         hidden = {
             catalog.family_of(failure.task.check): failure.task
-            for charge in charges
-            for failure in reversed(charge.failures)
-            if charge.culprits and failure.task.purpose == "check" and len(failure.task.devices) > 2
+            for attribution in attributions
+            for failure in reversed(attribution.failures)
+            if attribution.culprits
+            and failure.task.purpose == "check"
+            and len(failure.task.devices) > 2
         }
-        return [t for task in hidden.values() for t in plan.narrowed(task, culprits, self._site)]
+        return [
+            t for task in hidden.values() for t in plan.narrowed(task, culprits, self._topology)
+        ]
 
     async def _run_new(self, tasks: list[Task]) -> None:
         """Leaves out what has been tried, and what is known to hang or crash."""
-        tried = {(trial.task.check, trial.task.groups) for trial in self._case.trials}
-        known = self._case.hazards()
+        tried = {(trial.task.check, trial.task.groups) for trial in self._history.trials}
+        known = self._history.hazards()
         await self._run(
             [t for t in tasks if (t.check, t.groups) not in tried and not known.in_the_way(t)]
         )
 
 
-def _retries(failure: Sighting) -> int:
+def _retries(failure: Observation) -> int:
     return 1 if failure.cause == "hang" else 2  # each hang costs a time-out

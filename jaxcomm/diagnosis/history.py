@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from jaxcomm.core.task import Devices, Groups, Task
 from jaxcomm.core.trial import Breakdown, Trial
 from jaxcomm.diagnosis import mixed
-from jaxcomm.diagnosis.advice import Treatment
-from jaxcomm.diagnosis.blame import Charge, blame
-from jaxcomm.diagnosis.observations import DEAD_CARD, Sighting, grouped, sightings_of
+from jaxcomm.diagnosis.advice import CureAttempt
+from jaxcomm.diagnosis.blame import Attribution, blame
+from jaxcomm.diagnosis.observations import DEAD_CARD, Observation, grouped, observations_of
 
 
 @dataclass(frozen=True)
@@ -25,55 +25,57 @@ class Hazards:
         )
 
 
-class Case:
+class TrialHistory:
     def __init__(self, device_count: int, capabilities: Groups = ()) -> None:
         self.trials: list[Trial] = []
-        self.sightings: list[Sighting] = []
+        self.observations: list[Observation] = []
         # How XLA refused a mesh of mixed models. That is expected, and no part is to blame.
         self.refusal: Breakdown | None = None
         self.avoided: list[Task] = []  # planned, and left out for a known hang or crash
-        self.treatments: dict[Charge, Treatment] = {}
+        self.cure_attempts: dict[Attribution, CureAttempt] = {}
         self._device_count, self._capabilities = device_count, capabilities
-        self._charges: list[Charge] | None = None
+        self._attributions: list[Attribution] | None = None
 
     def add(self, trial: Trial) -> None:
         self.trials.append(trial)
         if mixed.is_refusal(trial):
             self.refusal = self.refusal or trial.breakdowns[0]
         else:
-            self.sightings += sightings_of(trial)
-            self._charges = None
+            self.observations += observations_of(trial)
+            self._attributions = None
 
-    def charges(self) -> list[Charge]:
-        if self._charges is None:
-            self._charges = blame(self.sightings, self._device_count, alike=self._capabilities)
-        return self._charges
+    def attributions(self) -> list[Attribution]:
+        if self._attributions is None:
+            self._attributions = blame(
+                self.observations, self._device_count, alike=self._capabilities
+            )
+        return self._attributions
 
-    def tries(self, failure: Sighting) -> tuple[int, int]:
+    def tries(self, failure: Observation) -> tuple[int, int]:
         """How often the same devices failed at the same work, and how often they tried it."""
-        same = [s for s in self.sightings if (s.work, s.part) == (failure.work, failure.part)]
-        return sum(bool(sighting.cause) for sighting in same), len(same)
+        same = [s for s in self.observations if (s.work, s.part) == (failure.work, failure.part)]
+        return sum(bool(observation.cause) for observation in same), len(same)
 
-    def is_intermittent(self, failure: Sighting) -> bool:
+    def is_intermittent(self, failure: Observation) -> bool:
         failed, tried = self.tries(failure)
         return failed < tried
 
     def hazards(self) -> Hazards:
-        return hazards(self.charges(), self.sightings)
+        return hazards(self.attributions(), self.observations)
 
 
-def hazards(charges: Iterable[Charge], sightings: Sequence[Sighting]) -> Hazards:
+def hazards(attributions: Iterable[Attribution], observations: Sequence[Observation]) -> Hazards:
     parts: set[Devices] = set()
-    for charge in charges:
-        if charge.cause in ("hang", "crash", *DEAD_CARD):
-            parts.update(charge.culprits)
-            if not charge.is_settled:
-                parts.update(_recurring(charge.failures))
-    passed = {(s.task.check, s.part) for s in sightings if not s.cause and s.part in parts}
+    for attribution in attributions:
+        if attribution.cause in ("hang", "crash", *DEAD_CARD):
+            parts.update(attribution.culprits)
+            if not attribution.is_settled:
+                parts.update(_recurring(attribution.failures))
+    passed = {(s.task.check, s.part) for s in observations if not s.cause and s.part in parts}
     return Hazards(frozenset(parts), frozenset(passed))
 
 
-def _recurring(failures: Iterable[Sighting]) -> Iterator[Devices]:
+def _recurring(failures: Iterable[Observation]) -> Iterator[Devices]:
     """Parts that stalled in a probe of a pair, or in two different checks."""
     for part, seen in grouped(failures, lambda failure: failure.part).items():
         probed = len(part) == 2 and any(failure.task.purpose == "probe" for failure in seen)

@@ -37,7 +37,7 @@ _PEER_ERRORS = ("closed by peer", "reset by peer", "remote process exited", "Soc
 
 
 @dataclass(frozen=True, eq=False)
-class Sighting:
+class Observation:
     task: Task
     devices: Devices  # that did the work, in mesh order; empty where no device can be at fault
     cause: str | None = None  # None where the work was right
@@ -53,7 +53,7 @@ class Sighting:
         return tuple(sorted(self.devices))
 
     @property
-    def holders(self) -> Devices:
+    def wrong_devices(self) -> Devices:
         """The devices that ended up with wrong values."""
         wrong = self.evidence.mismatches if isinstance(self.evidence, Comparison) else ()
         return tuple(sorted(mismatch.device for mismatch in wrong))
@@ -73,37 +73,39 @@ def cause_of(breakdown: Breakdown) -> str:
     return "runtime-error" if in_xla else "internal-error"
 
 
-def grouped(items: Iterable[Sighting], key: Callable[[Sighting], K]) -> dict[K, list[Sighting]]:
-    groups: dict[K, list[Sighting]] = {}
+def grouped(
+    items: Iterable[Observation], key: Callable[[Observation], K]
+) -> dict[K, list[Observation]]:
+    groups: dict[K, list[Observation]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return groups
 
 
-def sightings_of(trial: Trial) -> Iterator[Sighting]:
+def observations_of(trial: Trial) -> Iterator[Observation]:
     """For each set of devices: its first wrong comparison, or else that all was right."""
     root = root_breakdown(trial)
     broken = [_of_breakdown(trial.task, root)] if root else []
-    first_wrong: dict[Devices, Sighting] = {}
-    right: dict[Devices, Sighting] = {}
+    first_wrong: dict[Devices, Observation] = {}
+    right: dict[Devices, Observation] = {}
     for comparison in trial.events_of(Comparison):
         part = tuple(sorted(comparison.devices))
         if comparison.mismatches:
-            wrong = Sighting(trial.task, comparison.devices, "wrong-result", comparison)
+            wrong = Observation(trial.task, comparison.devices, "wrong-result", comparison)
             first_wrong.setdefault(part, wrong)
         else:
-            right[part] = Sighting(trial.task, comparison.devices)
+            right[part] = Observation(trial.task, comparison.devices)
     yield from first_wrong.values()
     yield from broken
     if not broken:
-        yield from (sighting for part, sighting in right.items() if part not in first_wrong)
+        yield from (observation for part, observation in right.items() if part not in first_wrong)
 
 
-def failures_in(trial: Trial) -> list[Sighting]:
-    return [sighting for sighting in sightings_of(trial) if sighting.cause]
+def failures_in(trial: Trial) -> list[Observation]:
+    return [observation for observation in observations_of(trial) if observation.cause]
 
 
-def _of_breakdown(task: Task, breakdown: Breakdown) -> Sighting:
+def _of_breakdown(task: Task, breakdown: Breakdown) -> Observation:
     cause = cause_of(breakdown)
     # No device is to blame for a signal from outside, or for a failure while compiling, unless the
     # driver says so: XLA's autotuner runs kernels.
@@ -112,7 +114,7 @@ def _of_breakdown(task: Task, breakdown: Breakdown) -> Sighting:
         and breakdown.ending not in ("stopped", "killed")
         and breakdown.phase.kind in ("connect", "run")
     )
-    return Sighting(task, breakdown.phase.devices if on_devices else (), cause, breakdown)
+    return Observation(task, breakdown.phase.devices if on_devices else (), cause, breakdown)
 
 
 def root_breakdown(trial: Trial) -> Breakdown | None:

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from jaxcomm.core.task import Changes
+from jaxcomm.core.task import EnvOverrides
 from jaxcomm.core.text import is_secret
 
 # NCCL_P2P_LEVEL is the longest path on which P2P is still used. Each excludes the one before it.
@@ -43,7 +43,7 @@ _MOST_DROPPED = 8
 
 @dataclass(frozen=True)
 class Remedy:
-    changes: Changes
+    changes: EnvOverrides
     effect: str
 
     @property

@@ -14,7 +14,7 @@ _SLOW_BELOW = {"gpu": 0.5, "cpu": 0.2}
 
 
 @dataclass(frozen=True)
-class Pace:
+class LinkSpeed:
     """The best that a link did on one path, in its slower direction."""
 
     task: Task
@@ -50,7 +50,7 @@ def fastest(trials: Iterable[Trial]) -> list[tuple[Task, Measurement]]:
     return list(best.values())
 
 
-def paces(trials: Iterable[Trial], report: Report) -> list[Pace]:
+def link_speeds(trials: Iterable[Trial], report: Report) -> list[LinkSpeed]:
     speeds: dict[tuple[str, Link], tuple[float, Task]] = {}
     for task, each in fastest(trials):
         if each.operation == "send":
@@ -64,7 +64,7 @@ def paces(trials: Iterable[Trial], report: Report) -> list[Pace]:
         others = [s for other, s in kinds[path, _kind(pair, report)].items() if other != pair]
         usual = statistics.median_high(others) if others else None
         is_slow = speed < _SLOW_BELOW[report.platform or "cpu"] * (usual or 0)
-        found.append(Pace(task, path, pair, speed, usual, is_slow))
+        found.append(LinkSpeed(task, path, pair, speed, usual, is_slow))
     return found
 
 

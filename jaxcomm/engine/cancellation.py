@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 
-class Halt:
+class Cancellation:
     """Every wait polls this. Setting it is safe in a signal handler and from another thread."""
 
     def __init__(self, deadline: float | None = None) -> None:
@@ -29,12 +29,14 @@ class Halt:
 
 
 @contextlib.contextmanager
-def halt_on_signals(halt: Halt) -> Iterator[None]:
+def cancel_on_signals(cancellation: Cancellation) -> Iterator[None]:
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
         numbers.append(signal.SIGHUP)
     previous = {
-        number: signal.signal(number, lambda caught, _: halt.request(signal.Signals(caught).name))
+        number: signal.signal(
+            number, lambda caught, _: cancellation.request(signal.Signals(caught).name)
+        )
         for number in numbers
     }
     try:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from jaxcomm.core.task import Changes
+from jaxcomm.core.task import EnvOverrides
 from jaxcomm.core.text import is_secret
 
 _DEVICE_COUNT_FLAG = "--xla_force_host_platform_device_count"
@@ -48,7 +48,7 @@ def with_virtual_devices(
     return environment
 
 
-def for_experiment(changes: Changes, workers: Mapping[str, str]) -> Changes:
+def for_experiment(changes: EnvOverrides, workers: Mapping[str, str]) -> EnvOverrides:
     """Changes to the user's environment as changes to the workers', which keep their devices."""
     own_flag = workers.get("XLA_FLAGS", "").rpartition(" ")[2]
     return tuple(

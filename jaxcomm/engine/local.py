@@ -15,12 +15,12 @@ from pathlib import Path
 from jaxcomm.core.events import Exited
 from jaxcomm.engine.process import Process
 
-_KEEPER = str(Path(__file__).with_name("reaper.py"))
+_REAPER = str(Path(__file__).with_name("reaper.py"))
 _BOOT = str(Path(__file__).parent / "worker" / "boot.py")
-_KEEPER_SECONDS = 1.0
+_REAPER_SECONDS = 1.0
 
 
-class Kept(Process):
+class ReapedProcess(Process):
     """A fresh interpreter that runs a module of jaxcomm."""
 
     def __init__(
@@ -30,8 +30,8 @@ class Kept(Process):
         channel, log, stack = self.child_fds
         worker = [python, _BOOT, module, str(channel), str(stack)]
         try:
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-I", "-S", _KEEPER, *worker],
+            self._reaper = subprocess.Popen(
+                [sys.executable, "-I", "-S", _REAPER, *worker],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -44,22 +44,22 @@ class Kept(Process):
 
     def drain(self) -> None:
         super().drain()
-        if (code := self._keeper.poll()) is not None:
+        if (code := self._reaper.poll()) is not None:
             self.status = 128 - code if code > 128 else code
 
     def kill(self) -> None:
         """Ends the process and all its descendants."""
         self.drain()
         super().kill()
-        assert self._keeper.stdin is not None
-        self._keeper.stdin.close()
-        self._keeper.terminate()
-        self._keeper.send_signal(signal.SIGCONT)
+        assert self._reaper.stdin is not None
+        self._reaper.stdin.close()
+        self._reaper.terminate()
+        self._reaper.send_signal(signal.SIGCONT)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._keeper.wait(_KEEPER_SECONDS)
+            self._reaper.wait(_REAPER_SECONDS)
 
 
-class Template(Kept):
+class ForkServer(ReapedProcess):
     """Imports JAX once, and then forks workers in milliseconds."""
 
     def __init__(self, module: str, environment: Mapping[str, str], python: str = sys.executable):
@@ -90,37 +90,37 @@ class Tool:
 
     def __init__(self, command: Sequence[str]) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        kept = [sys.executable, "-I", "-S", _KEEPER, *command]
-        self._keeper = subprocess.Popen(
+        kept = [sys.executable, "-I", "-S", _REAPER, *command]
+        self._reaper = subprocess.Popen(
             kept, stdin=subprocess.PIPE, stdout=self._log, stderr=self._log, start_new_session=True
         )
 
     @property
     def status(self) -> int | None:
-        return self._keeper.poll()
+        return self._reaper.poll()
 
     def output(self) -> str:
         """The start of what it has written."""
         return os.pread(self._log.fileno(), 1 << 20, 0).decode(errors="replace")
 
     def end(self) -> None:
-        assert self._keeper.stdin is not None
-        self._keeper.stdin.close()
+        assert self._reaper.stdin is not None
+        self._reaper.stdin.close()
 
     def close(self) -> None:
         self.end()
         self._log.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._keeper.wait(_KEEPER_SECONDS)
+            self._reaper.wait(_REAPER_SECONDS)
 
 
 async def run_tool(
-    command: Sequence[str], seconds: float, halted: Callable[[], object]
+    command: Sequence[str], seconds: float, cancelled: Callable[[], object]
 ) -> tuple[int | None, str]:
     """Its exit status, or None if it had to be ended; and what it wrote."""
     give_up = time.monotonic() + seconds
     with contextlib.closing(Tool(command)) as tool:
-        while tool.status is None and time.monotonic() < give_up and not halted():
+        while tool.status is None and time.monotonic() < give_up and not cancelled():
             await asyncio.sleep(0.02)
         return tool.status, tool.output()
 

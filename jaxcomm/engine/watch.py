@@ -7,12 +7,12 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jaxcomm.core.events import Done, Event, Failed, Offer, Phase
+from jaxcomm.core.events import AllGatherRequest, Done, Event, Failed, Phase
 from jaxcomm.core.progress import Progress
 from jaxcomm.core.task import Task
 from jaxcomm.core.trial import Breakdown, Ending, Outcome
-from jaxcomm.core.wire import Gathered
-from jaxcomm.engine.cancellation import Halt
+from jaxcomm.core.wire import AllGatherReply
+from jaxcomm.engine.cancellation import Cancellation
 from jaxcomm.engine.process import Worker
 from jaxcomm.engine.worker_logs import dooms_the_launch, is_starting_nccl
 
@@ -38,11 +38,11 @@ _STACK_SECONDS = 0.5
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-class _Follower:
+class _WatchedWorker:
     """One worker's progress through the request."""
 
-    def __init__(self, process: Worker, phase: Phase, halt: Halt) -> None:
-        self.process, self.phase, self._halt = process, phase, halt
+    def __init__(self, process: Worker, phase: Phase, cancellation: Cancellation) -> None:
+        self.process, self.phase, self._cancellation = process, phase, cancellation
         self._phases: deque[tuple[float, str]] = deque(maxlen=_PHASES_KEPT)
         self.events: list[Event] = []
         self.done = False
@@ -90,7 +90,7 @@ class _Follower:
             self.end("hang", f"made no progress for {seconds:g} s")
 
     async def outcome(self) -> Outcome:
-        self._phases.append((round(self._halt.elapsed, 3), self.ending or "done"))
+        self._phases.append((round(self._cancellation.elapsed, 3), self.ending or "done"))
         if self.ending is None:
             return Outcome(tuple(self.events), None, self.process.take_log(), tuple(self._phases))
         if self.failure:
@@ -104,8 +104,8 @@ class _Follower:
     def _take(self, event: Event) -> None:
         if isinstance(event, Phase):
             self.phase = event
-            self._phases.append((round(self._halt.elapsed, 3), event.name))
-        elif isinstance(event, Offer):
+            self._phases.append((round(self._cancellation.elapsed, 3), event.name))
+        elif isinstance(event, AllGatherRequest):
             self.offer = event.text
         elif isinstance(event, Done):
             self.done = True
@@ -132,10 +132,12 @@ class _Follower:
         return process.stack.text()
 
 
-def _answer_offers(followers: list[_Follower]) -> None:
+def _answer_offers(followers: list[_WatchedWorker]) -> None:
     waiting = [follower for follower in followers if follower.offer is not None]
     if waiting and all(follower.done or follower in waiting for follower in followers):
-        answer = Gathered(tuple("finished" if f.offer is None else f.offer for f in followers))
+        answer = AllGatherReply(
+            tuple("finished" if f.offer is None else f.offer for f in followers)
+        )
         for follower in waiting:
             follower.offer = None
             follower.process.send(answer)
@@ -155,7 +157,7 @@ def _describe_exit(status: int | None) -> tuple[Ending, str]:
 @dataclass(frozen=True)
 class Watcher:
     timeout: float
-    halt: Halt
+    cancellation: Cancellation
     progress: Progress
 
     async def follow_one(self, process: Worker, phase: Phase, task: Task | None = None) -> Outcome:
@@ -165,7 +167,9 @@ class Watcher:
         self, processes: Sequence[Worker], first_phase: Phase, task: Task | None = None
     ) -> tuple[Outcome, ...]:
         """Returns when each worker is done or has broken down. The caller kills the latter."""
-        followers = [_Follower(process, first_phase, self.halt) for process in processes]
+        followers = [
+            _WatchedWorker(process, first_phase, self.cancellation) for process in processes
+        ]
         news, loop = asyncio.Event(), asyncio.get_running_loop()
         for process in processes:
             process.on_news = news.set
@@ -187,7 +191,7 @@ class Watcher:
             await news.wait()
             tick.cancel()
 
-    def _end_overdue(self, followers: list[_Follower], idle: float, worked_at: float) -> None:
+    def _end_overdue(self, followers: list[_WatchedWorker], idle: float, worked_at: float) -> None:
         """Seconds since any of them made progress: until now, and until the last sign of work."""
         busy = [follower for follower in followers if follower.busy]
         usual, most = max((_PATIENCE[each.phase.kind] for each in busy), default=(1, 1))
@@ -201,5 +205,5 @@ class Watcher:
                 follower.end("abandoned", "was ended, as another rank broke down")
             elif abandoned or idle > allowed:
                 follower.time_out(allowed)
-            elif self.halt.reason:
-                follower.end("interrupted", f"was interrupted by {self.halt.reason}")
+            elif self.cancellation.reason:
+                follower.end("interrupted", f"was interrupted by {self.cancellation.reason}")

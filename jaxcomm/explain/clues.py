@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxcomm.explain import errors, lines, rules
-from jaxcomm.explain.lines import Line
+from jaxcomm.explain.lines import LogLine
 from jaxcomm.explain.phrases import squash
 from jaxcomm.explain.rules import Kind
 
@@ -128,7 +128,7 @@ class Clues:
     def _said(self) -> int:
         return self._counts["clues"] + self._tracebacks.steps
 
-    def _clue(self, line: Line, number: int, where: float = 0) -> Clue:
+    def _clue(self, line: LogLine, number: int, where: float = 0) -> Clue:
         self._counts["clues"] += 1
         at = len(line.text) - len(line.message) + int(where * len(line.message))
         start = 0 if at < _QUOTED * 0.6 else max(min(at - 120, len(line.text) - _QUOTED), 0)
@@ -146,7 +146,7 @@ class Clues:
             if kind == "proof" and clue.rank is not None and len(ranks) < _MOST_RANKS:
                 ranks.add(clue.rank)
 
-    def _note_ranks(self, line: Line, number: int, following: str) -> None:
+    def _note_ranks(self, line: LogLine, number: int, following: str) -> None:
         self._tracebacks.exception(line.speaker, line.message)  # a known error ends one too
         if (dead := _DEAD.search(line.message)) and len(self.dead) < _MOST_RANKS:
             self.dead.add(int(next(filter(None, dead.groups()))))
@@ -158,7 +158,9 @@ class Clues:
                 entry = Work(int(work[1]), work[2], work[3], group, clue)
                 self.work.setdefault((clue.rank, entry.sequence), entry)
 
-    def _ahead(self, block: list[bytes], position: int, line: Line) -> Iterator[tuple[int, Line]]:
+    def _ahead(
+        self, block: list[bytes], position: int, line: LogLine
+    ) -> Iterator[tuple[int, LogLine]]:
         """The writer's next lines, each with its distance. The sieve may pass over them."""
         self._counts["looks ahead"] += 1
         if self._counts["looks ahead"] <= _MOST_LOOKS_AHEAD:
@@ -167,7 +169,7 @@ class Clues:
                 if other.speaker == line.speaker:
                     yield distance, other
 
-    def _note_silent(self, block: list[bytes], position: int, line: Line) -> None:
+    def _note_silent(self, block: list[bytes], position: int, line: LogLine) -> None:
         if len(self.silent) >= _MOST_RANKS:
             return
         self.silent.update(map(int, _SILENT.findall(line.message)))
@@ -179,7 +181,7 @@ class Clues:
             self.silent.add(int(task[1]))
             self.dead.add(int(task[1]))
 
-    def _note_unusual_ending(self, number: int, ahead: Iterator[tuple[int, Line]]) -> None:
+    def _note_unusual_ending(self, number: int, ahead: Iterator[tuple[int, LogLine]]) -> None:
         for frames, (distance, line) in enumerate(ahead):
             if not line.message.startswith(" "):
                 ending = line.message.strip()
@@ -187,11 +189,11 @@ class Clues:
                     self._note_exception(ending, line, number + distance)
                 return
 
-    def _note_exception(self, exception: str, line: Line, number: int) -> None:
+    def _note_exception(self, exception: str, line: LogLine, number: int) -> None:
         if len(self.exceptions) < _KEPT_OF_EACH:
             self.exceptions.append((exception[:2000], self._clue(line, number)))
 
-    def _note_errors(self, line: Line, number: int, kinds: set[Kind]) -> bool:
+    def _note_errors(self, line: LogLine, number: int, kinds: set[Kind]) -> bool:
         """Returns whether the line ends by opening a traceback."""
         excused, said, opens = "harmless" in kinds or "hint" in kinds, self._said, False
         for part in lines.segments(line):
@@ -204,7 +206,7 @@ class Clues:
             self._note_failure(line, number)
         return opens
 
-    def _note_failure(self, line: Line, number: int) -> None:
+    def _note_failure(self, line: LogLine, number: int) -> None:
         _keep(self.failures, self._clue(line, number))
         if len(self.dead) + len(self.ended) >= _MOST_RANKS:
             return
@@ -214,7 +216,7 @@ class Clues:
             self.ended.add(line.rank)
 
 
-def _told_by_form(line: Line) -> Iterator[tuple[Kind, str]]:
+def _told_by_form(line: LogLine) -> Iterator[tuple[Kind, str]]:
     """What no phrase can say, because it lies in a number or in the whole line."""
     if (xid := _XID.search(line.message)) and "NVRM" in line.text:
         code = int((_EARLIER_XID.search(line.message) or xid)[1])
@@ -233,7 +235,7 @@ def _is_known(message: str) -> bool:
     return any(p.find(text, 0, len(text)) for p, kind, _ in rules.phrases() if kind == "proof")
 
 
-def _is_source_code(block: list[bytes], position: int, line: Line) -> bool:
+def _is_source_code(block: list[bytes], position: int, line: LogLine) -> bool:
     """The code that a traceback quotes may hold any message."""
     if line.message.startswith("    ") and position and "\n" not in line.message:
         earlier = _parsed(block[position - 1][:4000])
@@ -249,7 +251,7 @@ def _keep(clues: list[Clue], clue: Clue) -> None:
 _parsed = functools.lru_cache(maxsize=64)(lines.parse)
 
 
-def _same_writer(block: list[bytes], positions: range, line: Line) -> Iterator[str]:
+def _same_writer(block: list[bytes], positions: range, line: LogLine) -> Iterator[str]:
     """The rest of a wrapped line may have no prefix at all."""
     for position in positions:
         other = _parsed(block[position][:4000])
@@ -261,7 +263,7 @@ def _continues(earlier: str, later: str) -> bool:
     return len(earlier) in _WRAPPED_WIDTHS and not _OPENING.match(later)
 
 
-def _continuations(block: list[bytes], position: int, line: Line) -> Iterator[str]:
+def _continuations(block: list[bytes], position: int, line: LogLine) -> Iterator[str]:
     last = line.message
     for message in _same_writer(block, range(position + 1, min(position + 9, len(block))), line):
         if not _continues(last, message):
@@ -269,7 +271,9 @@ def _continuations(block: list[bytes], position: int, line: Line) -> Iterator[st
         yield (last := message)
 
 
-def _with_neighbours(block: list[bytes], position: int, line: Line) -> tuple[bytes, bytes, bytes]:
+def _with_neighbours(
+    block: list[bytes], position: int, line: LogLine
+) -> tuple[bytes, bytes, bytes]:
     """Squashed: what the message may continue, the message, and what may continue it."""
     before, first = "", line.message
     for message in _same_writer(block, range(position - 1, max(position - 4, -1), -1), line):

@@ -33,7 +33,7 @@ _PIECES_READ_IN_FULL = 200
 _CONTEXT = 8
 
 
-class Sieve:
+class LineFilter:
     def __init__(self, read: Reader) -> None:
         self._read = read
         self._dull: set[bytes] = set()
@@ -42,7 +42,7 @@ class Sieve:
         self._pieces = 0
         self.lines = 0
 
-    def sift(self, blocks: Iterable[tuple[bytes, bool]]) -> None:
+    def feed(self, blocks: Iterable[tuple[bytes, bool]]) -> None:
         for (block, goes_on), (following, _) in itertools.pairwise(
             itertools.chain(blocks, [(b"", False)])
         ):

@@ -37,7 +37,7 @@ _GPU = re.compile(
 )
 
 
-class Line(NamedTuple):
+class LogLine(NamedTuple):
     text: str  # without colours
     message: str  # without prefixes either
     rank: int | None
@@ -55,14 +55,14 @@ class Line(NamedTuple):
         )
 
 
-def parse(raw: bytes) -> Line:
+def parse(raw: bytes) -> LogLine:
     text = _from_json(raw) if raw.lstrip().startswith(b"{") else None
     raw = raw if text is None else text.encode(errors="replace")
     text = ESCAPES.sub(b"", raw).decode(errors="replace").strip("\r\n\0\ufeff")
     return _unprefixed(text)
 
 
-def segments(line: Line) -> list[Line]:
+def segments(line: LogLine) -> list[LogLine]:
     """A progress bar's carriage returns, or a JSON record, may hold the lines of many writers."""
     first, *others = re.split("[\r\n]", line.message)
     prefix = line.text[: len(line.text) - len(line.message)]
@@ -70,7 +70,7 @@ def segments(line: Line) -> list[Line]:
     return [line._replace(text=prefix + first, message=first), *inner]
 
 
-def _unprefixed(text: str) -> Line:
+def _unprefixed(text: str) -> LogLine:
     position, found = 0, {}
     for _ in range(_MOST_PREFIXES):
         if not (prefix := _PREFIX.match(text, position)):
@@ -81,7 +81,7 @@ def _unprefixed(text: str) -> Line:
     rank = found.get("torch") or found.get("mpi") or found.get("srun")
     host = found.get("ip") or found.get("syslog") or found.get("pdsh")
     speaker = f"{host} {rank} {found.get('pid')}"
-    return Line(text, text[position:], None if rank is None else int(rank), host, speaker)
+    return LogLine(text, text[position:], None if rank is None else int(rank), host, speaker)
 
 
 def _from_json(raw: bytes) -> str | None:

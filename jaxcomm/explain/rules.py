@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from jaxcomm.explain.phrases import Phrase, parse
 
 
-class Rule(NamedTuple):
+class LogRule(NamedTuple):
     cause: str
     proofs: str = ""
     # Healthy runs print these too. They count only beside a failure that nothing else explains.
@@ -27,7 +27,7 @@ _NODES = "jaxcomm check --launcher slurm"
 _CUDA_LIBRARIES = "{libcudart|libcublas|libcudnn|libcusparse|libcusolver|libcufft|libcurand|libcupti|libnvrtc|libnvjitlink|libnvshmem}"
 
 RULES = (
-    Rule(
+    LogRule(
         "gpu-lost",
         """
         fallen off the bus
@@ -39,7 +39,7 @@ RULES = (
         xids=(79, 143),
         confirm=_HOST,
     ),
-    Rule(
+    LogRule(
         "ecc-error",
         """
         {uncorrectable|uncorrected|double bit} ECC error !! {errors : 0|error : 0|errors=0|count : 0}
@@ -50,7 +50,7 @@ RULES = (
         xids=(48, 64, 94, 95, 140, 171, 172),
         confirm=_HOST,
     ),
-    Rule(
+    LogRule(
         "nvlink-error",
         """
         uncorrectable NVLink error
@@ -62,7 +62,7 @@ RULES = (
         xids=(74, 144, 145, 146, 147, 148, 149, 150),
         confirm=_P2P,
     ),
-    Rule(
+    LogRule(
         "gpu-needs-reset",
         """
         {GPU requires reset|NVML_ERROR_RESET_REQUIRED}
@@ -71,7 +71,7 @@ RULES = (
         xids=(61, 62, 119, 120),
         confirm=_HOST,
     ),
-    Rule(
+    LogRule(
         "fabric-manager",
         """
         system not yet initialized
@@ -84,7 +84,7 @@ RULES = (
         """,
         confirm=_HOST,
     ),
-    Rule(
+    LogRule(
         "driver-library-mismatch",
         """
         Driver/library version mismatch
@@ -98,7 +98,7 @@ RULES = (
         """,
         confirm=_HOST,
     ),
-    Rule(
+    LogRule(
         "container-lost-gpus",
         """
         Failed to initialize NVML: {Unknown Error|GPU access blocked}
@@ -108,7 +108,7 @@ RULES = (
         """,
         confirm=_HOST,
     ),
-    Rule(
+    LogRule(
         "driver-too-old",
         """
         CUDA driver version is insufficient
@@ -125,7 +125,7 @@ RULES = (
         hints="Possibly insufficient driver version: {3|4|50|51}",
         confirm=_HOST,
     ),
-    Rule(
+    LogRule(
         "driver-unavailable",
         """
         couldn't communicate with the NVIDIA driver
@@ -138,7 +138,7 @@ RULES = (
         """,
         confirm=_HOST,
     ),
-    Rule(
+    LogRule(
         "bad-xla-flag",
         """
         Unknown {flag|flags} in {|TF_}XLA_FLAGS
@@ -149,7 +149,7 @@ RULES = (
         No such compile option: 'xla_
         """,
     ),
-    Rule(
+    LogRule(
         "mixed-gpu-models",
         """
         executable is built for device ... cannot run it on device
@@ -157,7 +157,7 @@ RULES = (
         """,
         confirm="jaxcomm check --only 'mixed.*'",
     ),
-    Rule(
+    LogRule(
         "jax-plugin-mismatch",
         """
         jaxlib version ... is newer than and incompatible
@@ -171,7 +171,7 @@ RULES = (
         """,
         confirm=_HOST,
     ),
-    Rule(
+    LogRule(
         "cudnn-mismatch",
         """
         Loaded runtime CuDNN library ... but source was compiled with
@@ -183,7 +183,7 @@ RULES = (
         """,
         confirm=_GPUS,
     ),
-    Rule(
+    LogRule(
         "nccl-version-mismatch",
         """
         undefined symbol: {nccl|pnccl}
@@ -195,7 +195,7 @@ RULES = (
         """,
         confirm=_PROCESSES,
     ),
-    Rule(
+    LogRule(
         "nccl-missing",
         """
         nccl library could not be loaded
@@ -211,7 +211,7 @@ RULES = (
         """,
         confirm="jaxcomm check --only 'p2p.*'",
     ),
-    Rule(
+    LogRule(
         "unsupported-gpu-arch",
         """
         no kernel image is available
@@ -230,7 +230,7 @@ RULES = (
         explains=("nccl-cuda-error", "cpu-fallback"),
         confirm=_GPUS,
     ),
-    Rule(
+    LogRule(
         "cuda-library-missing",
         f"""
         Unable to load {{CUDA|cuSPARSE|cuBLAS|cuSOLVER|cuFFT|cuDNN|cuPTI}}. Is it installed
@@ -251,7 +251,7 @@ RULES = (
         explains=("cpu-fallback",),
         confirm=_GPUS,
     ),
-    Rule(
+    LogRule(
         "duplicate-gpu",
         """
         Duplicate GPU detected
@@ -259,7 +259,7 @@ RULES = (
         """,
         confirm="jaxcomm check --only 'p2p.*'",
     ),
-    Rule(
+    LogRule(
         "invalid-device-ordinal",
         """
         invalid device ordinal
@@ -270,7 +270,7 @@ RULES = (
         """,
         confirm=_HOST,
     ),
-    Rule(
+    LogRule(
         "rank-not-in-group",
         """
         {global rank|rank} ... is not part of {the |}group
@@ -279,7 +279,7 @@ RULES = (
         """,
         confirm=_PROCESSES,
     ),
-    Rule(
+    LogRule(
         "collective-mismatch",
         """
         Detected mismatch between collectives
@@ -292,7 +292,7 @@ RULES = (
         confirm=_PROCESSES,
         follows_timeouts=True,
     ),
-    Rule(
+    LogRule(
         "shm-too-small",
         """
         {Error while creating shared memory segment|failed to create shared memory file}
@@ -306,7 +306,7 @@ RULES = (
         explains=("disk-full",),
         confirm=_HOST,
     ),
-    Rule(
+    LogRule(
         "memlock-limit",
         """
         {ibv_reg_mr|ibv_reg_dmabuf_mr|ibv_create_cq|ibv_create_qp} ... Cannot allocate memory !! UCX
@@ -316,7 +316,7 @@ RULES = (
         explains=("infiniband-error",),
         confirm=_HOST,
     ),
-    Rule(
+    LogRule(
         "disk-full",
         """
         {No space left on device|Disk quota exceeded} !! {shm|shared memory|inotify|NCCL WARN}
@@ -326,7 +326,7 @@ RULES = (
         """,
         confirm=_HOST,
     ),
-    Rule(
+    LogRule(
         "host-out-of-memory",
         """
         {Out of memory|Memory cgroup out of memory}: {Killed|Kill} process
@@ -344,7 +344,7 @@ RULES = (
         """,
         confirm=_HOST,
     ),
-    Rule(
+    LogRule(
         "out-of-memory",
         """
         RESOURCE_EXHAUSTED ... {out of memory|allocate|out_of_memory} !! {autotun|algorithm_picker|not a failure}
@@ -363,7 +363,7 @@ RULES = (
         explains=("nccl-cuda-error", "collective-timeout", "peer-died"),
         confirm=_HOST,
     ),
-    Rule(
+    LogRule(
         "gpu-busy",
         """
         {CUDA_ERROR_DEVICE_UNAVAILABLE|cudaErrorDevicesUnavailable}
@@ -371,7 +371,7 @@ RULES = (
         """,
         confirm=_HOST,
     ),
-    Rule(
+    LogRule(
         "p2p-broken",
         """
         peer access is not supported between these two devices
@@ -392,7 +392,7 @@ RULES = (
         explains=("nccl-cuda-error", "collective-timeout", "wrong-result"),
         confirm=_P2P,
     ),
-    Rule(
+    LogRule(
         "port-in-use",
         """
         {Address already in use|EADDRINUSE} !! {NCCL INFO|RAS|retrying|tensorboard|dashboard|Note that|server socket has failed to}
@@ -402,7 +402,7 @@ RULES = (
         hints="server socket has failed to ... Address already in use",
         explains=("coordinator-unreachable",),
     ),
-    Rule(
+    LogRule(
         "infiniband-error",
         """
         NET/IB ... Got {completion with error|completion from peer|CQE with error}
@@ -417,7 +417,7 @@ RULES = (
         explains=("collective-timeout", "peer-died"),
         confirm=_NODES,
     ),
-    Rule(
+    LogRule(
         "illegal-memory-access",
         """
         {an illegal memory access|an illegal instruction} was encountered
@@ -429,7 +429,7 @@ RULES = (
         confirm=_SOAK,
         follows_timeouts=True,
     ),
-    Rule(
+    LogRule(
         "wrong-result",
         """
         Out of bounds values : ... FAILED !! values : 0 OK
@@ -437,7 +437,7 @@ RULES = (
         """,
         confirm="jaxcomm check --level full",
     ),
-    Rule(
+    LogRule(
         "network-interface",
         """
         Bootstrap : no socket interface found
@@ -459,7 +459,7 @@ RULES = (
         confirm=_NODES,
         follows_timeouts=True,
     ),
-    Rule(
+    LogRule(
         "missing-gpu",
         """
         {No CUDA GPUs are available|No visible GPU devices|no GPUs found!}
@@ -472,8 +472,8 @@ RULES = (
         confirm=_GPUS,
     ),
     # It has no phrases: it is an exception of the program's own, on some ranks of a job.
-    Rule("application-error", follows_timeouts=True),
-    Rule(
+    LogRule("application-error", follows_timeouts=True),
+    LogRule(
         "cpu-fallback",
         """
         {CUDA-enabled jaxlib is not installed|No GPU/TPU found, falling back to CPU}
@@ -484,7 +484,7 @@ RULES = (
         confirm=_GPUS,
         vague=True,
     ),
-    Rule(
+    LogRule(
         "nccl-cuda-error",
         """
         {NCCL_ERROR_UNHANDLED_CUDA_ERROR|unhandled cuda error|ncclUnhandledCudaError}
@@ -494,7 +494,7 @@ RULES = (
         vague=True,
         follows_timeouts=True,
     ),
-    Rule(
+    LogRule(
         "coordinator-unreachable",
         """
         Barrier timed out ... PjRT_Client_Connect
@@ -511,7 +511,7 @@ RULES = (
         vague=True,
         follows_timeouts=True,
     ),
-    Rule(
+    LogRule(
         "peer-died",
         """
         {Connection closed by peer|Connection closed by remote peer|Connection reset by peer} !! {retry|NCCL INFO|wandb}
@@ -529,7 +529,7 @@ RULES = (
         vague=True,
         follows_timeouts=True,
     ),
-    Rule(
+    LogRule(
         "collective-timeout",
         """
         Watchdog caught collective operation timeout

@@ -13,14 +13,14 @@ from jaxcomm.core.naming import about_card, name_card
 from jaxcomm.core.node import Gpu, Node
 from jaxcomm.core.report import Finding, Report, Result, Status
 from jaxcomm.core.text import clip, count
-from jaxcomm.core.topology import Site
+from jaxcomm.core.topology import Topology
 from jaxcomm.core.trial import Breakdown, Outcome
 from jaxcomm.core.verdict import with_verdict
 from jaxcomm.diagnosis import evidence, mixed
 from jaxcomm.diagnosis.observations import cause_of
 from jaxcomm.engine import worker_logs
 from jaxcomm.node.rules import driver, vetting
-from jaxcomm.node.rules.vetting import Vetting
+from jaxcomm.node.rules.vetting import HostResults
 
 # Predictions that JAX cannot start on the GPUs. If it did, they were only risks.
 _DISPROVED_BY_A_START = ("jax-plugin-mismatch", "driver-too-old", "driver-unavailable")
@@ -33,7 +33,7 @@ _DROPPED_ADVICE = (
 
 
 @dataclass(frozen=True)
-class Demands:
+class Requirements:
     platform: str
     gpus: int | None
     needs_cuda: bool = False  # no other accelerator will do
@@ -55,14 +55,14 @@ def with_every_gpu(backend: Backend, node: Node) -> Backend:
     return replace(backend, devices=tuple(devices))
 
 
-def site_of(report: Report, backend: Backend) -> Site:
+def topology_of(report: Report, backend: Backend) -> Topology:
     """The report's devices that JAX can use."""
     assert backend.platform is not None
     usable = {device.ordinal for device in backend.devices}
     gpus = [gpu if gpu.ordinal in usable else Gpu() for gpu in mixed.cards_of(report)]
     devices = tuple(n for n, device in enumerate(report.devices) if device.ordinal in usable)
     models, capabilities = like_groups(gpus), capability_groups(gpus)
-    return Site(devices, backend.platform, models=models, capabilities=capabilities)
+    return Topology(devices, backend.platform, models=models, capabilities=capabilities)
 
 
 def _dropped(node: Node, backend: Backend) -> list[int]:
@@ -98,13 +98,15 @@ def describing(report: Report, node: Node, backend: Backend | None = None) -> Re
     )
 
 
-def judge_inventory(survey: Outcome) -> Vetting:
+def judge_inventory(survey: Outcome) -> HostResults:
     verdict = vetting.vet(node_of(survey), (*vetting.RULES, vetting.MODELS_RULE))
     _add_failed_survey(verdict, node_of(survey), survey.breakdown)
     return verdict
 
 
-def judge_start(node: Node, survey: Outcome, startup: Outcome, demands: Demands) -> Vetting:
+def judge_start(
+    node: Node, survey: Outcome, startup: Outcome, demands: Requirements
+) -> HostResults:
     backend = backend_of(startup)
     on_gpus = backend is not None and backend.platform == "gpu"
     cpu_wanted = demands.platform == "cpu" or driver.hides_all_on_purpose(node)
@@ -138,7 +140,7 @@ def judge_start(node: Node, survey: Outcome, startup: Outcome, demands: Demands)
     return verdict
 
 
-def _add_foreign_backend(verdict: Vetting, backend: Backend) -> None:
+def _add_foreign_backend(verdict: HostResults, backend: Backend) -> None:
     models = Counter(device.model for device in backend.devices)
     found = " and ".join(f"{number} x {model}" for model, number in models.items())
     summary = f"JAX runs on {found} ({backend.foreign}), which jaxcomm cannot check"
@@ -146,7 +148,7 @@ def _add_foreign_backend(verdict: Vetting, backend: Backend) -> None:
     verdict.findings.append(finding("unsupported-accelerator", summary, checks=("host.devices",)))
 
 
-def _withhold_verdict_on_busy_gpus(verdict: Vetting) -> None:
+def _withhold_verdict_on_busy_gpus(verdict: HostResults) -> None:
     """A card that another job keeps from us is neither at fault nor tested."""
     result = verdict.results[-1]
     busy = [f for f in verdict.findings if f.checks == (result.id,) and f.cause == "gpu-busy"]
@@ -154,7 +156,7 @@ def _withhold_verdict_on_busy_gpus(verdict: Vetting) -> None:
         verdict.results[-1] = replace(result, status="error")
 
 
-def _add_failed_survey(verdict: Vetting, node: Node, breakdown: Breakdown | None) -> None:
+def _add_failed_survey(verdict: HostResults, node: Node, breakdown: Breakdown | None) -> None:
     _add_breakdown(verdict, "host.driver", breakdown, "the survey of the node failed")
     if breakdown and breakdown.ending == "hang" and breakdown.phase.kind in ("connect", "run"):
         asked = [
@@ -169,7 +171,9 @@ def _add_failed_survey(verdict: Vetting, node: Node, breakdown: Breakdown | None
         )
 
 
-def _add_breakdown(verdict: Vetting, check: str, breakdown: Breakdown | None, summary: str) -> None:
+def _add_breakdown(
+    verdict: HostResults, check: str, breakdown: Breakdown | None, summary: str
+) -> None:
     if breakdown is None:
         return
     cause, headline = cause_of(breakdown), evidence.headline(breakdown)
@@ -191,7 +195,7 @@ def _add_breakdown(verdict: Vetting, check: str, breakdown: Breakdown | None, su
 
 
 def _devices(
-    node: Node, backend: Backend, log: str, demands: Demands, cpu_wanted: bool
+    node: Node, backend: Backend, log: str, demands: Requirements, cpu_wanted: bool
 ) -> Iterator[Finding]:
     gpus = len(backend.devices) if backend.platform == "gpu" else 0
     present = driver.gpus_present(node)
@@ -247,7 +251,7 @@ def _why_on_cpu(node: Node, backend: Backend, log: str) -> str:
     return f"JAX says: {clip(backend.gpu_error or 'nothing', 600)}"
 
 
-def may_run_programs(verdict: Vetting, backend: Backend | None) -> bool:
+def may_run_programs(verdict: HostResults, backend: Backend | None) -> bool:
     """Passes on virtual devices would only mislead someone who needs GPUs."""
     if backend is None:
         return False
@@ -256,11 +260,13 @@ def may_run_programs(verdict: Vetting, backend: Backend | None) -> bool:
 
 
 def conclude_inventory(
-    report: Report, vetted: vetting.Vetting, halted: str | None = None, seconds: float = 0.0
+    report: Report, vetted: vetting.HostResults, cancelled: str | None = None, seconds: float = 0.0
 ) -> Report:
     results = sorted(vetted.results, key=lambda result: list(catalog.BY_ID).index(result.id))
     gaps = [*vetting.unknowns(report.node), "No program was run: use jaxcomm check."]
     if not report.gpus:
         gaps.insert(0, f"No GPU was {'examined' if driver.gpus_present(report.node) else 'found'}.")
     report = replace(report, results=tuple(results), findings=tuple(vetted.findings))
-    return with_verdict(replace(report, not_tested=tuple(gaps), seconds=round(seconds, 2)), halted)
+    return with_verdict(
+        replace(report, not_tested=tuple(gaps), seconds=round(seconds, 2)), cancelled
+    )

@@ -103,11 +103,13 @@ def _changes(old: Report, new: Report) -> Changes:
     # The machine's own pace, so that a slower or busier one does not make everything slower.
     paces = [b.seconds / a.seconds for a, b in both if a.seconds > 0 and b.seconds > 0]
     pace = max(median(paces), 1.0) if len(paces) >= 5 else 1.0
-    worse = {check for check, *_ in _charges(new, ("fail",)) - _charges(old, ("fail", "info"))}
+    worse = {
+        check for check, *_ in _attributions(new, ("fail",)) - _attributions(old, ("fail", "info"))
+    }
     return Changes(tuple(_change(a, b, pace, worse) for a, b in pairs), tuple(_settings(old, new)))
 
 
-def _charges(report: Report, severities: tuple[str, ...]) -> set[tuple[str, str, object]]:
+def _attributions(report: Report, severities: tuple[str, ...]) -> set[tuple[str, str, object]]:
     """Each check that a finding broke, with the cause and with each culprit."""
     return {
         (check, found.cause, culprit)

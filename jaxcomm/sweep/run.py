@@ -21,7 +21,7 @@ from jaxcomm.sweep.generator.program import Program, source_of
 from jaxcomm.sweep.shrink import Shrinker
 from jaxcomm.verification import cases
 from jaxcomm.verification.cases import Judged
-from jaxcomm.verification.runner import Examiner
+from jaxcomm.verification.runner import CaseRunner
 
 _AT_ONCE = 64
 # At shrinking one bug. Each abort costs a worker.
@@ -37,29 +37,29 @@ class Sweep:
 
 
 async def run_sweep(sweep: Sweep, options: Options, watcher: Watcher) -> Report:
-    examiner = Examiner(options, watcher)
+    runner = CaseRunner(options, watcher)
     try:
         report = replace(heading("sweep", options.strict), seed=options.seed)
-        report = await examiner.start(report, one_model=True)
-        if examiner.backend and len(report.devices) > 1:
-            report = await _Run(sweep, options, watcher, examiner, report).execute()
+        report = await runner.start(report, one_model=True)
+        if runner.backend and len(report.devices) > 1:
+            report = await _Run(sweep, options, watcher, runner, report).execute()
         else:
             watcher.progress.begin(report, ())
     finally:
-        examiner.close()
+        runner.close()
     gaps = [*cases.untested(report), *bugs.refusals(report.results)]
     if len(report.devices) == 1:
         gaps.append("Nothing can be sharded over one device: try --platform cpu --devices 8.")
-    report = replace(report, not_tested=tuple(gaps), seconds=round(watcher.halt.elapsed, 2))
-    return with_verdict(report, watcher.halt.reason)
+    report = replace(report, not_tested=tuple(gaps), seconds=round(watcher.cancellation.elapsed, 2))
+    return with_verdict(report, watcher.cancellation.reason)
 
 
 class _Run:
     def __init__(
-        self, sweep: Sweep, options: Options, watcher: Watcher, examiner: Examiner, report: Report
+        self, sweep: Sweep, options: Options, watcher: Watcher, runner: CaseRunner, report: Report
     ) -> None:
         self._sweep, self._options, self._watcher = sweep, options, watcher
-        self._examiner, self._report, self._devices = examiner, report, len(report.devices)
+        self._runner, self._report, self._devices = runner, report, len(report.devices)
         self._results: dict[str, Result] = {}
         self._failures: list[Failure] = []
         self._findings: list[Finding] = []
@@ -77,7 +77,7 @@ class _Run:
 
         async def take_turns() -> None:
             for id_ in waiting:
-                if self._watcher.halt.reason:
+                if self._watcher.cancellation.reason:
                     return
                 if id_ in known:
                     await self._case(id_, known[id_].program, None, known[id_].report)
@@ -91,7 +91,7 @@ class _Run:
             each for group in await asyncio.gather(*map(self._simplified, groups)) for each in group
         ]
         found = await asyncio.gather(*map(self._bug, bugs.grouped(simple)))
-        cut_short = f"interrupted by {self._watcher.halt.reason}"
+        cut_short = f"interrupted by {self._watcher.cancellation.reason}"
         results = [self._results.get(i) or Result(i, "skip", cut_short) for i in (*known, *numbers)]
         findings = (*map(self._on_the_same_gpus, found), *self._findings[:1])
         return replace(self._report, results=tuple(results), findings=findings)
@@ -137,7 +137,7 @@ class _Run:
         title = f"Fails when sharded, with JAX {versions['jax']}: {program.title}."
         text, remark = source_of(program, title), ""
         # As jaxcomm verify would run it: in a fresh worker, with the operation at fault located.
-        again = await self._examiner.examine(first.id, Examine("<case>", text))
+        again = await self._runner.examine(first.id, Examine("<case>", text))
         if again and again.result.wrong:
             shown = replace(again, findings=(replace(again.findings[0], cause=first.cause),))
         elif again and not again.result.breakdowns and first.cause not in ("crash", "hang"):
@@ -171,5 +171,5 @@ class _Run:
         return Shrinker(failure.program, failure.choices, self._devices, still_fails)
 
     async def _examine(self, id_: str, program: Program) -> Judged | None:
-        judged = await self._examiner.examine(id_, Examine("<case>", source_of(program), True))
+        judged = await self._runner.examine(id_, Examine("<case>", source_of(program), True))
         return judged and bugs.of_generated(judged, program)

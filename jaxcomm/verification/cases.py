@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from jaxcomm.core.causes import NO_VERDICT, finding
-from jaxcomm.core.events import Caveat, Comparison, Divergence, Stage
+from jaxcomm.core.events import CaseProgress, Caveat, Comparison, Divergence
 from jaxcomm.core.naming import name_card
 from jaxcomm.core.report import Finding, Report, Result, Status
 from jaxcomm.core.task import Platform, Task
@@ -45,7 +45,7 @@ def judge_case(id_: str, outcome: Outcome, seconds: float, platform: Platform | 
             place = {"operation": divergence.operation, "source": divergence.source}
             result = replace(result, facts={**result.facts, "divergence": place})
     elif outcome.breakdown:
-        stage = next(reversed([stage.name for stage in outcome.events_of(Stage)]), None)
+        stage = next(reversed([stage.name for stage in outcome.events_of(CaseProgress)]), None)
         found = [_of_breakdown(id_, outcome.breakdown, stage)]
         status: Status = "error" if found[0].cause in NO_VERDICT else "fail"
         result = replace(result, status=status)
@@ -78,8 +78,10 @@ def _of_wrong_values(
     if more := wrong[_LEAVES_SHOWN:]:
         lines.append(f"also wrong: {some(each.what for each in more)}")
     what = wrong[0].what if len(wrong) == 1 else f"{len(wrong)} leaves of the result"
-    holders = name_devices(m.device for each in wrong for m in each.mismatches)
-    summary = f"{id_}: {what} {'is' if len(wrong) == 1 else 'are'} wrong when sharded, on {holders}"
+    wrong_devices = name_devices(m.device for each in wrong for m in each.mismatches)
+    summary = (
+        f"{id_}: {what} {'is' if len(wrong) == 1 else 'are'} wrong when sharded, on {wrong_devices}"
+    )
     if divergence.unreduced:
         return finding("missing-reduction", summary, evidence=tuple(lines))
     cause = "compiler-bug" if platform == "cpu" else "wrong-result"

@@ -7,19 +7,19 @@ from typing import Any
 
 import jax
 
-from jaxcomm.core.events import Phase, Stage
+from jaxcomm.core.events import CaseProgress, Phase
 from jaxcomm.core.node import Node
 from jaxcomm.core.report import Report
 from jaxcomm.core.trial import Breakdown, Outcome
 from jaxcomm.core.verdict import with_verdict
 from jaxcomm.device import backend
-from jaxcomm.device.supervisor_link import Alone
+from jaxcomm.device.supervisor_link import NoSupervisor
 from jaxcomm.diagnosis import mixed
 from jaxcomm.engine.heading import heading
 from jaxcomm.node import host
 from jaxcomm.verification import cases
 from jaxcomm.verification.programs.examine import examine
-from jaxcomm.verification.programs.traced import Request
+from jaxcomm.verification.programs.traced import VerifyRequest
 
 
 def verify(
@@ -37,14 +37,14 @@ def verify(
     that `fn` raises on one device is raised here, and so is UsageError for what cannot be judged.
     `expected(*args)` may give the right answer, which is the only way to hold a shard_map to it.
     """
-    started, log = time.monotonic(), Alone()
+    started, log = time.monotonic(), NoSupervisor()
     report = host.describing(heading("verify", strict=False), Node(), backend.describe())
     breakdown = None
     try:
-        examine(Request(fn, args, mesh, in_shardings, out_shardings, expected), log.emit)
+        examine(VerifyRequest(fn, args, mesh, in_shardings, out_shardings, expected), log.emit)
     except Exception as error:
         so_far = Outcome(tuple(log.events))
-        if so_far.events_of(Stage)[-1:] != [Stage("sharded")]:
+        if so_far.events_of(CaseProgress)[-1:] != [CaseProgress("sharded")]:
             raise
         phase = so_far.events_of(Phase)[-1]
         breakdown = Breakdown("raised", f"{type(error).__name__}: {error}", phase)

@@ -17,7 +17,7 @@ from jaxcomm.diagnosis import mixed
 from jaxcomm.engine.heading import heading
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.verification import cases
-from jaxcomm.verification.runner import Examiner
+from jaxcomm.verification.runner import CaseRunner
 
 
 def case_ids(paths: Sequence[str]) -> dict[str, str]:
@@ -35,14 +35,14 @@ def case_ids(paths: Sequence[str]) -> dict[str, str]:
 
 
 async def verify_cases(
-    paths: dict[str, str], options: Options, watcher: Watcher, examiner: Examiner | None = None
+    paths: dict[str, str], options: Options, watcher: Watcher, runner: CaseRunner | None = None
 ) -> Report:
-    examiner = examiner or Examiner(options, watcher)
+    runner = runner or CaseRunner(options, watcher)
     try:
-        report = await examiner.start(heading("verify", options.strict))
-        watcher.progress.begin(report, list(paths) if examiner.backend else ())
-        if examiner.backend:
-            every = [_verify(id_, path, options, examiner, watcher) for id_, path in paths.items()]
+        report = await runner.start(heading("verify", options.strict))
+        watcher.progress.begin(report, list(paths) if runner.backend else ())
+        if runner.backend:
+            every = [_verify(id_, path, options, runner, watcher) for id_, path in paths.items()]
             judged = await asyncio.gather(*every)
             report = replace(
                 report,
@@ -50,17 +50,19 @@ async def verify_cases(
                 findings=tuple(mixed.with_masks(f, report) for j in judged for f in j.findings),
             )
     finally:
-        examiner.close()
+        runner.close()
     gaps = cases.untested(report)
-    report = replace(report, not_tested=gaps, seconds=round(watcher.halt.elapsed, 2))
-    return with_verdict(report, watcher.halt.reason)
+    report = replace(report, not_tested=gaps, seconds=round(watcher.cancellation.elapsed, 2))
+    return with_verdict(report, watcher.cancellation.reason)
 
 
 async def _verify(
-    id_: str, path: str, options: Options, examiner: Examiner, watcher: Watcher
+    id_: str, path: str, options: Options, runner: CaseRunner, watcher: Watcher
 ) -> cases.Judged:
-    judged = await examiner.examine(id_, Examine(path))
-    judged = judged or cases.Judged(Result(id_, "skip", f"interrupted by {watcher.halt.reason}"))
+    judged = await runner.examine(id_, Examine(path))
+    judged = judged or cases.Judged(
+        Result(id_, "skip", f"interrupted by {watcher.cancellation.reason}")
+    )
     watcher.progress.finished(judged.result)
     rerun = shlex.join(["jaxcomm", "verify", path, *options.flags("platform", "devices")])
     return replace(judged, findings=tuple(replace(f, rerun=rerun) for f in judged.findings))

@@ -11,16 +11,16 @@ from jaxcomm.core.mixed_gpus import like_groups
 from jaxcomm.core.node import Node
 from jaxcomm.core.options import MAX_VIRTUAL_DEVICES, Options
 from jaxcomm.core.report import Report
-from jaxcomm.core.task import Changes
+from jaxcomm.core.task import EnvOverrides
 from jaxcomm.core.trial import Outcome
 from jaxcomm.core.wire import Examine, StartBackend
 from jaxcomm.diagnosis import mixed
 from jaxcomm.engine import environment
-from jaxcomm.engine.local import Template, usable_cores
+from jaxcomm.engine.local import ForkServer, usable_cores
 from jaxcomm.engine.process import Process
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.node import host
-from jaxcomm.node.rules.vetting import Vetting
+from jaxcomm.node.rules.vetting import HostResults
 from jaxcomm.node.run import survey
 from jaxcomm.verification.cases import Judged, judge_case
 
@@ -36,13 +36,13 @@ class _Worker:
     cases: int = 0
 
 
-class Examiner:
+class CaseRunner:
     """Generated cases share workers. Any other case gets a fresh one."""
 
     def __init__(self, options: Options, watcher: Watcher, python: str = sys.executable) -> None:
         self._options, self._watcher, self._python = options, watcher, python
         self._settings = self._environment(options.devices)
-        self._template: Template | None = None
+        self._template: ForkServer | None = None
         self._template_lock = asyncio.Lock()
         self._lanes = asyncio.Semaphore(1)
         self._idle: list[_Worker] = []
@@ -63,7 +63,7 @@ class Examiner:
             )
         worker, startup = await self._start_worker()
         backend, node = host.backend_of(startup), host.node_of(surveyed)
-        demands = host.Demands(options.platform, None)
+        demands = host.Requirements(options.platform, None)
         report = host.describing(report, node, backend)
         vetting = host.judge_start(
             report.node if surveyed.events else Node(), surveyed, startup, demands
@@ -93,7 +93,7 @@ class Examiner:
         """None where the run ended before the case could start."""
         assert self.backend is not None
         async with self._lanes:
-            if self._watcher.halt.reason:
+            if self._watcher.cancellation.reason:
                 return None
             outcome, seconds = await self._run(case)
             needed = next(
@@ -113,7 +113,7 @@ class Examiner:
     def _environment(self, devices: int) -> dict[str, str]:
         return environment.for_workers(os.environ, devices, self._options.platform == "cpu")
 
-    async def _run(self, case: Examine, changes: Changes = ()) -> tuple[Outcome, float]:
+    async def _run(self, case: Examine, changes: EnvOverrides = ()) -> tuple[Outcome, float]:
         worker = self._idle.pop() if self._idle else None
         if worker and (changes or (worker.cases and not case.exactly)):
             await self._retire(worker)
@@ -141,7 +141,7 @@ class Examiner:
         give_up = time.monotonic() + _EXIT_SECONDS
         on_gpus = self.backend is not None and self.backend.platform != "cpu"
         while on_gpus and worker.process.is_running() and time.monotonic() < give_up:
-            if self._watcher.halt.reason:
+            if self._watcher.cancellation.reason:
                 break
             await asyncio.sleep(0.01)
 
@@ -151,7 +151,7 @@ class Examiner:
                 return Outcome()
             if self._template:
                 self._template.kill()
-            self._template = Template(
+            self._template = ForkServer(
                 "verification.programs.case_template", self._settings, self._python
             )
             imported = await self._watcher.follow_one(
@@ -162,7 +162,7 @@ class Examiner:
                 self._template = None
             return imported
 
-    async def _start_worker(self, changes: Changes = ()) -> tuple[_Worker | None, Outcome]:
+    async def _start_worker(self, changes: EnvOverrides = ()) -> tuple[_Worker | None, Outcome]:
         imported = await self._import_jax()
         if self._template is None:
             return None, imported
@@ -175,7 +175,7 @@ class Examiner:
         return _Worker(process), startup
 
 
-def _refused(report: Report, vetting: Vetting) -> Report:
+def _refused(report: Report, vetting: HostResults) -> Report:
     results = tuple(r for r in vetting.results if r.status in ("fail", "error"))
     ids = {result.id for result in results}
     findings = tuple(found for found in vetting.findings if found.checks[0] in ids)

@@ -82,7 +82,9 @@ def test_nccl_conf_cannot_bring_back_what_workers_drop(tmp_path):
         getenv = ctypes.CDLL(None).getenv
         print([bool(getenv(b"NCCL_" + name)) for name in (b"COMM_ID", b"COMM_BLOCKING", b"ALGO")])
     """
-    done = Machine().python("-c", script, env={"NCCL_CONF_FILE": tmp_path / "nccl.conf"})
+    done = Machine().python(
+        "-c", script, env={"NCCL_CONF_FILE": tmp_path / "nccl.conf", "LD_AUDIT": ""}
+    )
     assert "[False, False, True]" in done.stdout, done.stderr
 
 

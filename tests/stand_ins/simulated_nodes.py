@@ -12,7 +12,7 @@ from jaxcomm.core.options import Options
 from jaxcomm.core.progress import Progress
 from jaxcomm.core.report import Report, Result
 from jaxcomm.core.trial import Breakdown, Outcome, Trial
-from jaxcomm.engine.cancellation import Halt
+from jaxcomm.engine.cancellation import Cancellation
 
 GPUS = 8
 _MESSAGES = 3 * GPUS  # that each rank judges in a check between two nodes
@@ -58,7 +58,9 @@ class SimulatedNodes:
     def check(self, **settings):
         options = Options(launcher="slurm", **settings)
         selected = catalog.select(options.level, (), (), catalog.offered_by("slurm"))
-        return asyncio.run(ClusterRun(self, options, selected, Halt(), Progress()).execute())
+        return asyncio.run(
+            ClusterRun(self, options, selected, Cancellation(), Progress()).execute()
+        )
 
     async def check_nodes(self, orders):
         reports = {}

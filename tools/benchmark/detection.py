@@ -17,9 +17,9 @@ from jaxcomm.core.faults import Fault
 from jaxcomm.core.task import Task
 from jaxcomm.core.wire import StartBackend
 from jaxcomm.device import backend, oracles, planted
-from jaxcomm.device.context import Rig
-from jaxcomm.device.shards import Shares, named_leaves
-from jaxcomm.device.supervisor_link import Alone
+from jaxcomm.device.context import CheckContext
+from jaxcomm.device.shards import ShardsByLeaf, named_leaves
+from jaxcomm.device.supervisor_link import NoSupervisor
 from jaxcomm.engine import environment
 from jaxcomm.models.problem import Array, Problem
 
@@ -45,9 +45,9 @@ _DAMAGES: dict[tuple[str, str], Damage] = {
     ("bitflip", "one of bits 16 to 22"): _flip(range(16, 23)),
     ("bitflip", "exponent or sign"): _flip(range(23, 32)),
     **{("scale", f"1 + {error:.0e}"): _scale(error) for error in (1e-6, 1e-5, 1e-4, 1e-3, 1e-2)},
-    ("nan", "one element"): functools.partial(planted.apply, "nan"),
+    ("nan", "one element"): functools.partial(planted.damage_values, "nan"),
     **{
-        (kind, "the whole share"): functools.partial(planted.apply, kind)
+        (kind, "the whole share"): functools.partial(planted.damage_values, kind)
         for kind in ("bf16", "zeros", "stale", "swap")
     },
 }
@@ -56,13 +56,13 @@ _DAMAGES: dict[tuple[str, str], Damage] = {
 class _Step:
     """The fully sharded step on one kind of data."""
 
-    def __init__(self, machine: backend.Machine, seed: int, exact: bool) -> None:
-        rig = Rig(machine, Task("shard.fsdp", (_DEVICES,), seed), Alone())
-        self.bound = training.calibrate(rig, Problem(exact), _DEVICES)
-        results, answer = next(training.train(rig, Problem(exact), LAYOUTS["fsdp"], _DEVICES))
-        self.got, self.want = rig.read("results", results), named_leaves(answer)
+    def __init__(self, machine: backend.WorkerDevices, seed: int, exact: bool) -> None:
+        context = CheckContext(machine, Task("shard.fsdp", (_DEVICES,), seed), NoSupervisor())
+        self.bound = training.calibrate(context, Problem(exact), _DEVICES)
+        results, answer = next(training.train(context, Problem(exact), LAYOUTS["fsdp"], _DEVICES))
+        self.got, self.want = context.read("results", results), named_leaves(answer)
 
-    def damaged(self, how: Damage, earlier: "_Step", seed: int) -> Shares:
+    def damaged(self, how: Damage, earlier: "_Step", seed: int) -> ShardsByLeaf:
         rng = np.random.default_rng(seed)
         leaf, device = f"grads/layer{rng.integers(4)}/kernel", rng.integers(len(_DEVICES))
         shares = list(self.got[leaf])
@@ -70,12 +70,12 @@ class _Step:
         shares[device] = replace(shares[device], values=values)
         return {**self.got, leaf: shares}
 
-    def is_caught(self, got: Shares) -> bool:
+    def is_caught(self, got: ShardsByLeaf) -> bool:
         if self.bound is None:
             return bool(oracles.exact(got, self.want))
         return bool(oracles.within(got, self.want, self.bound))
 
-    def fails_fixed_tolerance(self, got: Shares) -> bool:
+    def fails_fixed_tolerance(self, got: ShardsByLeaf) -> bool:
         return not all(
             np.allclose(s.values, self.want[name][s.index], _FIXED_TOLERANCE, _FIXED_TOLERANCE)
             for name, shares in got.items()
@@ -85,11 +85,11 @@ class _Step:
 
 def measure() -> Iterator[Sequence[str]]:
     os.environ.update(environment.for_workers(os.environ, len(_DEVICES), cpu_only=True))
-    healthy = backend.start(StartBackend(), Alone())
+    healthy = backend.start(StartBackend(), NoSupervisor())
     dropped = ("drop-reduce", "one of 8 contributions")
     caught: dict[tuple[str, str], list[tuple[bool, ...]]] = {r: [] for r in (*_DAMAGES, dropped)}
 
-    def score(row: tuple[str, str], steps: list[_Step], got: list[Shares]) -> None:
+    def score(row: tuple[str, str], steps: list[_Step], got: list[ShardsByLeaf]) -> None:
         exact, calibrated = (step.is_caught(g) for step, g in zip(steps, got, strict=True))
         fixed = steps[1].fails_fixed_tolerance(got[1])
         caught[row].append((exact or calibrated, calibrated, fixed))

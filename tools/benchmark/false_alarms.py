@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from jaxcomm.core import catalog, plan
 from jaxcomm.core.progress import Progress
 from jaxcomm.core.report import Result
-from jaxcomm.core.topology import Site
+from jaxcomm.core.topology import Topology
 from jaxcomm.diagnosis.results import result_of
 from jaxcomm.engine import environment
-from jaxcomm.engine.cancellation import Halt
+from jaxcomm.engine.cancellation import Cancellation
 from jaxcomm.engine.pool import Pool
 from jaxcomm.engine.watch import Watcher
 
@@ -34,17 +34,19 @@ def measure() -> Iterator[Sequence[str]]:
 
 
 async def _results() -> list[Result]:
-    site = Site(tuple(range(_DEVICES)), "cpu", "full")
-    checks = [c for c in catalog.select("full", (), _COSTLY) if c.function and c.only_where(site)]
+    topology = Topology(tuple(range(_DEVICES)), "cpu", "full")
+    checks = [
+        c for c in catalog.select("full", (), _COSTLY) if c.function and c.only_where(topology)
+    ]
     settings = environment.for_workers(os.environ, _DEVICES, cpu_only=True)
-    pool = Pool(settings, (), Watcher(20, Halt(), Progress()))
+    pool = Pool(settings, (), Watcher(20, Cancellation(), Progress()))
     results = []
     try:
         await pool.discover()
         for seed in range(_SEEDS):
             trials = [
                 await pool.start(task, _DEVICES)
-                for task in plan.make_plan(checks, site, seed).tasks
+                for task in plan.make_plan(checks, topology, seed).tasks
             ]
             results += [result_of(check.id, trials) for check in checks]
     finally:

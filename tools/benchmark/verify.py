@@ -27,7 +27,7 @@ def _verdicts(name: str, dtype: str) -> Iterator[tuple[bool, bool]]:
 
     from jaxcomm.verification.programs import examine
     from jaxcomm.verification.programs.reference import Reference, Tolerance
-    from jaxcomm.verification.programs.traced import Request, Subject
+    from jaxcomm.verification.programs.traced import TracedFunction, VerifyRequest
     from tools.benchmark import healthy
 
     def ignore(event: Any) -> None:
@@ -35,20 +35,22 @@ def _verdicts(name: str, dtype: str) -> Iterator[tuple[bool, bool]]:
 
     model = healthy.MODELS[name]
     first = model.arguments(dtype, 0)
-    subject = Subject(Request(healthy.train_step, first, healthy.MESH, healthy.specs(first[0])))
-    _, program = examine.run_sharded(subject, ignore)
-    reference = Reference(lambda device, inputs: device.run(subject.jaxpr, inputs), ignore)
+    traced = TracedFunction(
+        VerifyRequest(healthy.train_step, first, healthy.MESH, healthy.specs(first[0]))
+    )
+    _, program = examine.run_sharded(traced, ignore)
+    reference = Reference(lambda device, inputs: device.run(traced.jaxpr, inputs), ignore)
 
     def is_wrong(tolerance: Tolerance) -> bool:
-        outputs = jax.block_until_ready(program(*subject.placed()))
-        return examine.compare(subject, tolerance, outputs, ignore)
+        outputs = jax.block_until_ready(program(*traced.placed()))
+        return examine.compare(traced, tolerance, outputs, ignore)
 
     for seed in range(SEEDS):
         leaves = jax.tree.leaves(model.arguments(dtype, seed))
-        subject.inputs = [v if isinstance(v, int) else np.array(v) for v in leaves]
-        tolerance = Tolerance(reference, list(subject.inputs))
+        traced.inputs = [v if isinstance(v, int) else np.array(v) for v in leaves]
+        tolerance = Tolerance(reference, list(traced.inputs))
         alarm = is_wrong(tolerance)
         # What is left when the all-reduce drops one of the four data-parallel shards.
-        subject.inputs[-1] = weights = subject.inputs[-1].copy()
+        traced.inputs[-1] = weights = traced.inputs[-1].copy()
         weights[: len(weights) // 4] = 0
         yield alarm, is_wrong(tolerance)

@@ -15,17 +15,17 @@ from jaxcomm.checks.programs.exchanges import Exchange
 from jaxcomm.core.events import Mismatch
 from jaxcomm.device import compat, oracles, payloads
 from jaxcomm.device.collectives import AXIS, COLLECTIVES, Payloads
-from jaxcomm.device.context import Rig
-from jaxcomm.device.shards import Share
+from jaxcomm.device.context import CheckContext
+from jaxcomm.device.shards import HostShard
 from jaxcomm.device.transport.peers import Path, Peers
 from jaxcomm.models.problem import Array, Tree
 
 _ROUNDS = 2  # the second shows stale data
 
 
-def in_one_process(rig: Rig, operations: Sequence[str], large: bool = False) -> None:
-    devices, seed = rig.task.devices, rig.task.seed
-    words = payloads.large_words(rig.platform, len(devices)) if large else payloads.SMALL_WORDS
+def in_one_process(context: CheckContext, operations: Sequence[str], large: bool = False) -> None:
+    devices, seed = context.task.devices, context.task.seed
+    words = payloads.large_words(context.platform, len(devices)) if large else payloads.SMALL_WORDS
     # Sums of integers wrap around and so use every bit; training sums floats. Both are tried.
     leaves = {
         f"{name}/{'float32' if floats else 'uint32'}": (COLLECTIVES[name], floats)
@@ -33,7 +33,7 @@ def in_one_process(rig: Rig, operations: Sequence[str], large: bool = False) -> 
         for floats in ((True, False)[: 1 if large else 2] if COLLECTIVES[name].reduces else [False])
     }
     what = operations[0] if len(operations) == 1 else "collectives"
-    mesh, spec = rig.mesh(devices, {AXIS: len(devices)}), PartitionSpec(AXIS)
+    mesh, spec = context.mesh(devices, {AXIS: len(devices)}), PartitionSpec(AXIS)
     by_rank = NamedSharding(mesh, spec)
 
     def exchange(sent: Tree, _poison: Tree) -> Tree:
@@ -44,9 +44,9 @@ def in_one_process(rig: Rig, operations: Sequence[str], large: bool = False) -> 
             leaf: Payloads(collective, seed, round_, len(devices), words, floats)
             for leaf, (collective, floats) in leaves.items()
         }
-        arguments = rig.place_by_device("payloads", functools.partial(_operands, data), by_rank)
+        arguments = context.place_by_device("payloads", functools.partial(_operands, data), by_rank)
         # Donating the poisoned arrays makes them the buffers that the results are written to.
-        program = rig.compile(
+        program = context.compile(
             what,
             compat.shard_map(exchange, mesh, spec, spec),
             arguments,
@@ -56,10 +56,10 @@ def in_one_process(rig: Rig, operations: Sequence[str], large: bool = False) -> 
             variant=large,
         )
         mismatches: list[Mismatch] = []
-        for rank, got in enumerate(rig.read_by_device(what, rig.run(program, *arguments))):
+        for rank, got in enumerate(context.read_by_device(what, context.run(program, *arguments))):
             want = {leaf: _in_every_row(of_leaf, rank) for leaf, of_leaf in data.items()}
             mismatches += oracles.exact(got, want, functools.partial(_origin, data, rank))
-        rig.record(what, "bitwise", devices, tuple(mismatches))
+        context.record(what, "bitwise", devices, tuple(mismatches))
 
 
 def _operands(data: dict[str, Payloads], rank: int) -> tuple[Tree, Tree]:
@@ -75,7 +75,7 @@ def _in_every_row(data: Payloads, rank: int) -> Array:
     return np.broadcast_to(row, (data.ranks, *row.shape))
 
 
-def _origin(data: dict[str, Payloads], rank: int, leaf: str, share: Share, wrong: Array) -> str:
+def _origin(data: dict[str, Payloads], rank: int, leaf: str, share: HostShard, wrong: Array) -> str:
     now, lookalikes = data[leaf], {}
     if now.round_:
         before = replace(now, round_=now.round_ - 1)
@@ -84,12 +84,12 @@ def _origin(data: dict[str, Payloads], rank: int, leaf: str, share: Share, wrong
     return next(filter(None, (trace(leaf, share, wrong) for trace in tracers)), "")
 
 
-def between_processes(rig: Rig, path: Path, operations: Sequence[str]) -> None:
+def between_processes(context: CheckContext, path: Path, operations: Sequence[str]) -> None:
     """Over all ranks; then without the first process, where group ranks are not global ranks."""
-    everyone = rig.task.devices
-    subgroup = everyone[len(rig.task.groups[0]) :]
-    with Peers(rig, path) as peers:
-        for members in [everyone] + [subgroup] * (len(rig.task.groups) > 2):
+    everyone = context.task.devices
+    subgroup = everyone[len(context.task.groups[0]) :]
+    with Peers(context, path) as peers:
+        for members in [everyone] + [subgroup] * (len(context.task.groups) > 2):
             for name in operations:
                 roots = sorted({1, len(members) - 1}) if name == "broadcast" else [0]
                 for round_, root in enumerate(roots):

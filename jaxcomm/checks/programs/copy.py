@@ -8,32 +8,34 @@ import jax
 
 from jaxcomm.core.task import Devices
 from jaxcomm.device import oracles, payloads
-from jaxcomm.device.context import Rig
+from jaxcomm.device.context import CheckContext
 from jaxcomm.models.problem import Array
 
 
-def both_ways(rig: Rig, large: bool = False) -> None:
-    first, second = rig.task.devices
-    words = payloads.large_words(rig.platform, 2) if large else payloads.SMALL_WORDS
+def both_ways(context: CheckContext, large: bool = False) -> None:
+    first, second = context.task.devices
+    words = payloads.large_words(context.platform, 2) if large else payloads.SMALL_WORDS
     for sender, receiver in ((first, second), (second, first)):
         # Each receiver gets a payload of its own, so another pair's leftovers cannot pass for it.
-        payload = payloads.bits(rig.task.seed, sender, receiver, words)
-        source = rig.copy(f"the host to device {sender}", payload, rig.alone(sender))
-        if not _arrived(rig, f"upload to device {sender}", (sender,), source, payload):
+        payload = payloads.bits(context.task.seed, sender, receiver, words)
+        source = context.copy(f"the host to device {sender}", payload, context.alone(sender))
+        if not _arrived(context, f"upload to device {sender}", (sender,), source, payload):
             continue
-        _poison_free_memory(rig, receiver, payload)
+        _poison_free_memory(context, receiver, payload)
         route = f"device {sender} to device {receiver}"
-        copied = rig.copy(route, source, rig.alone(receiver))
-        _arrived(rig, f"copy from {route}", (sender, receiver), copied, payload)
+        copied = context.copy(route, source, context.alone(receiver))
+        _arrived(context, f"copy from {route}", (sender, receiver), copied, payload)
 
 
-def _arrived(rig: Rig, what: str, route: Devices, array: jax.Array, payload: Array) -> bool:
-    got, want = rig.read(what, {"payload": array}), {"payload": payload}
-    return rig.record(
+def _arrived(
+    context: CheckContext, what: str, route: Devices, array: jax.Array, payload: Array
+) -> bool:
+    got, want = context.read(what, {"payload": array}), {"payload": payload}
+    return context.record(
         what, "bitwise", route, oracles.bitwise(got, want, oracles.origin_finder(want))
     )
 
 
-def _poison_free_memory(rig: Rig, device: int, like: Array) -> None:
+def _poison_free_memory(context: CheckContext, device: int, like: Array) -> None:
     """device_put picks its own target buffer, most likely the last one freed of that size."""
-    rig.place("poison", payloads.poison(like.shape, like.dtype), rig.alone(device)).delete()
+    context.place("poison", payloads.poison(like.shape, like.dtype), context.alone(device)).delete()

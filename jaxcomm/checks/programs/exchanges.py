@@ -6,9 +6,9 @@ from jaxcomm.core.events import Mismatch
 from jaxcomm.core.task import Devices
 from jaxcomm.device import oracles, payloads
 from jaxcomm.device.collectives import COLLECTIVES, Payloads
-from jaxcomm.device.shards import Share
+from jaxcomm.device.shards import HostShard
 from jaxcomm.device.transport.interface import SEND, ByRank, Operation
-from jaxcomm.device.transport.peers import Peers, Ready
+from jaxcomm.device.transport.peers import Peers, PreparedOperation
 from jaxcomm.models.problem import Array
 
 
@@ -24,10 +24,10 @@ class Exchange:
     def collective(
         cls, peers: Peers, members: Devices, name: str, words: int, round_: int, root: int = 0
     ) -> "Exchange":
-        peers.rig.phase("make payloads", "host")
-        kind, seed = COLLECTIVES[name], peers.rig.task.seed
+        peers.context.phase("make payloads", "host")
+        kind, seed = COLLECTIVES[name], peers.context.task.seed
         data = Payloads(kind, seed, round_, len(members), words, kind.reduces, root)
-        own = [rank for rank, device in enumerate(members) if device in peers.rig.own]
+        own = [rank for rank, device in enumerate(members) if device in peers.context.own]
         like = data.sent(0)
         operation = Operation(name, members, like.shape, like.dtype.name, root=root)
         sent = {rank: data.sent(rank) for rank in own}
@@ -38,8 +38,8 @@ class Exchange:
         cls, peers: Peers, members: Devices, route: tuple[int, int], words: int, round_: int
     ) -> "Exchange":
         """`route` holds the ranks of the sender and of the receiver."""
-        peers.rig.phase("make payloads", "host")
-        (sender, receiver), seed = route, peers.rig.task.seed
+        peers.context.phase("make payloads", "host")
+        (sender, receiver), seed = route, peers.context.task.seed
         payload = payloads.bits(seed, members[sender], round_, words)
         lookalikes: dict[str, oracles.Expected] = {}
         if round_ and words <= payloads.SMALL_WORDS:
@@ -48,27 +48,27 @@ class Exchange:
         operation = Operation(SEND, members, payload.shape, payload.dtype.name, (route,))
         return cls(peers, operation, {sender: payload}, {receiver: payload}, lookalikes)
 
-    def prepare(self) -> Ready:
-        rig, members = self.peers.rig, self.operation.members
+    def prepare(self) -> PreparedOperation:
+        context, members = self.peers.context, self.operation.members
         uploaded = {
-            rank: rig.place("a payload", values, rig.alone(members[rank]))
+            rank: context.place("a payload", values, context.alone(members[rank]))
             for rank, values in self.sent.items()
-            if members[rank] in rig.own
+            if members[rank] in context.own
         }
         return self.peers.prepare(self.operation, uploaded)
 
     def judge(self, received: ByRank) -> int:
         """Records a comparison where this process received anything; counts the wrong elements."""
-        rig, members, what = self.peers.rig, self.operation.members, str(self.operation)
+        context, members, what = self.peers.context, self.operation.members, str(self.operation)
         mismatches: list[Mismatch] = []
         for rank, array in received.items():
-            values = rig.read(what, {"payload": array})["payload"][0].values
-            rig.phase(f"verify {what}", "host")
-            got = {"payload": [Share(members[rank], (slice(None),) * values.ndim, values)]}
+            values = context.read(what, {"payload": array})["payload"][0].values
+            context.phase(f"verify {what}", "host")
+            got = {"payload": [HostShard(members[rank], (slice(None),) * values.ndim, values)]}
             want = {"payload": self.expected[rank]}
             mismatches += oracles.exact(got, want, oracles.origin_finder(want, self.lookalikes))
         if received:
-            rig.record(what, "bitwise", tuple(dict.fromkeys(members)), tuple(mismatches))
+            context.record(what, "bitwise", tuple(dict.fromkeys(members)), tuple(mismatches))
         return sum(mismatch.wrong for mismatch in mismatches)
 
     def run_and_judge(self) -> int:

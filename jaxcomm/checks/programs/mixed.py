@@ -10,52 +10,52 @@ from jaxcomm.checks.programs import training
 from jaxcomm.checks.programs.layouts import LAYOUTS, fitted
 from jaxcomm.checks.programs.pipeline import across_processes, in_one_process
 from jaxcomm.device import oracles
-from jaxcomm.device.context import Rig
+from jaxcomm.device.context import CheckContext
 from jaxcomm.models.problem import Array
 
 
-def mesh(rig: Rig) -> None:
+def mesh(context: CheckContext) -> None:
     """The launch that XLA refuses, with nothing before it that could fail first."""
-    devices, layout = rig.task.devices, LAYOUTS["data"]
+    devices, layout = context.task.devices, LAYOUTS["data"]
     problem = fitted([(layout, len(devices))], exact=True)
-    for results, answer in training.train(rig, problem, layout, devices):
-        training.judge(rig, training.describe(problem), devices, results, answer, None)
+    for results, answer in training.train(context, problem, layout, devices):
+        training.judge(context, training.describe(problem), devices, results, answer, None)
 
 
-def pipeline(rig: Rig) -> None:
-    (across_processes if rig.task.split else in_one_process)(rig)
+def pipeline(context: CheckContext) -> None:
+    (across_processes if context.task.split else in_one_process)(context)
 
 
-def groups_agree(rig: Rig) -> None:
+def groups_agree(context: CheckContext) -> None:
     """Each group takes the same step. Each is held against float64, then against the other."""
-    (first, second), layout = rig.task.groups, LAYOUTS["data"]
+    (first, second), layout = context.task.groups, LAYOUTS["data"]
     for exact in (True, False):
         problem = fitted([(layout, len(first)), (layout, len(second))], exact=exact)
         what, right = training.describe(problem), {}
-        for group in (group for group in (first, second) if group[0] in rig.own):
-            bound = training.calibrate(rig, problem, group)
-            results, answer = next(training.train(rig, problem, layout, group))
-            if math.isfinite(training.judge(rig, what, group, results, answer, bound)):
-                right[group] = rig.read(what, results)
+        for group in (group for group in (first, second) if group[0] in context.own):
+            bound = training.calibrate(context, problem, group)
+            results, answer = next(training.train(context, problem, layout, group))
+            if math.isfinite(training.judge(context, what, group, results, answer, bound)):
+                right[group] = context.read(what, results)
         want = {name: copies[0].values for name, copies in right.get(first, {}).items()}
-        if rig.task.split:
-            want = _of_first_process(rig, want)
+        if context.task.split:
+            want = _of_first_process(context, want)
         if not want or second not in right:
             continue
         between, both = f"{what}, one model against another", first + second
         if exact:
-            rig.record(between, "exact", both, oracles.exact(right[second], want))
+            context.record(between, "exact", both, oracles.exact(right[second], want))
         else:
             # Two healthy groups may err in opposite directions.
             twice = 2 * oracles.sharded_bound(problem.dtype, math.inf, len(both))
-            rig.record_calibrated(between, both, right[second], want, twice)
+            context.record_calibrated(between, both, right[second], want, twice)
 
 
-def _of_first_process(rig: Rig, leaves: dict[str, Array]) -> dict[str, Array]:
+def _of_first_process(context: CheckContext, leaves: dict[str, Array]) -> dict[str, Array]:
     """By way of the supervisor, so that no link has a part in it. A leaf fits in one message."""
 
     def handed_over(text: str) -> str:
-        return rig.gather("compare the results", text)[0]
+        return context.gather("compare the results", text)[0]
 
     shapes = json.loads(handed_over(json.dumps({name: x.shape for name, x in leaves.items()})))
     received = {}

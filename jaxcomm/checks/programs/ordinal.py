@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxcomm.checks.programs import training
 from jaxcomm.device import oracles, payloads
-from jaxcomm.device.context import Rig
+from jaxcomm.device.context import CheckContext
 from jaxcomm.models.problem import Problem, Tree
 
 _SIDE = 128
@@ -25,32 +25,36 @@ def _compute(a: jax.Array, b: jax.Array, words: jax.Array) -> Tree:
     return {"product": jnp.matmul(a, b, precision="high"), **_scramble(words)}
 
 
-def executable(rig: Rig) -> None:
+def executable(context: CheckContext) -> None:
     """A matrix product that cannot round, and integer arithmetic that uses every bit."""
-    (device,) = rig.task.devices
-    rng = np.random.default_rng(rig.task.seed)
+    (device,) = context.task.devices
+    rng = np.random.default_rng(context.task.seed)
     a, b = rng.integers(-127, 128, (2, _SIDE, _SIDE)).astype(np.float32)
-    words = payloads.bits(rig.task.seed, 0, 0, _SIDE * _SIDE)
+    words = payloads.bits(context.task.seed, 0, 0, _SIDE * _SIDE)
     want = {"product": a.astype(np.float64) @ b, "words": words * _ODD_MULTIPLIER}
 
-    there = rig.alone(device)
-    if len(rig.devices) == 1:
+    there = context.alone(device)
+    if len(context.devices) == 1:
         # With no other device for a control, only this can tell the card from the software.
-        stored = rig.read("stored words", {"words": rig.copy("words to the device", words, there)})
-        rig.record("stored words", "bitwise", (device,), oracles.bitwise(stored, {"words": words}))
-    if rig.platform == "gpu":
+        stored = context.read(
+            "stored words", {"words": context.copy("words to the device", words, there)}
+        )
+        context.record(
+            "stored words", "bitwise", (device,), oracles.bitwise(stored, {"words": words})
+        )
+    if context.platform == "gpu":
         # XLA runs kernels to tune a product, so a card that hangs would look like a slow compiler.
-        (placed,) = rig.place("words", (words,), there)
-        first = rig.compile("a first kernel", _scramble, (placed,), {"words": there})
-        got = rig.read(first.name, rig.run(first, placed))
-        rig.record(first.name, "exact", (device,), oracles.exact(got, {"words": want["words"]}))
-    arguments = rig.place("the operands", (a, b, words), there)
-    program = rig.compile("a matrix product", _compute, arguments, dict.fromkeys(want, there))
-    got = rig.read(program.name, rig.run(program, *arguments))
-    rig.record(program.name, "exact", (device,), oracles.exact(got, want))
+        (placed,) = context.place("words", (words,), there)
+        first = context.compile("a first kernel", _scramble, (placed,), {"words": there})
+        got = context.read(first.name, context.run(first, placed))
+        context.record(first.name, "exact", (device,), oracles.exact(got, {"words": want["words"]}))
+    arguments = context.place("the operands", (a, b, words), there)
+    program = context.compile("a matrix product", _compute, arguments, dict.fromkeys(want, there))
+    got = context.read(program.name, context.run(program, *arguments))
+    context.record(program.name, "exact", (device,), oracles.exact(got, want))
 
 
-def train_step(rig: Rig) -> None:
-    (device,) = rig.task.devices
-    for exact in (True, False) if rig.thorough else (True,):
-        training.single_device_error(rig, Problem(exact), device)
+def train_step(context: CheckContext) -> None:
+    (device,) = context.task.devices
+    for exact in (True, False) if context.thorough else (True,):
+        training.single_device_error(context, Problem(exact), device)

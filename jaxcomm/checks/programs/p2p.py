@@ -8,36 +8,36 @@ import os
 from jaxcomm.checks.programs.exchanges import Exchange
 from jaxcomm.core.task import Devices
 from jaxcomm.device import payloads
-from jaxcomm.device.context import Rig
+from jaxcomm.device.context import CheckContext
 from jaxcomm.device.transport import nccl
 from jaxcomm.device.transport.peers import Peers
 
 _SHARES_A_GPU_SINCE = 23000
 
 
-def both_ways(rig: Rig) -> None:
-    with Peers(rig, "transport") as peers:
-        _messages(peers, rig.task.devices, [(0, 1), (1, 0)])
+def both_ways(context: CheckContext) -> None:
+    with Peers(context, "transport") as peers:
+        _messages(peers, context.task.devices, [(0, 1), (1, 0)])
 
 
-def between_nodes(rig: Rig) -> None:
+def between_nodes(context: CheckContext) -> None:
     """Each GPU with its counterpart, as each may have a network adapter of its own."""
-    near, far = rig.task.groups
-    with Peers(rig, "transport") as peers:
+    near, far = context.task.groups
+    with Peers(context, "transport") as peers:
         for rail in range(max(len(near), len(far))):
             _messages(peers, (near[rail % len(near)], far[rail % len(far)]), [(0, 1), (1, 0)])
 
 
-def on_one_gpu(rig: Rig) -> None:
+def on_one_gpu(context: CheckContext) -> None:
     """Real NCCL with no second GPU. One process does it all, so exclusive mode allows it."""
-    (device,) = rig.task.devices
+    (device,) = context.task.devices
     # NCCL refuses two ranks on one GPU if the user insists on reductions in the NVSwitch.
     os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_NVLS_ENABLE="0")
-    with Peers(rig, "transport") as peers:
+    with Peers(context, "transport") as peers:
         _messages(peers, (device,), [(0, 0)])
         # NCCL calls this experimental, so it stays out of the level that gates jobs.
-        two_ranks = rig.task.level == "full" and nccl.version() >= _SHARES_A_GPU_SINCE
-        rig.note("route", "two ranks on one GPU" if two_ranks else "one rank sends to itself")
+        two_ranks = context.task.level == "full" and nccl.version() >= _SHARES_A_GPU_SINCE
+        context.note("route", "two ranks on one GPU" if two_ranks else "one rank sends to itself")
         if two_ranks:
             _messages(peers, (device, device), [(0, 1), (1, 0)])
 
@@ -47,7 +47,7 @@ def _messages(peers: Peers, members: Devices, routes: list[tuple[int, int]]) -> 
     sizes = (
         payloads.SMALL_WORDS,
         payloads.SMALL_WORDS,
-        payloads.large_words(peers.rig.platform, 2),
+        payloads.large_words(peers.context.platform, 2),
     )
     for round_, words in enumerate(sizes):
         for route in routes:

@@ -15,7 +15,7 @@ from jaxcomm.checks.programs import training
 from jaxcomm.checks.programs.layouts import LAYOUTS, Layout, fitted
 from jaxcomm.checks.programs.stages import PlacedStage, boundary
 from jaxcomm.device import oracles
-from jaxcomm.device.context import Rig
+from jaxcomm.device.context import CheckContext
 from jaxcomm.device.transport.peers import Peers
 from jaxcomm.device.transport.resharding import reshard, sharding_of
 from jaxcomm.device.transport.tiles import Placement
@@ -36,46 +36,48 @@ class _Hop:
 _Courier = Callable[[_Hop, jax.Array | None], jax.Array | None]
 
 
-def in_one_process(rig: Rig) -> None:
+def in_one_process(context: CheckContext) -> None:
     def send(hop: _Hop, array: jax.Array | None) -> jax.Array:
         """A damaged array is replaced, to spare the receiving stage."""
-        target = sharding_of(rig, hop.target)
-        arrived = rig.copy(hop.what, array, target)
-        rig.phase(f"read {hop.what}", "run", hop.source.devices)
+        target = sharding_of(context, hop.target)
+        arrived = context.copy(hop.what, array, target)
+        context.phase(f"read {hop.what}", "run", hop.source.devices)
         sent = np.asarray(array)
-        mismatches = oracles.bitwise(rig.read(hop.what, {"copy": arrived}), {"copy": sent})
-        if not rig.record(hop.what, "bitwise", hop.source.devices + hop.target.devices, mismatches):
-            arrived = rig.place(hop.what, sent, target)
+        mismatches = oracles.bitwise(context.read(hop.what, {"copy": arrived}), {"copy": sent})
+        if not context.record(
+            hop.what, "bitwise", hop.source.devices + hop.target.devices, mismatches
+        ):
+            arrived = context.place(hop.what, sent, target)
         return arrived
 
     # Between equal meshes with one layout, device_put copies from device to device. A mesh of
     # another size splits the width instead, or the batch would have to divide by both sizes.
-    sizes = [len(group) for group in rig.task.groups]
-    _train(rig, [LAYOUTS["data" if size == sizes[0] else "tensor"] for size in sizes], send)
+    sizes = [len(group) for group in context.task.groups]
+    _train(context, [LAYOUTS["data" if size == sizes[0] else "tensor"] for size in sizes], send)
 
 
-def across_processes(rig: Rig) -> None:
-    with Peers(rig, "transport") as peers:
+def across_processes(context: CheckContext) -> None:
+    with Peers(context, "transport") as peers:
 
         def send(hop: _Hop, array: jax.Array | None) -> jax.Array | None:
             return reshard(peers, array, hop.like, hop.source, hop.target, "send")
 
-        _train(rig, [LAYOUTS["data"], LAYOUTS["tensor"]], send)
+        _train(context, [LAYOUTS["data"], LAYOUTS["tensor"]], send)
 
 
-def _train(rig: Rig, layouts: Sequence[Layout], send: _Courier) -> None:
-    groups = rig.task.groups
-    rig.note("stages", groups)
+def _train(context: CheckContext, layouts: Sequence[Layout], send: _Courier) -> None:
+    groups = context.task.groups
+    context.note("stages", groups)
     meshes = [(layout, len(group)) for layout, group in zip(layouts, groups, strict=True)]
-    own = tuple(device for device in rig.task.devices if device in rig.own)
-    for exact in (True, False) if rig.thorough else (True,):
+    own = tuple(device for device in context.task.devices if device in context.own)
+    for exact in (True, False) if context.thorough else (True,):
         problem = fitted(meshes, exact=exact, layers=LAYERS)
         # Exact values equal those of one device if they equal float64's. Only a thorough run has
         # each process compile the whole step to see that for itself.
-        needs_reference = rig.thorough or own == rig.task.devices
-        bound = training.calibrate(rig, problem, own) if needs_reference else None
+        needs_reference = context.thorough or own == context.task.devices
+        bound = training.calibrate(context, problem, own) if needs_reference else None
         stages = {
-            number: PlacedStage(rig, problem, layout, number)
+            number: PlacedStage(context, problem, layout, number)
             for number, layout in enumerate(layouts)
             if groups[number][0] in own
         }

@@ -11,9 +11,9 @@ import numpy as np
 from jaxcomm.checks.programs.layouts import LAYOUTS
 from jaxcomm.core.task import Devices
 from jaxcomm.device import oracles, payloads
-from jaxcomm.device.context import Rig
+from jaxcomm.device.context import CheckContext
 from jaxcomm.device.transport.peers import Peers
-from jaxcomm.device.transport.resharding import Method, reshard, sharding_of
+from jaxcomm.device.transport.resharding import ReshardMethod, reshard, sharding_of
 from jaxcomm.device.transport.tiles import Placement
 
 # A mesh's layout and the axis that splits each dimension.
@@ -34,10 +34,10 @@ _FULL_CASES = (
 _WORDS_PER_SIDE = 8
 
 
-def there_and_back(rig: Rig, method: Method) -> None:
-    first, second = rig.task.groups
-    cases = _FULL_CASES if rig.task.level == "full" else _QUICK_CASES
-    with Peers(rig, "transport") as peers:
+def there_and_back(context: CheckContext, method: ReshardMethod) -> None:
+    first, second = context.task.groups
+    cases = _FULL_CASES if context.task.level == "full" else _QUICK_CASES
+    with Peers(context, "transport") as peers:
         for number, (source, target) in enumerate(cases):
             for back, (senders, receivers) in enumerate([(first, second), (second, first)]):
                 route = (_placement(source, senders), _placement(target, receivers))
@@ -50,17 +50,22 @@ def _placement(name: str, devices: Devices) -> Placement:
 
 
 def _move(
-    peers: Peers, what: str, source: Placement, target: Placement, method: Method, round_: int
+    peers: Peers,
+    what: str,
+    source: Placement,
+    target: Placement,
+    method: ReshardMethod,
+    round_: int,
 ) -> None:
-    rig = peers.rig
+    context = peers.context
     parts = zip(source.parts(), target.parts(), strict=True)
     shape = tuple(_WORDS_PER_SIDE * math.lcm(*pair) for pair in parts)
-    want = {"array": payloads.bits(rig.task.seed, 0, round_, math.prod(shape)).reshape(shape)}
+    want = {"array": payloads.bits(context.task.seed, 0, round_, math.prod(shape)).reshape(shape)}
     array = None
-    if source.devices[0] in rig.own:
-        array = rig.place("the array", want["array"], sharding_of(rig, source))
+    if source.devices[0] in context.own:
+        array = context.place("the array", want["array"], sharding_of(context, source))
     arrived = reshard(peers, array, jax.ShapeDtypeStruct(shape, np.uint32), source, target, method)
     if arrived is not None:
-        got = rig.read(what, {"array": arrived})
-        mismatches = oracles.bitwise(got, want, oracles.tracer(want))
-        rig.record(what, "bitwise", rig.task.devices, mismatches)
+        got = context.read(what, {"array": arrived})
+        mismatches = oracles.bitwise(got, want, oracles.origin_finder(want))
+        context.record(what, "bitwise", context.task.devices, mismatches)

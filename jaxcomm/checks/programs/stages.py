@@ -11,7 +11,7 @@ from jaxcomm.checks.programs.layouts import Layout, on_mesh
 from jaxcomm.core.task import Devices
 from jaxcomm.core.topology import split_evenly
 from jaxcomm.device import oracles
-from jaxcomm.device.context import Program, Rig
+from jaxcomm.device.context import CheckContext, CompiledProgram
 from jaxcomm.device.proof import ANY_COLLECTIVE
 from jaxcomm.device.transport.resharding import sharding_of
 from jaxcomm.device.transport.tiles import Placement
@@ -26,21 +26,23 @@ def boundary(layout: Layout, devices: Devices) -> Placement:
 
 
 class PlacedStage:
-    def __init__(self, rig: Rig, problem: Problem, layout: Layout, number: int) -> None:
-        self._rig, self._problem, self._layout, self._number = rig, problem, layout, number
-        self._devices = rig.task.groups[number]
-        layers = split_evenly(tuple(range(problem.layers)), len(rig.task.groups))[number]
+    def __init__(
+        self, context: CheckContext, problem: Problem, layout: Layout, number: int
+    ) -> None:
+        self._context, self._problem, self._layout, self._number = context, problem, layout, number
+        self._devices = context.task.groups[number]
+        layers = split_evenly(tuple(range(problem.layers)), len(context.task.groups))[number]
         self._model = mlp.Stage(problem, layers)
         self._is_last = layers[-1] == problem.layers - 1
-        rig.phase("compute the float64 reference", "host")
-        self._data, self._answer = solved(problem, rig.task.seed)
+        context.phase("compute the float64 reference", "host")
+        self._data, self._answer = solved(problem, context.task.seed)
         self._outputs = self._own(self._answer.outputs)
         if not self._is_last:
             del self._outputs["loss"]
-        self._boundary = sharding_of(rig, boundary(layout, self._devices))
-        self._mesh = rig.mesh(self._devices, layout.mesh_shape(len(self._devices)))
+        self._boundary = sharding_of(context, boundary(layout, self._devices))
+        self._mesh = context.mesh(self._devices, layout.mesh_shape(len(self._devices)))
         state = self._own({"params": self._data.params, "moments": self._data.moments})
-        self._state = rig.place("parameters", state, self._shardings(state))
+        self._state = context.place("parameters", state, self._shardings(state))
         # Compiling ahead lets the stages of several processes do it side by side.
         self._programs = self._compile_all()
         self._inputs: dict[int, jax.Array] = {}
@@ -49,10 +51,10 @@ class PlacedStage:
     def forward(self, micro_batch: int, x: jax.Array | None) -> jax.Array | None:
         """The first stage takes None and reads the batch. The last one only keeps its input."""
         if x is None:
-            x = self._rig.place("a micro-batch", self._data.x[micro_batch], self._boundary)
+            x = self._context.place("a micro-batch", self._data.x[micro_batch], self._boundary)
         else:
             want = self._answer.inputs[self._model.layers[0]][micro_batch]
-            x = self._judged("incoming activations", x, want, self._rig.task.devices)
+            x = self._judged("incoming activations", x, want, self._context.task.devices)
         self._inputs[micro_batch] = x
         if self._is_last:
             return None
@@ -62,10 +64,10 @@ class PlacedStage:
     def backward(self, micro_batch: int, grad: jax.Array | None) -> jax.Array:
         """The last stage takes None and starts from the loss."""
         if grad is None:
-            grad = self._rig.place("targets", self._data.y[micro_batch], self._boundary)
+            grad = self._context.place("targets", self._data.y[micro_batch], self._boundary)
         else:
             want = self._answer.input_grads[self._model.layers[-1] + 1][micro_batch]
-            grad = self._judged("incoming gradient", grad, want, self._rig.task.devices)
+            grad = self._judged("incoming gradient", grad, want, self._context.task.devices)
         results = self._run("backward pass", self._inputs.pop(micro_batch), grad)
         input_grad = results.pop("input_grad")
         self._parts.append(results)
@@ -75,15 +77,15 @@ class PlacedStage:
     def update(self, bound: float | None) -> None:
         results = self._run("update", self._state["moments"], self._parts)
         # Exact values are judged at each boundary, which keeps a fault inside its stage.
-        involved = self._devices if self._problem.exact else self._rig.task.devices
+        involved = self._devices if self._problem.exact else self._context.task.devices
         what = f"{training.describe(self._problem)} of stage {self._number}"
-        training.judge(self._rig, what, involved, results, self._outputs, bound)
+        training.judge(self._context, what, involved, results, self._outputs, bound)
 
-    def _compile_all(self) -> dict[str, Program]:
+    def _compile_all(self) -> dict[str, CompiledProgram]:
         model, params, programs = self._model, self._state["params"], {}
 
         def add(name: str, function: Callable[..., Tree], inputs: list[Any], out: Tree) -> None:
-            programs[name] = self._rig.compile(
+            programs[name] = self._context.compile(
                 f"{name} of stage {self._number}",
                 function,
                 (params, *inputs),
@@ -108,7 +110,7 @@ class PlacedStage:
         return programs
 
     def _run(self, name: str, *inputs: Any) -> Tree:
-        results: Tree = self._rig.run(self._programs[name], self._state["params"], *inputs)
+        results: Tree = self._context.run(self._programs[name], self._state["params"], *inputs)
         return results
 
     def _judged(self, leaf: str, array: jax.Array, want: Array, involved: Devices) -> jax.Array:
@@ -116,10 +118,10 @@ class PlacedStage:
         if not self._problem.exact:
             return array
         what = f"{leaf} of stage {self._number}"
-        mismatches = oracles.exact(self._rig.read(what, {leaf: array}), {leaf: want})
-        if self._rig.record(what, "exact", involved, mismatches):
+        mismatches = oracles.exact(self._context.read(what, {leaf: array}), {leaf: want})
+        if self._context.record(what, "exact", involved, mismatches):
             return array
-        replaced: jax.Array = self._rig.place(leaf, want.astype(np.float32), self._boundary)
+        replaced: jax.Array = self._context.place(leaf, want.astype(np.float32), self._boundary)
         return replaced
 
     def _shardings(self, tree: Tree) -> Tree:

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from jaxcomm.checks.programs.layouts import LAYOUTS, Layout, on_mesh
 from jaxcomm.core.task import Devices
 from jaxcomm.device import compat, oracles
-from jaxcomm.device.context import Rig
+from jaxcomm.device.context import CheckContext
 from jaxcomm.device.shards import named_leaves
 from jaxcomm.models import mlp, reference
 from jaxcomm.models.data import solved
@@ -26,22 +26,22 @@ def describe(problem: Problem) -> str:
 
 
 def train(
-    rig: Rig, problem: Problem, layout: Layout, devices: Devices, steps: int = 1
+    context: CheckContext, problem: Problem, layout: Layout, devices: Devices, steps: int = 1
 ) -> Iterator[tuple[Tree, Tree]]:
     """Yields what the devices computed and what the reference did, after each step."""
-    rig.phase("compute the float64 reference", "host")
-    data, answer = solved(problem, rig.task.seed)
-    mesh = rig.mesh(devices, layout.mesh_shape(len(devices)))
+    context.phase("compute the float64 reference", "host")
+    data, answer = solved(problem, context.task.seed)
+    mesh = context.mesh(devices, layout.mesh_shape(len(devices)))
     batch = P(None, layout.batch)
     in_specs = (layout.state_specs(data.params), layout.state_specs(data.moments), batch, batch)
     inputs = (data.params, data.moments, data.x, data.y)
-    params, moments, x, y = rig.place("the training data", inputs, on_mesh(mesh, in_specs))
+    params, moments, x, y = context.place("the training data", inputs, on_mesh(mesh, in_specs))
 
     out_specs = layout.state_specs(answer.outputs)
     step: Callable[..., Tree] = functools.partial(mlp.train_step, problem)
     if layout.manual:
         step = compat.shard_map(functools.partial(step, sum_over="data"), mesh, in_specs, out_specs)
-    program = rig.compile(
+    program = context.compile(
         describe(problem),
         step,
         (params, moments, x, y),
@@ -52,7 +52,7 @@ def train(
     )
 
     for remaining in reversed(range(steps)):
-        results = rig.run(program, params, moments, x, y)
+        results = context.run(program, params, moments, x, y)
         yield results, answer.outputs
         if remaining:
             params, moments = results["params"], results["moments"]
@@ -61,20 +61,25 @@ def train(
 
 
 def judge(
-    rig: Rig, what: str, devices: Devices, results: Tree, answer: Tree, bound: float | None
+    context: CheckContext,
+    what: str,
+    devices: Devices,
+    results: Tree,
+    answer: Tree,
+    bound: float | None,
 ) -> float:
     """Judges exactly, or within a bound. Returns the error, which is infinite if it is wrong."""
-    got, want = rig.read(what, results), named_leaves(answer)
+    got, want = context.read(what, results), named_leaves(answer)
     if bound is None:
-        right, error = rig.record(what, "exact", devices, oracles.exact(got, want)), 0.0
+        right, error = context.record(what, "exact", devices, oracles.exact(got, want)), 0.0
     else:
-        error = rig.record_calibrated(what, devices, got, want, bound)
+        error = context.record_calibrated(what, devices, got, want, bound)
         right = error <= bound
     if right and len(devices) > 1:
         arrays = named_leaves(results)
         alike = {n: got[n] for n in got if bound is None or _summed_once(arrays[n].sharding)}
         if alike:
-            right = rig.record(what, "replicas", devices, oracles.replicas(alike))
+            right = context.record(what, "replicas", devices, oracles.replicas(alike))
     return error if right else math.inf
 
 
@@ -89,22 +94,26 @@ def _summed_once(sharding: NamedSharding) -> bool:
     return len(axes) == 1 or (len(axes) == 2 and replicated == {"data"})
 
 
-def single_device_error(rig: Rig, problem: Problem, device: int, steps: int = 1) -> float:
+def single_device_error(
+    context: CheckContext, problem: Problem, device: int, steps: int = 1
+) -> float:
     bound = None if problem.exact else oracles.single_device_bound(problem.dtype)
     what = f"{describe(problem)} on one device"
-    runs = train(rig, problem, LAYOUTS["single"], (device,), steps)
-    return max(judge(rig, what, (device,), results, answer, bound) for results, answer in runs)
+    runs = train(context, problem, LAYOUTS["single"], (device,), steps)
+    return max(judge(context, what, (device,), results, answer, bound) for results, answer in runs)
 
 
-def calibrate(rig: Rig, problem: Problem, candidates: Devices, steps: int = 1) -> float | None:
+def calibrate(
+    context: CheckContext, problem: Problem, candidates: Devices, steps: int = 1
+) -> float | None:
     """Runs the single-device reference and returns the bound for sharded runs; None is exact.
 
     Where the first device is wrong, the next is tried. That tells a bad device from a bad build.
     """
     for device in candidates[:REFERENCE_CANDIDATES]:
-        error = single_device_error(rig, problem, device, steps)
+        error = single_device_error(context, problem, device, steps)
         if math.isfinite(error):
             break
     if problem.exact:
         return None
-    return oracles.sharded_bound(problem.dtype, error, len(rig.task.devices))
+    return oracles.sharded_bound(problem.dtype, error, len(context.task.devices))

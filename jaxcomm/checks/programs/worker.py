@@ -6,7 +6,7 @@ from jaxcomm.core import catalog
 from jaxcomm.core.events import Done
 from jaxcomm.core.wire import Assignment, StartBackend
 from jaxcomm.device import backend
-from jaxcomm.device.context import Rig
+from jaxcomm.device.context import CheckContext
 from jaxcomm.device.proof import NotSharded
 from jaxcomm.device.transport.interface import TransportMissing
 from jaxcomm.device.transport.peers import RanksDisagree
@@ -26,17 +26,17 @@ def main(channel: Channel) -> None:
     channel.emit(Done())
     while isinstance(assignment := channel.receive(), Assignment):
         try:
-            run_check(Rig(machine, assignment.task, channel, assignment.rank))
+            run_check(CheckContext(machine, assignment.task, channel, assignment.rank))
         except tuple(_CAUSES) as error:
             channel.fail(error, _CAUSES[type(error)])
             return
         channel.emit(Done())
 
 
-def run_check(rig: Rig) -> None:
-    check = catalog.BY_ID[rig.task.check]
+def run_check(context: CheckContext) -> None:
+    check = catalog.BY_ID[context.task.check]
     assert check.function is not None
     module, _, name = check.function.partition(".")
     getattr(importlib.import_module(f"jaxcomm.checks.programs.{module}"), name)(
-        rig, **check.arguments
+        context, **check.arguments
     )

@@ -6,7 +6,7 @@ import jax
 
 from jaxcomm.core.task import Devices
 from jaxcomm.device.compat import JaxDevice
-from jaxcomm.device.context import Rig
+from jaxcomm.device.context import CheckContext
 from jaxcomm.device.transport.interface import ByRank, Operation
 
 
@@ -15,8 +15,8 @@ class DevicePutTransport:
 
     name = "device_put"
 
-    def __init__(self, rig: Rig) -> None:
-        self._devices = rig.devices
+    def __init__(self, context: CheckContext) -> None:
+        self._devices = context.devices
 
     def connect(self, members: Devices) -> "DevicePutTransport":
         return self

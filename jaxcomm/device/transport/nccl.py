@@ -16,7 +16,7 @@ from jaxcomm.core.events import Phase
 from jaxcomm.core.task import Devices
 from jaxcomm.core.text import name_devices
 from jaxcomm.device import payloads
-from jaxcomm.device.context import Rig
+from jaxcomm.device.context import CheckContext
 from jaxcomm.device.transport import cupy_device
 from jaxcomm.device.transport.cupy_device import Buffer
 from jaxcomm.device.transport.interface import SEND, ByRank, Operation, TransportMissing
@@ -62,23 +62,23 @@ def _group() -> Iterator[None]:
 class NcclTransport:
     name = "CuPy NCCL"
 
-    def __init__(self, rig: Rig) -> None:
-        self._rig = rig
-        rig.phase("import CuPy and NCCL", "import")
-        rig.note("nccl", version())
+    def __init__(self, context: CheckContext) -> None:
+        self._context = context
+        context.phase("import CuPy and NCCL", "import")
+        context.note("nccl", version())
 
     def connect(self, members: Devices) -> "_Communicator":
-        rig, binding = self._rig, _binding()
+        context, binding = self._context, _binding()
         name = f"create the NCCL communicator of {name_devices(members)}"
         creating = Phase(name, "connect", members, starts_nccl=True)
-        rig.emit(creating)
-        mine = _id_to_text(binding.get_unique_id()) if members[0] in rig.own else ""
-        unique_id = _id_from_text(max(rig.gather("hand over NCCL's id", mine)))
-        rig.emit(creating)
+        context.emit(creating)
+        mine = _id_to_text(binding.get_unique_id()) if members[0] in context.own else ""
+        unique_id = _id_from_text(max(context.gather("hand over NCCL's id", mine)))
+        context.emit(creating)
         devices = {
-            rank: cupy_device.CupyDevice(rig.devices[position])
+            rank: cupy_device.CupyDevice(context.devices[position])
             for rank, position in enumerate(members)
-            if position in rig.own
+            if position in context.own
         }
         ranks = {}
         # A constructor waits for all ranks, so one thread can only make several as a group.

@@ -8,7 +8,7 @@ from typing import Literal
 from jaxcomm.core.events import PhaseKind
 from jaxcomm.core.task import Devices
 from jaxcomm.device.collectives import COLLECTIVES
-from jaxcomm.device.context import Rig
+from jaxcomm.device.context import CheckContext
 from jaxcomm.device.planted import Senders
 from jaxcomm.device.transport.device_put import DevicePutTransport
 from jaxcomm.device.transport.interface import (
@@ -33,17 +33,17 @@ class RanksDisagree(Exception):
 class Peers:
     """All processes of a task make the same calls, even those with no part in an operation."""
 
-    def __init__(self, rig: Rig, path: Path) -> None:
-        self.rig = rig
+    def __init__(self, context: CheckContext, path: Path) -> None:
+        self.context = context
         self._transport: Transport
         if path == "device_put":
-            self._transport = DevicePutTransport(rig)
-        elif path == "transport" and rig.platform == "gpu":
-            self._transport = NcclTransport(rig)
+            self._transport = DevicePutTransport(context)
+        elif path == "transport" and context.platform == "gpu":
+            self._transport = NcclTransport(context)
         else:
-            self._transport = XlaTransport(rig)
+            self._transport = XlaTransport(context)
         self.name = self._transport.name
-        rig.note("transport", self.name)
+        context.note("transport", self.name)
         self._communicators: dict[Devices, Communicator] = {}
         self._routes_used: set[Hashable] = set()
 
@@ -55,28 +55,28 @@ class Peers:
             self._agree("finish")  # no rank may hang up while another still receives
         for members, communicator in self._communicators.items():
             if error is None:
-                self.rig.phase("close the communicator", "connect", members)
+                self.context.phase("close the communicator", "connect", members)
             communicator.close(failed=error is not None)
 
-    def prepare(self, operation: Operation, sent: ByRank) -> "Ready":
-        rig, members = self.rig, operation.members
-        own = tuple(device for device in _involved(operation) if device in rig.own)
-        rig.phase(f"get ready for {operation}", "run", own)
-        rig.faults.disturb(dict.fromkeys(own, ()))
+    def prepare(self, operation: Operation, sent: ByRank) -> "PreparedOperation":
+        context, members = self.context, operation.members
+        own = tuple(device for device in _involved(operation) if device in context.own)
+        context.phase(f"get ready for {operation}", "run", own)
+        context.faults.disturb(dict.fromkeys(own, ()))
         # Mismatched collectives can return wrong values with no error, so the ranks compare first.
         self._agree(repr(operation))
         if members not in self._communicators:
             self._communicators[members] = self._transport.connect(members)
         launch = None
-        if rig.own.intersection(members):
+        if context.own.intersection(members):
             if operation.kind != SEND and COLLECTIVES[operation.kind].reduces:
-                sent = rig.faults.drop_addends(sent, _senders(rig, operation))
-            rig.phase(f"set up {operation}", "compile", own)
+                sent = context.faults.drop_addends(sent, _senders(context, operation))
+            context.phase(f"set up {operation}", "compile", own)
             launch = self._communicators[members].prepare(operation, sent)
-        rig.gather(f"start {operation}", "")
+        context.gather(f"start {operation}", "")
         # NCCL connects ranks in their first operation of a kind.
         route = (members, operation.kind, operation.routes)
-        ready = Ready(rig, operation, launch, has_run=route in self._routes_used)
+        ready = PreparedOperation(context, operation, launch, has_run=route in self._routes_used)
         self._routes_used.add(route)
         return ready
 
@@ -86,14 +86,14 @@ class Peers:
         return ready.results()
 
     def _agree(self, plan: str) -> None:
-        plans = self.rig.gather("compare the next operation", plan)
+        plans = self.context.gather("compare the next operation", plan)
         if len(set(plans)) > 1:
             raise RanksDisagree("; ".join(f"rank {n}: {each}" for n, each in enumerate(plans)))
 
 
 @dataclass
-class Ready:
-    rig: Rig
+class PreparedOperation:
+    context: CheckContext
     operation: Operation
     launch: Launch | None  # None in a process that holds none of the ranks
     has_run: bool = False
@@ -102,11 +102,11 @@ class Ready:
         """Returns the seconds that it took."""
         if self.launch is None:
             return 0.0
-        rig, senders = self.rig, _senders(self.rig, self.operation)
-        kind: PhaseKind = "connect" if rig.platform == "gpu" and not self.has_run else "run"
-        rig.phase(f"{self._verb()} {self.operation}", kind, _involved(self.operation))
+        context, senders = self.context, _senders(self.context, self.operation)
+        kind: PhaseKind = "connect" if context.platform == "gpu" and not self.has_run else "run"
+        context.phase(f"{self._verb()} {self.operation}", kind, _involved(self.operation))
         self.has_run = True
-        with rig.faults.acting_on(self.operation, senders) as clock:
+        with context.faults.acting_on(self.operation, senders) as clock:
             self.launch.run()
         return clock.seconds
 
@@ -115,12 +115,12 @@ class Ready:
             return {}
         operation = self.operation
         buffer = f"{operation.kind} {operation.routes}"
-        senders = _senders(self.rig, operation)
-        received: ByRank = self.rig.faults.damage(buffer, self.launch.results(), senders)
+        senders = _senders(self.context, operation)
+        received: ByRank = self.context.faults.damage(buffer, self.launch.results(), senders)
         return received
 
     def _verb(self) -> str:
-        members, own = self.operation.members, self.rig.own
+        members, own = self.operation.members, self.context.own
         sends = any(members[sender] in own for sender, _ in self.operation.routes)
         receives = any(members[receiver] in own for _, receiver in self.operation.routes)
         return " and ".join(["send"] * sends + ["receive"] * receives) or "run"
@@ -131,7 +131,7 @@ def _involved(operation: Operation) -> Devices:
     return tuple(dict.fromkeys(operation.members[rank] for rank in sorted(ranks)))
 
 
-def _senders(rig: Rig, operation: Operation) -> Senders:
+def _senders(context: CheckContext, operation: Operation) -> Senders:
     """For each device of this process, the devices that it exchanges data with."""
     members = operation.members
     partners: dict[int, set[int]] = {}
@@ -139,4 +139,4 @@ def _senders(rig: Rig, operation: Operation) -> Senders:
         for source in sources:
             partners.setdefault(members[receiver], set()).add(members[source])
             partners.setdefault(members[source], set()).add(members[receiver])
-    return {device: others for device, others in partners.items() if device in rig.own}
+    return {device: others for device, others in partners.items() if device in context.own}

@@ -10,17 +10,17 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from jaxcomm.device import compat, payloads
-from jaxcomm.device.context import Rig
+from jaxcomm.device.context import CheckContext
 from jaxcomm.device.transport import tiles
 from jaxcomm.device.transport.interface import SEND, Operation
 from jaxcomm.device.transport.peers import Peers
 from jaxcomm.device.transport.tiles import Box, Placement, Transfer, shape_of
 
-Method = Literal["send", "broadcast"]
+ReshardMethod = Literal["send", "broadcast"]
 
 
-def sharding_of(rig: Rig, placement: Placement) -> NamedSharding:
-    mesh = rig.mesh(placement.devices, placement.axes)
+def sharding_of(context: CheckContext, placement: Placement) -> NamedSharding:
+    mesh = context.mesh(placement.devices, placement.axes)
     return NamedSharding(mesh, PartitionSpec(*placement.spec))
 
 
@@ -30,40 +30,42 @@ def reshard(
     like: jax.ShapeDtypeStruct,
     source: Placement,
     target: Placement,
-    method: Method,
+    method: ReshardMethod,
 ) -> jax.Array | None:
     """The source's process gives the array, and the target's gets it. Others use None."""
-    rig, held, wanted = peers.rig, source.boxes(like.shape), target.boxes(like.shape)
+    context, held, wanted = peers.context, source.boxes(like.shape), target.boxes(like.shape)
     shards = (
-        {} if array is None else {rig.positions[s.device]: s.data for s in array.addressable_shards}
+        {}
+        if array is None
+        else {context.positions[s.device]: s.data for s in array.addressable_shards}
     )
     pieces = {
-        device: jax.device_put(payloads.poison(shape_of(box), like.dtype), rig.devices[device])
+        device: jax.device_put(payloads.poison(shape_of(box), like.dtype), context.devices[device])
         for device, box in wanted.items()
-        if device in rig.own
+        if device in context.own
     }
     everyone = tuple(sorted(source.devices + target.devices))
     for transfers in tiles.plan(held, wanted, broadcast=method == "broadcast"):
         for operation, batch in _operations(transfers, method, everyone, like.dtype.name):
-            rig.phase("cut tiles", "compile")
+            context.phase("cut tiles", "compile")
             sent = {
                 operation.members.index(t.sender): _cut(shards[t.sender], held[t.sender], t.tile)
                 for t in batch
                 if t.sender in shards
             }
             received = peers.exchange(operation, sent)
-            rig.phase("join tiles", "compile")
+            context.phase("join tiles", "compile")
             for tile, device in ((t.tile, d) for t in batch for d in t.receivers if d in pieces):
                 arrived = received[operation.members.index(device)]
                 pieces[device] = _paste(pieces[device], wanted[device], arrived, tile)
     if not pieces:
         return None
     whole = list(pieces.values())
-    return jax.make_array_from_single_device_arrays(like.shape, sharding_of(rig, target), whole)
+    return jax.make_array_from_single_device_arrays(like.shape, sharding_of(context, target), whole)
 
 
 def _operations(
-    transfers: list[Transfer], method: Method, everyone: tuple[int, ...], dtype: str
+    transfers: list[Transfer], method: ReshardMethod, everyone: tuple[int, ...], dtype: str
 ) -> Iterator[tuple[Operation, list[Transfer]]]:
     shape = shape_of(transfers[0].tile)
     if method == "send":

@@ -12,18 +12,18 @@ from jaxcomm.core.catalog import BY_ID
 from jaxcomm.core.task import Devices
 from jaxcomm.device import compat, payloads
 from jaxcomm.device.collectives import AXIS, COLLECTIVES
-from jaxcomm.device.context import Rig
+from jaxcomm.device.context import CheckContext
 from jaxcomm.device.transport.interface import SEND, ByRank, Operation
 
 
 class XlaTransport:
-    def __init__(self, rig: Rig) -> None:
-        self._rig = rig
-        self.name = "gloo" if rig.platform == "cpu" and len(rig.task.groups) > 1 else "XLA"
+    def __init__(self, context: CheckContext) -> None:
+        self._context = context
+        self.name = "gloo" if context.platform == "cpu" and len(context.task.groups) > 1 else "XLA"
 
     def connect(self, members: Devices) -> "_Communicator":
-        mesh = self._rig.mesh(members, {AXIS: len(members)})
-        return _Communicator(mesh, BY_ID[self._rig.task.check].moves_only)
+        mesh = self._context.mesh(members, {AXIS: len(members)})
+        return _Communicator(mesh, BY_ID[self._context.task.check].moves_only)
 
 
 class _Communicator:

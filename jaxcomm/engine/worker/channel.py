@@ -10,7 +10,7 @@ import traceback
 from typing import NoReturn
 
 from jaxcomm.core import wire
-from jaxcomm.core.events import Event, Failed, Offer, Started
+from jaxcomm.core.events import AllGatherRequest, Event, Failed, Started
 from jaxcomm.core.text import clip
 
 _MAX_TEXT = 20_000
@@ -37,9 +37,9 @@ class Channel:
         return wire.load(line)
 
     def gather(self, text: str) -> tuple[str, ...]:
-        self.emit(Offer(text))
+        self.emit(AllGatherRequest(text))
         answer = self.receive()
-        assert isinstance(answer, wire.Gathered)
+        assert isinstance(answer, wire.AllGatherReply)
         return answer.texts
 
     def fail(self, error: BaseException, cause: str | None = None) -> None:

@@ -11,7 +11,7 @@ from jaxcomm.node.rules import cards, driver, links, software
 
 
 @dataclass
-class Vetting:
+class HostResults:
     results: list[Result] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
@@ -28,27 +28,27 @@ class Vetting:
 
 
 @dataclass(frozen=True)
-class Rule:
+class NodeRule:
     check: str
     vet: Callable[[Node], Iterator[Finding]]
     applies: Callable[[Node], object]  # a rule that cannot matter here leaves no result
 
 
 RULES = (
-    Rule("host.driver", driver.vet, driver.gpus_present),
-    Rule("host.gpus", cards.vet, lambda node: node.gpus),
-    Rule("host.links", links.vet, lambda node: node.gpus),
-    Rule("host.packages", software.vet_packages, lambda node: node.host),
-    Rule("host.settings", software.vet_settings, lambda node: node.host),
-    Rule("host.resources", software.vet_resources, lambda node: node.host),
+    NodeRule("host.driver", driver.vet, driver.gpus_present),
+    NodeRule("host.gpus", cards.vet, lambda node: node.gpus),
+    NodeRule("host.links", links.vet, lambda node: node.gpus),
+    NodeRule("host.packages", software.vet_packages, lambda node: node.host),
+    NodeRule("host.settings", software.vet_settings, lambda node: node.host),
+    NodeRule("host.resources", software.vet_resources, lambda node: node.host),
 )
-MODELS_RULE = Rule("mixed.models", mixed_gpus.predict, lambda node: node.gpus)
+MODELS_RULE = NodeRule("mixed.models", mixed_gpus.predict, lambda node: node.gpus)
 
 
 def vet(
-    node: Node, rules: Iterable[Rule], adjust: Callable[[Finding], Finding] = lambda same: same
-) -> Vetting:
-    vetting = Vetting()
+    node: Node, rules: Iterable[NodeRule], adjust: Callable[[Finding], Finding] = lambda same: same
+) -> HostResults:
+    vetting = HostResults()
     for rule in rules:
         if not rule.applies(node):
             continue

@@ -1,7 +1,7 @@
 """Steps that combine values: scans, sorts, reductions, products and random numbers."""
 
 from jaxcomm.sweep.generator.builder import WEIGHT_LIMIT, Builder
-from jaxcomm.sweep.generator.program import Step
+from jaxcomm.sweep.generator.program import ProgramStep
 
 
 def cumulative(b: Builder) -> None:
@@ -9,14 +9,14 @@ def cumulative(b: Builder) -> None:
     name = b.choices.pick("kind", ["cumsum", "cumsum", *["cummax", "cummin"] * (not b.gradient)])
     reverse = ", reverse=True" * b.choices.flag("reverse")
     gain = b.shape[axis] if name == "cumsum" else 1
-    b.add(Step("cumulative", f"lax.{name}(x, {axis}{reverse})"), gain=gain)
+    b.add(ProgramStep("cumulative", f"lax.{name}(x, {axis}{reverse})"), gain=gain)
 
 
 def scan(b: Builder) -> None:
     b.require(b.shape)
     reverse = ", reverse=True" * b.choices.flag("reverse")
     code = f"lax.scan(lambda total, row: (total + row, total), x[0], x{reverse})[1]"
-    b.add(Step("scan", code), gain=b.shape[0] + 1)
+    b.add(ProgramStep("scan", code), gain=b.shape[0] + 1)
 
 
 def sort(b: Builder) -> None:
@@ -26,11 +26,13 @@ def sort(b: Builder) -> None:
         b.forbid_ties()
     if kind == "top_k":
         k = b.choices.between("k", 1, b.shape[-1])
-        b.add(Step("top-k", f"lax.top_k(x, {k})[0]"), (*b.shape[:-1], k), keeps_distinct=True)
+        b.add(
+            ProgramStep("top-k", f"lax.top_k(x, {k})[0]"), (*b.shape[:-1], k), keeps_distinct=True
+        )
     elif kind == "sort":
-        b.add(Step("sort", f"jnp.sort(x, {axis})"), keeps_distinct=True)
+        b.add(ProgramStep("sort", f"jnp.sort(x, {axis})"), keeps_distinct=True)
     else:
-        b.add(Step("sort", f"jnp.argsort(x, {axis}).astype(np.float32)"), gain=b.shape[axis])
+        b.add(ProgramStep("sort", f"jnp.argsort(x, {axis}).astype(np.float32)"), gain=b.shape[axis])
 
 
 def reduce(b: Builder) -> None:
@@ -40,7 +42,7 @@ def reduce(b: Builder) -> None:
         b.forbid_ties()
     code = f"jnp.{kind}(x, {axis})" + ".astype(np.float32)" * (kind == "argmax")
     selects = kind in ("max", "min")
-    b.add(Step("reduce", code), b.without(axis), 1 if selects else b.shape[axis], selects)
+    b.add(ProgramStep("reduce", code), b.without(axis), 1 if selects else b.shape[axis], selects)
 
 
 def dot(b: Builder) -> None:
@@ -50,7 +52,7 @@ def dot(b: Builder) -> None:
     weights = b.numbers("weights", (*b.shape[:batched], b.shape[axis], columns))
     formula = f"{letters},{'i' * batched}{letters[axis]}z->{letters.replace(letters[axis], 'z')}"
     code = f"jnp.einsum({formula!r}, x, {weights}, precision='highest')"
-    b.add(Step("dot", code), b.resized(axis, columns), WEIGHT_LIMIT * b.shape[axis])
+    b.add(ProgramStep("dot", code), b.resized(axis, columns), WEIGHT_LIMIT * b.shape[axis])
 
 
 def random(b: Builder) -> None:
@@ -60,4 +62,4 @@ def random(b: Builder) -> None:
         f"jnp.floor(16 * jax.random.uniform({key}, x.shape))",
         f"jax.random.bernoulli({key}, 0.5, x.shape)",
     )
-    b.add(Step("random", f"x + {b.choices.pick('draw', draws)}"), gain=2)
+    b.add(ProgramStep("random", f"x + {b.choices.pick('draw', draws)}"), gain=2)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from jaxcomm.sweep.generator.program import Argument, Shape, Spec, Step
+from jaxcomm.sweep.generator.program import Argument, ProgramStep, Shape, Spec
 
 EXACT_LIMIT = 2**24
 # The largest value in any argument but x.
@@ -50,7 +50,7 @@ class Builder:
     def __init__(self, choices: Choices, mesh: dict[str, int], shape: Shape, gradient: bool):
         self.choices, self.mesh, self.shape, self.gradient = choices, mesh, shape, gradient
         self.arguments: list[tuple[Argument, Shape]] = []
-        self.steps: list[Step] = []
+        self.steps: list[ProgramStep] = []
         self.gain = 1
         self._distinct = True
         self._first_size = math.prod(shape)
@@ -94,7 +94,11 @@ class Builder:
         return self._argument(name, f"np.array({values}, np.{dtype})", shape, False)
 
     def add(
-        self, step: Step, shape: Shape | None = None, gain: int = 1, keeps_distinct: bool = False
+        self,
+        step: ProgramStep,
+        shape: Shape | None = None,
+        gain: int = 1,
+        keeps_distinct: bool = False,
     ) -> None:
         self.shape = self.shape if shape is None else shape
         self.gain *= gain

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jaxcomm.sweep.generator.program import Argument, Program, Spec, Step
+from jaxcomm.sweep.generator.program import Argument, Program, ProgramStep, Spec
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ KNOWN = (
         Program(
             _SQUARE,
             (_x((4,), ("a",)), Argument("other", "numbers((8,))", ("a",))),
-            (Step("concatenate", "jnp.concatenate([x, other])"),),
+            (ProgramStep("concatenate", "jnp.concatenate([x, other])"),),
             ("a",),
         ),
     ),
@@ -39,7 +39,7 @@ KNOWN = (
         Program(
             _SQUARE,
             (_x((8, 8), ("a", None)), _integers("key", [0, 7], "uint32")),
-            (Step("random", "x + jax.random.randint(key, x.shape, 0, 16)"),),
+            (ProgramStep("random", "x + jax.random.randint(key, x.shape, 0, 16)"),),
             ("a", None),
         ),
     ),
@@ -49,7 +49,7 @@ KNOWN = (
         Program(
             _LINE,
             (_x((12,), ("a",)), _integers("start", 11)),
-            (Step("dynamic-slice", "lax.dynamic_slice_in_dim(x, start, 4)"),),
+            (ProgramStep("dynamic-slice", "lax.dynamic_slice_in_dim(x, start, 4)"),),
             ("a",),
         ),
     ),
@@ -59,7 +59,11 @@ KNOWN = (
         Program(
             _LINE,
             (_x((8, 4), ("a", None)), Argument("values", "numbers((1, 4))"), _integers("start", 8)),
-            (Step("dynamic-update", "lax.dynamic_update_slice_in_dim(x, values, start, 0)"),),
+            (
+                ProgramStep(
+                    "dynamic-update", "lax.dynamic_update_slice_in_dim(x, values, start, 0)"
+                ),
+            ),
             ("a", None),
         ),
     ),
@@ -69,7 +73,11 @@ KNOWN = (
         Program(
             _LINE,
             (_x((8, 8), ("a", None)),),
-            (Step("pool", "lax.reduce_window(x, -np.inf, lax.max, (3, 1), (1, 1), 'SAME')"),),
+            (
+                ProgramStep(
+                    "pool", "lax.reduce_window(x, -np.inf, lax.max, (3, 1), (1, 1), 'SAME')"
+                ),
+            ),
             (("a", None),),
             cotangent=(8, 8),
         ),
@@ -83,7 +91,7 @@ KNOWN = (
                 _x((1, 4, 16), (None, None, "a")),
                 Argument("kernel", "numbers((2, 4, 2))", ("c", ("b", "a"), None), False),
             ),
-            (Step("convolution", "lax.conv_general_dilated(x, kernel, (3,), ((0, 3),))"),),
+            (ProgramStep("convolution", "lax.conv_general_dilated(x, kernel, (3,), ((0, 3),))"),),
             ((None, "c", ("a", "b")),),
             cotangent=(1, 2, 6),
         ),

@@ -1,13 +1,13 @@
 """Steps that name the mesh: shard_map with a collective, and a sharding constraint."""
 
 from jaxcomm.sweep.generator.builder import Builder
-from jaxcomm.sweep.generator.program import Step
+from jaxcomm.sweep.generator.program import ProgramStep
 
 
 def constraint(b: Builder) -> None:
     spec = b.layout("layout", b.shape, even=False)
     code = f"lax.with_sharding_constraint(x, NamedSharding(mesh(), P(*{spec})))"
-    b.add(Step("constraint", code, "x"), keeps_distinct=True)
+    b.add(ProgramStep("constraint", code, "x"), keeps_distinct=True)
 
 
 def collective(b: Builder) -> None:
@@ -24,7 +24,7 @@ def collective(b: Builder) -> None:
     def add(kind: str, body: str, out: str, plain: str, size: int, gain: int = 1) -> None:
         specs = f"in_specs={split(axis)}, out_specs={out}"
         code = f"shard_map(lambda x: lax.{kind}(x, {name!r}{body}), mesh=mesh(), {specs})(x)"
-        b.add(Step(kind.replace("_", "-"), code, plain), b.resized(axis, size), gain)
+        b.add(ProgramStep(kind.replace("_", "-"), code, plain), b.resized(axis, size), gain)
 
     total = f"sum(jnp.split(x, {count}, {axis}))"
     kinds = ["psum", "ppermute", "all_gather", *["pmax"] * (not b.gradient)]

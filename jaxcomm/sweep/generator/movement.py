@@ -3,7 +3,7 @@
 import math
 
 from jaxcomm.sweep.generator.builder import WEIGHT_LIMIT, Builder
-from jaxcomm.sweep.generator.program import Step
+from jaxcomm.sweep.generator.program import ProgramStep
 
 
 def _index(axis: int, entry: str) -> str:
@@ -24,21 +24,23 @@ def pad(b: Builder) -> None:
     config = [(before, after, between) if n == axis else (0, 0, 0) for n in range(len(b.shape))]
     size = before + after + b.shape[axis] + between * (b.shape[axis] - 1)
     code = f"lax.pad(x, np.float32({b.choices.pick('value', (0, 5))}), {config})"
-    b.add(Step("pad", code), b.resized(axis, size))
+    b.add(ProgramStep("pad", code), b.resized(axis, size))
 
 
 def mirror_pad(b: Builder) -> None:
     axis, mode = b.axis(2), b.choices.pick("mode", ("edge", "wrap", "reflect"))
     widths = (b.choices.between("before", 0, 3), b.choices.between("after", 1, 3))
     config = [widths if n == axis else (0, 0) for n in range(len(b.shape))]
-    step = Step("mirror-pad", f"jnp.pad(x, {config}, {mode!r})")
+    step = ProgramStep("mirror-pad", f"jnp.pad(x, {config}, {mode!r})")
     b.add(step, b.resized(axis, b.shape[axis] + sum(widths)))
 
 
 def static_slice(b: Builder) -> None:
     axis = b.axis(2)
     span, size = _span(b, b.shape[axis])
-    b.add(Step("slice", f"x[{_index(axis, span)}]"), b.resized(axis, size), keeps_distinct=True)
+    b.add(
+        ProgramStep("slice", f"x[{_index(axis, span)}]"), b.resized(axis, size), keeps_distinct=True
+    )
 
 
 def concatenate(b: Builder) -> None:
@@ -46,24 +48,24 @@ def concatenate(b: Builder) -> None:
     other = b.numbers("other", b.resized(axis, size))
     parts = b.choices.pick("order", (["x", other], [other, "x"], [other, "x", other]))
     shape = b.resized(axis, b.shape[axis] + size * (len(parts) - 1))
-    b.add(Step("concatenate", f"jnp.concatenate([{', '.join(parts)}], {axis})"), shape)
+    b.add(ProgramStep("concatenate", f"jnp.concatenate([{', '.join(parts)}], {axis})"), shape)
 
 
 def roll(b: Builder) -> None:
     axis = b.axis(2)
     shift = b.choices.between("shift", 1, b.shape[axis] - 1)
-    b.add(Step("roll", f"jnp.roll(x, {shift}, {axis})"), keeps_distinct=True)
+    b.add(ProgramStep("roll", f"jnp.roll(x, {shift}, {axis})"), keeps_distinct=True)
 
 
 def flip(b: Builder) -> None:
-    b.add(Step("flip", f"jnp.flip(x, {b.axis(2)})"), keeps_distinct=True)
+    b.add(ProgramStep("flip", f"jnp.flip(x, {b.axis(2)})"), keeps_distinct=True)
 
 
 def update(b: Builder) -> None:
     axis, method = b.axis(2), b.choices.pick("method", ("set", "add"))
     span, size = _span(b, b.shape[axis])
     values = b.numbers("values", b.resized(axis, size))
-    b.add(Step("update", f"x.at[{_index(axis, span)}].{method}({values})"), gain=2)
+    b.add(ProgramStep("update", f"x.at[{_index(axis, span)}].{method}({values})"), gain=2)
 
 
 def _start(b: Builder, length: int) -> str:
@@ -75,14 +77,18 @@ def dynamic_slice(b: Builder) -> None:
     axis = b.axis(2)
     size = b.choices.between("size", 1, b.shape[axis] - 1)
     code = f"lax.dynamic_slice_in_dim(x, {_start(b, b.shape[axis])}, {size}, {axis})"
-    b.add(Step("dynamic-slice", code), b.resized(axis, size), keeps_distinct=True)
+    b.add(ProgramStep("dynamic-slice", code), b.resized(axis, size), keeps_distinct=True)
 
 
 def dynamic_update(b: Builder) -> None:
     axis = b.axis(2)
     size = b.choices.pick("size", [1, *range(1, b.shape[axis])])
     values, start = b.numbers("values", b.resized(axis, size)), _start(b, b.shape[axis])
-    b.add(Step("dynamic-update", f"lax.dynamic_update_slice_in_dim(x, {values}, {start}, {axis})"))
+    b.add(
+        ProgramStep(
+            "dynamic-update", f"lax.dynamic_update_slice_in_dim(x, {values}, {start}, {axis})"
+        )
+    )
 
 
 def _indices(b: Builder, length: int, unique: bool) -> list[int]:
@@ -99,7 +105,7 @@ def gather(b: Builder) -> None:
     indices = _indices(b, b.shape[axis], unique=False)
     mode = b.choices.pick("mode", ("mode='clip'", "mode='fill', fill_value=0", "mode='wrap'"))
     code = f"jnp.take(x, {b.integers('indices', indices)}, {axis}, {mode})"
-    b.add(Step("gather", code), b.resized(axis, len(indices)))
+    b.add(ProgramStep("gather", code), b.resized(axis, len(indices)))
 
 
 def scatter(b: Builder) -> None:
@@ -112,7 +118,7 @@ def scatter(b: Builder) -> None:
     where = _index(axis, b.integers("indices", indices))
     values = b.numbers("values", b.resized(axis, len(indices)))
     code = f"x.at[{where}].{method}({values}, mode={mode!r})"
-    b.add(Step("scatter", code), gain=1 + len(indices))
+    b.add(ProgramStep("scatter", code), gain=1 + len(indices))
 
 
 def reshape(b: Builder) -> None:
@@ -121,7 +127,9 @@ def reshape(b: Builder) -> None:
         shape.append(b.choices.pick(f"size {n}", [d for d in range(1, left + 1) if left % d == 0]))
         left //= shape[-1]
     b.require((*shape, left) != b.shape)
-    b.add(Step("reshape", f"x.reshape({(*shape, left)})"), (*shape, left), keeps_distinct=True)
+    b.add(
+        ProgramStep("reshape", f"x.reshape({(*shape, left)})"), (*shape, left), keeps_distinct=True
+    )
 
 
 def transpose(b: Builder) -> None:
@@ -130,13 +138,13 @@ def transpose(b: Builder) -> None:
     second = b.choices.between("second", first + 1, len(b.shape) - 1)
     shape = list(b.shape)
     shape[first], shape[second] = shape[second], shape[first]
-    step = Step("transpose", f"jnp.swapaxes(x, {first}, {second})")
+    step = ProgramStep("transpose", f"jnp.swapaxes(x, {first}, {second})")
     b.add(step, tuple(shape), keeps_distinct=True)
 
 
 def repeat(b: Builder) -> None:
     axis, times = b.axis(), b.choices.between("times", 2, 3)
-    step = Step("repeat", f"jnp.repeat(x, {times}, {axis})")
+    step = ProgramStep("repeat", f"jnp.repeat(x, {times}, {axis})")
     b.add(step, b.resized(axis, b.shape[axis] * times))
 
 
@@ -145,4 +153,4 @@ def mask(b: Builder) -> None:
     axis = b.axis(2)
     limit = b.choices.between("limit", 1, b.shape[axis] - 1)
     positions = f"lax.broadcasted_iota(np.int32, x.shape, {axis})"
-    b.add(Step("mask", f"jnp.where({positions} < {limit}, x, {WEIGHT_LIMIT}.0)"))
+    b.add(ProgramStep("mask", f"jnp.where({positions} < {limit}, x, {WEIGHT_LIMIT}.0)"))

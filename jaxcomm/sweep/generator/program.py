@@ -16,7 +16,7 @@ class Argument:
 
 
 @dataclass(frozen=True)
-class Step:
+class ProgramStep:
     operation: str
     code: str  # an expression for the next x
     plain: str | None = None  # the same without a mesh, where `code` uses one
@@ -26,7 +26,7 @@ class Step:
 class Program:
     mesh: dict[str, int]
     arguments: tuple[Argument, ...]  # the first is x
-    steps: tuple[Step, ...]
+    steps: tuple[ProgramStep, ...]
     out_spec: Spec | tuple[Spec, ...]  # for a gradient, one for each differentiable argument
     cotangent: Shape | None = None  # given where the program is the gradient of its steps
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from jaxcomm.sweep.generator.builder import WEIGHT_LIMIT, Builder
-from jaxcomm.sweep.generator.program import Step
+from jaxcomm.sweep.generator.program import ProgramStep
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def _reduce_window(b: Builder, operation: str, start: str, selects: bool) -> Non
     extra = f", {spacing}, {dilation}" if max(*spacing, *dilation) > 1 else ""
     code = f"lax.reduce_window(x, {start}, {sizes}, {strides}, {padding}{extra})"
     shape = tuple(window.result(n) for window, n in zip(windows, b.shape, strict=True))
-    b.add(Step(operation, code), shape, 1 if selects else math.prod(sizes))
+    b.add(ProgramStep(operation, code), shape, 1 if selects else math.prod(sizes))
 
 
 def window_sum(b: Builder) -> None:
@@ -70,4 +70,8 @@ def convolution(b: Builder) -> None:
         f"lax.conv_general_dilated(x, {kernel}, {strides}, {padding}{extra}, precision='highest')"
     )
     shape = (batch, features, *(w.result(n) for w, n in zip(windows, space, strict=True)))
-    b.add(Step("convolution", code), shape, WEIGHT_LIMIT * math.prod(sizes) * channels // groups)
+    b.add(
+        ProgramStep("convolution", code),
+        shape,
+        WEIGHT_LIMIT * math.prod(sizes) * channels // groups,
+    )

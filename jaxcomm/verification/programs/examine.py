@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from jaxcomm.core.errors import UsageError
-from jaxcomm.core.events import Caveat, Comparison, Divergence, Fact, Phase, Stage
+from jaxcomm.core.events import CaseProgress, Caveat, Comparison, Divergence, Fact, Phase
 from jaxcomm.core.task import Devices
 from jaxcomm.core.text import clip, some
 from jaxcomm.device import compat, fingerprint, oracles, proof
-from jaxcomm.device.shards import Share
+from jaxcomm.device.shards import HostShard
 from jaxcomm.device.supervisor_link import Emit
 from jaxcomm.verification.programs import interpreter
 from jaxcomm.verification.programs.locate import locate
@@ -23,63 +23,63 @@ from jaxcomm.verification.programs.reference import (
     distance,
     is_inexact,
 )
-from jaxcomm.verification.programs.traced import Request, Subject, plain
+from jaxcomm.verification.programs.traced import TracedFunction, VerifyRequest, plain
 
 # A leaf proves little where rounding alone moves most of its elements by this share.
 _TOO_NOISY = 0.5
 _ROUNDING_OF_EXPECTED = 4
 
 
-def examine(request: Request, emit: Emit) -> None:
+def examine(request: VerifyRequest, emit: Emit) -> None:
     emit(Phase("trace the function", "trace"))
-    subject = Subject(request)
-    tolerance = one_device(subject, emit)
+    traced = TracedFunction(request)
+    tolerance = one_device(traced, emit)
     not_numbers = [
-        name for name, v in zip(subject.names, tolerance.values, strict=True) if (v != v).any()
+        name for name, v in zip(traced.names, tolerance.values, strict=True) if (v != v).any()
     ]
     if not_numbers:
         raise UsageError(f"on one device too, {some(not_numbers, 3)} holds NaN")
-    unexpected = _against_expected(request, subject, tolerance, emit)
-    if unexpected and not interpreter.holds(subject.jaxpr, "shard_map"):
+    unexpected = _against_expected(request, traced, tolerance, emit)
+    if unexpected and not interpreter.holds(traced.jaxpr, "shard_map"):
         raise UsageError(f"on one device too, {unexpected}")
-    outputs, compiled = run_sharded(subject, emit)
-    wrong = compare(subject, tolerance, outputs, emit)
+    outputs, compiled = run_sharded(traced, emit)
+    wrong = compare(traced, tolerance, outputs, emit)
     finite = (
         np.nan_to_num(np.abs(as_number(v)), posinf=0).mean() for v in tolerance.values if v.size
     )
     emit(Fact("magnitude", float(min(sum(finite), np.finfo(np.float64).max))))
     if unexpected and not wrong:
-        _fail_as_written(request, subject, outputs, emit)
+        _fail_as_written(request, traced, outputs, emit)
     elif wrong:
-        divergence = _divergence(subject, tolerance, emit)
-        by_hand = interpreter.holds(subject.jaxpr, "shard_map")
-        if by_hand and divergence.operation is None and _unequal_copies(subject, outputs):
+        divergence = _divergence(traced, tolerance, emit)
+        by_hand = interpreter.holds(traced.jaxpr, "shard_map")
+        if by_hand and divergence.operation is None and _unequal_copies(traced, outputs):
             remark = f"Its devices hold different values where it claims one. {divergence.remark}"
             divergence = Divergence(None, remark=remark, unreduced=True)
         emit(divergence)
     else:
-        _add_caveats(subject, tolerance, outputs, compiled, emit)
+        _add_caveats(traced, tolerance, outputs, compiled, emit)
 
 
-def _unequal_copies(subject: Subject, outputs: list[Any]) -> str | None:
+def _unequal_copies(traced: TracedFunction, outputs: list[Any]) -> str | None:
     """The first leaf whose replicas differ."""
-    leaves = zip(subject.names, outputs, strict=True)
+    leaves = zip(traced.names, outputs, strict=True)
     return next((name for name, x in leaves if oracles.replicas({name: shares_of(x)})), None)
 
 
-def one_device(subject: Subject, emit: Emit) -> Tolerance:
+def one_device(traced: TracedFunction, emit: Emit) -> Tolerance:
     def replay(device: interpreter.OneDevice, inputs: Sequence[Any]) -> list[Any]:
-        return device.run(subject.jaxpr, inputs)
+        return device.run(traced.jaxpr, inputs)
 
     def call(device: interpreter.OneDevice, inputs: Sequence[Any]) -> list[Any]:
         if isinstance(device, Jittered):
-            return [device.jitter(v) for v in subject.flat(*map(device.jitter, inputs))]
-        return subject.flat(*inputs)
+            return [device.jitter(v) for v in traced.flat(*map(device.jitter, inputs))]
+        return traced.flat(*inputs)
 
     try:
-        return Tolerance(Reference(replay, emit), subject.inputs)
+        return Tolerance(Reference(replay, emit), traced.inputs)
     except Exception as error:
-        tolerance = Tolerance(Reference(call, emit), subject.inputs)
+        tolerance = Tolerance(Reference(call, emit), traced.inputs)
         reason = clip(f"{type(error).__name__}: {error}".partition("\n")[0])
         text = (
             f"the reference keeps the function's own shardings, as it cannot be replayed ({reason})"
@@ -89,30 +89,30 @@ def one_device(subject: Subject, emit: Emit) -> Tolerance:
 
 
 def run_sharded(
-    subject: Subject, emit: Emit, effort: compat.Effort = "full"
+    traced: TracedFunction, emit: Emit, effort: compat.Effort = "full"
 ) -> tuple[list[Any], jax.stages.Compiled]:
     emit(Phase("lay out the function", "trace"))
-    placed = subject.placed()
-    lowered = subject.lower(placed)
-    emit(Stage("sharded"))
+    placed = traced.placed()
+    lowered = traced.lower(placed)
+    emit(CaseProgress("sharded"))
     emit(Phase("compile the sharded function", "compile"))
     compiled = compat.compiled(lowered, effort)
     emit(Phase("run the sharded function", "connect"))
-    with subject.context():
+    with traced.context():
         outputs = jax.block_until_ready(compiled(*placed))
-    emit(Stage("judging"))
+    emit(CaseProgress("judging"))
     emit(Phase("judge the result", "host"))
-    if subject.mesh:
-        emit(Fact("mesh", dict(subject.mesh.shape)))
+    if traced.mesh:
+        emit(Fact("mesh", dict(traced.mesh.shape)))
     emit(Fact("collectives", {"fn": sorted(proof.collectives_in(compiled.as_text()))}))
     emit(Fact("memory", fingerprint.memory("fn", compiled)))
     return outputs, compiled
 
 
-def compare(subject: Subject, tolerance: Tolerance, outputs: list[Any], emit: Emit) -> bool:
+def compare(traced: TracedFunction, tolerance: Tolerance, outputs: list[Any], emit: Emit) -> bool:
     """Reports a comparison for each leaf, and returns whether any is wrong."""
     devices, any_wrong = devices_of(outputs), False
-    for leaf, (name, array) in enumerate(zip(subject.names, outputs, strict=True)):
+    for leaf, (name, array) in enumerate(zip(traced.names, outputs, strict=True)):
         if array.size:
             comparison = _compare_leaf(name, shares_of(array), leaf, tolerance, devices)
             any_wrong |= bool(comparison.mismatches)
@@ -125,16 +125,16 @@ def devices_of(outputs: Sequence[Any]) -> Devices:
     return tuple(n for n, device in enumerate(jax.devices()) if device in used)
 
 
-def shares_of(array: jax.Array) -> list[Share]:
+def shares_of(array: jax.Array) -> list[HostShard]:
     everyone = jax.devices()
     return [
-        Share(everyone.index(shard.device), shard.index, np.asarray(shard.data))
+        HostShard(everyone.index(shard.device), shard.index, np.asarray(shard.data))
         for shard in compat.valid_shards(array)
     ]
 
 
 def _compare_leaf(
-    name: str, shares: list[Share], leaf: int, tolerance: Tolerance, devices: Devices
+    name: str, shares: list[HostShard], leaf: int, tolerance: Tolerance, devices: Devices
 ) -> Comparison:
     right, digest = tolerance.values[leaf], fingerprint.digest({name: shares})
     gaps = [distance(share.values, right[share.index]) for share in shares]
@@ -159,33 +159,35 @@ def _replicas_must_agree(values: Any) -> bool:
     return jax.default_backend() != "gpu" or not is_inexact(values)
 
 
-def _divergence(subject: Subject, tolerance: Tolerance, emit: Emit) -> Divergence:
+def _divergence(traced: TracedFunction, tolerance: Tolerance, emit: Emit) -> Divergence:
     def is_wrong(outputs: list[Any]) -> bool:
-        return compare(subject, tolerance, outputs, lambda event: None)
+        return compare(traced, tolerance, outputs, lambda event: None)
 
     try:
-        return locate(subject, is_wrong, emit)
+        return locate(traced, is_wrong, emit)
     except Exception as error:
         reason = clip(f"{type(error).__name__}: {error}".partition("\n")[0])
         return Divergence(None, remark=f"Its intermediate values cannot be watched ({reason}).")
 
 
-def _expected(request: Request, subject: Subject) -> list[Any]:
+def _expected(request: VerifyRequest, traced: TracedFunction) -> list[Any]:
     assert request.expected is not None
     with compat.without_mesh():
         leaves = [np.asarray(plain(v)) for v in jax.tree.leaves(request.expected(*request.args))]
-    shapes = [aval.shape for aval in subject.jaxpr.out_avals]
+    shapes = [aval.shape for aval in traced.jaxpr.out_avals]
     if [leaf.shape for leaf in leaves] != shapes:
         raise UsageError(f"expected gives shapes {[x.shape for x in leaves]}, and fn {shapes}")
     return leaves
 
 
-def _against_expected(request: Request, subject: Subject, tolerance: Tolerance, emit: Emit) -> str:
+def _against_expected(
+    request: VerifyRequest, traced: TracedFunction, tolerance: Tolerance, emit: Emit
+) -> str:
     """How the result on one device differs from the user's own answer, if it does."""
     if request.expected is None:
         return ""
     emit(Phase("compute the expected result", "host"))
-    for leaf, wanted in enumerate(_expected(request, subject)):
+    for leaf, wanted in enumerate(_expected(request, traced)):
         got = tolerance.values[leaf]
         if is_inexact(got):
             # The answer may be worked out in another precision, and by another formula.
@@ -193,16 +195,16 @@ def _against_expected(request: Request, subject: Subject, tolerance: Tolerance, 
             size = np.nan_to_num(np.abs(as_number(got)), posinf=0)
             wanted = np.where(distance(wanted, got) <= room * size, as_number(got), wanted)
         if (wrong := tolerance.wrong(leaf, ..., wanted)).any():
-            name = subject.names[leaf]
+            name = traced.names[leaf]
             return f"{name} differs from expected in {wrong.sum()} of {wrong.size} elements"
     return ""
 
 
-def _fail_as_written(request: Request, subject: Subject, outputs: list[Any], emit: Emit) -> None:
+def _fail_as_written(
+    request: VerifyRequest, traced: TracedFunction, outputs: list[Any], emit: Emit
+) -> None:
     """The devices do what the shard_map says, and that is not what the user expects."""
-    for name, array, wanted in zip(
-        subject.names, outputs, _expected(request, subject), strict=True
-    ):
+    for name, array, wanted in zip(traced.names, outputs, _expected(request, traced), strict=True):
         if array.size and (wrong := oracles.exact({name: shares_of(array)}, {name: wanted})):
             emit(Comparison(f"{name}, against expected", "exact", devices_of(outputs), wrong))
     remark = "The devices do what its shard_map says, which is not what expected says."
@@ -210,7 +212,7 @@ def _fail_as_written(request: Request, subject: Subject, outputs: list[Any], emi
 
 
 def _add_caveats(
-    subject: Subject,
+    traced: TracedFunction,
     tolerance: Tolerance,
     outputs: list[Any],
     compiled: jax.stages.Compiled,
@@ -220,10 +222,10 @@ def _add_caveats(
     if replicated and not proof.collectives_in(compiled.as_text()):
         how = "every device computes all of it" if devices_of(outputs)[1:] else "one device ran it"
         emit(Caveat("not-sharded", f"the function ended up not sharded at all: {how}"))
-    if leaf := _unequal_copies(subject, outputs):
+    if leaf := _unequal_copies(traced, outputs):
         text = f"the copies of {leaf} differ, within its rounding noise; is a reduction missing?"
         emit(Caveat("weak-reference", text))
-    for name, values in zip(subject.names, tolerance.values, strict=True):
+    for name, values in zip(traced.names, tolerance.values, strict=True):
         if values.size and is_inexact(values) and np.isinf(as_number(values)).all():
             emit(Caveat("weak-reference", f"{name} is all infinite, so an error could hide"))
     if "bounds" in vars(tolerance):
@@ -234,12 +236,12 @@ def _add_caveats(
             emit(Caveat("weak-reference", text))
 
 
-def examine_exactly(request: Request, emit: Emit) -> None:
+def examine_exactly(request: VerifyRequest, emit: Emit) -> None:
     emit(Phase("compile and run the function on one device", "compile"))
     on_one_device = jax.jit(request.expected or request.fn).lower(*request.args)
     right = jax.tree.leaves(compat.compiled(on_one_device, "least")(*request.args))
-    subject = Subject(request)
-    outputs, _ = run_sharded(subject, emit, "unoptimised")
-    got = dict(zip(subject.names, map(shares_of, outputs), strict=True))
-    wrong = oracles.exact(got, dict(zip(subject.names, map(np.asarray, right), strict=True)))
+    traced = TracedFunction(request)
+    outputs, _ = run_sharded(traced, emit, "unoptimised")
+    got = dict(zip(traced.names, map(shares_of, outputs), strict=True))
+    wrong = oracles.exact(got, dict(zip(traced.names, map(np.asarray, right), strict=True)))
     emit(Comparison("result", "exact", devices_of(outputs), wrong, digest=fingerprint.digest(got)))

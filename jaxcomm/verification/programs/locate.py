@@ -20,7 +20,7 @@ from jaxcomm.device.compat import Equation, Jaxpr
 from jaxcomm.device.supervisor_link import Emit
 from jaxcomm.verification.programs import interpreter
 from jaxcomm.verification.programs.reference import Reference, Tolerance
-from jaxcomm.verification.programs.traced import Subject, plain
+from jaxcomm.verification.programs.traced import TracedFunction, plain
 
 _MOST_ELEMENTS = 50_000_000
 _LIBRARIES = (
@@ -89,17 +89,17 @@ class _Watch:
         return interpreter.walk(jaxpr, inputs, apply), seen
 
 
-def locate(subject: Subject, is_wrong: Callable[[list[Any]], bool], emit: Emit) -> Divergence:
+def locate(traced: TracedFunction, is_wrong: Callable[[list[Any]], bool], emit: Emit) -> Divergence:
     """`is_wrong` judges the program's outputs."""
     watch = _Watch(lambda equation, inputs: compat.bind(equation, inputs, equation.params))
     emit(Phase("compile the function with every value watched", "compile"))
-    placed = subject.placed()
-    lowered = subject.lower_with_extras(lambda *inputs: watch.run(subject.jaxpr, inputs), placed)
+    placed = traced.placed()
+    lowered = traced.lower_with_extras(lambda *inputs: watch.run(traced.jaxpr, inputs), placed)
     if sum(math.prod(value.shape) for value in lowered.out_info[1]) > _MOST_ELEMENTS:
         return Divergence(None, remark="Its values are too many to watch: try smaller arguments.")
     compiled = compat.compiled(lowered)
     emit(Phase("run the function with every value watched", "host"))
-    with subject.context():
+    with traced.context():
         outputs, seen = jax.block_until_ready(compiled(*placed))
     if not is_wrong(outputs):
         return Divergence(
@@ -107,8 +107,8 @@ def locate(subject: Subject, is_wrong: Callable[[list[Any]], bool], emit: Emit) 
             remark="Watching the intermediate values hides the bug: the result is then right. "
             "It lies in how the compiler combines operations.",
         )
-    reference = Reference(lambda one, inputs: _Watch(one.apply).run(subject.jaxpr, inputs)[1], emit)
-    tolerance = Tolerance(reference, subject.inputs)
+    reference = Reference(lambda one, inputs: _Watch(one.apply).run(traced.jaxpr, inputs)[1], emit)
+    tolerance = Tolerance(reference, traced.inputs)
     first = _first(watch.probes, lambda n: _wrong_elements(tolerance, n, seen[n]))
     if first is None:
         remark = "No intermediate value is off by more than its rounding noise."
@@ -157,7 +157,7 @@ def _describe(probe: _Probe, value: jax.Array) -> Divergence:
 def _source(equation: Equation) -> tuple[str, int] | None:
     """The user's innermost line, among the calls that the traced function made."""
     for file, line in compat.frames_of(equation):
-        if file == Subject.flat.__code__.co_filename:
+        if file == TracedFunction.flat.__code__.co_filename:
             break
         if _is_users(file):
             return file, line

@@ -81,8 +81,8 @@ class Tolerance:
         """For each element of each leaf."""
         widened = self._reference.widened(self._inputs)
         reruns = self._reference.jittered(self._inputs, 1.0)
-        bounds = self._spread(reruns)
-        for n, drift in enumerate(self._spread([widened]) if widened else ()):
+        bounds = self._device_plan(reruns)
+        for n, drift in enumerate(self._device_plan([widened]) if widened else ()):
             # The sharded sums drift as far, though not at the same elements.
             size = np.abs(as_number(self.values[n]))
             with np.errstate(all="ignore"):
@@ -93,7 +93,7 @@ class Tolerance:
 
     @functools.cached_property
     def _rough_bounds(self) -> list[Array]:
-        return self._spread(self._reference.jittered(self._inputs, ROUGHNESS))
+        return self._device_plan(self._reference.jittered(self._inputs, ROUGHNESS))
 
     def wrong(self, leaf: int, index: Any, values: Array) -> Array:
         """Which of these values, from one part of a leaf, rounding cannot explain."""
@@ -105,14 +105,16 @@ class Tolerance:
             return np.asarray(beyond & (off > self._rough_bounds[leaf][index]))
         return beyond
 
-    def _spread(self, reruns: Iterator[list[Array]] | list[list[Array]]) -> list[Array]:
-        spread = [np.zeros(value.shape, np.float32) for value in self.values]
+    def _device_plan(self, reruns: Iterator[list[Array]] | list[list[Array]]) -> list[Array]:
+        device_plan = [np.zeros(value.shape, np.float32) for value in self.values]
         for outputs in reruns:
             for n, (output, value) in enumerate(zip(outputs, self.values, strict=True)):
                 off = distance(output, value)
                 # A rerun that overflows must not excuse every value.
-                spread[n] = np.maximum(spread[n], MARGIN * np.where(np.isfinite(off), off, 0))
-        return spread
+                device_plan[n] = np.maximum(
+                    device_plan[n], MARGIN * np.where(np.isfinite(off), off, 0)
+                )
+        return device_plan
 
 
 def is_inexact(values: Array) -> bool:

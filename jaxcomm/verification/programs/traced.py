@@ -24,7 +24,7 @@ class TooFewDevices(UsageError):
 
 
 @dataclass(frozen=True)
-class Request:
+class VerifyRequest:
     """What the user gave."""
 
     fn: Callable[..., Any]
@@ -35,10 +35,10 @@ class Request:
     expected: Callable[..., Any] | None = None
 
 
-class Subject:
+class TracedFunction:
     """It keeps copies of the arguments on the host, so the user's own are never donated."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: VerifyRequest) -> None:
         self._fn = request.fn
         self._structure: Any
         self._leaves, self._structure = jax.tree.flatten(request.args)
@@ -148,7 +148,7 @@ def _on_host(leaf: Any) -> Any:
     return np.array(plain(leaf))
 
 
-def _mesh(request: Request, leaves: Sequence[Any]) -> Mesh | None:
+def _mesh(request: VerifyRequest, leaves: Sequence[Any]) -> Mesh | None:
     if isinstance(request.mesh, Mesh):
         return request.mesh
     if request.mesh is None:

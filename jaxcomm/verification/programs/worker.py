@@ -12,7 +12,7 @@ from jaxcomm.core.wire import Examine, StartBackend
 from jaxcomm.device import backend
 from jaxcomm.engine.worker.channel import Channel
 from jaxcomm.verification.programs.examine import examine, examine_exactly
-from jaxcomm.verification.programs.traced import Request, TooFewDevices
+from jaxcomm.verification.programs.traced import TooFewDevices, VerifyRequest
 
 _REQUIRED = ("fn", "make_args", "MESH", "IN_SPECS", "OUT_SPECS")
 _MODULE = "jaxcomm_case"
@@ -38,7 +38,7 @@ def main(channel: Channel) -> None:
             channel.emit(Done())
 
 
-def load_case_file(path: str, source: str | None = None) -> Request:
+def load_case_file(path: str, source: str | None = None) -> VerifyRequest:
     """Runs the file, or `source` under that name. Its neighbours can be imported."""
     if source is None:
         sys.path.insert(0, os.path.dirname(os.path.abspath(path)))
@@ -54,4 +54,6 @@ def load_case_file(path: str, source: str | None = None) -> Request:
     if not isinstance(args, (tuple, list)):
         raise UsageError(f"make_args must return a tuple of arguments, not a {type(args).__name__}")
     expected = getattr(module, "expected", None)
-    return Request(module.fn, tuple(args), module.MESH, module.IN_SPECS, module.OUT_SPECS, expected)
+    return VerifyRequest(
+        module.fn, tuple(args), module.MESH, module.IN_SPECS, module.OUT_SPECS, expected
+    )
