@@ -17,7 +17,7 @@ from packaging.version import Version
 
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.text import clip
-from jaxcomm.engine.local import run_tool
+from jaxcomm.engine.tool import run_tool
 
 _LIST_SECONDS = 120
 _INSTALL_SECONDS = 1200

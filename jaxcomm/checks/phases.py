@@ -4,6 +4,7 @@ import os
 import time
 from dataclasses import replace
 
+from jaxcomm.checks.runner import PRELOAD, TaskRunner
 from jaxcomm.checks.schedule import Schedule
 from jaxcomm.core import catalog
 from jaxcomm.core.catalog import Check
@@ -16,7 +17,8 @@ from jaxcomm.diagnosis.blame import Attribution
 from jaxcomm.diagnosis.cures import CureSearch
 from jaxcomm.diagnosis.observations import failures_in
 from jaxcomm.engine import environment
-from jaxcomm.engine.pool import Pool
+from jaxcomm.engine.local import LocalWorkers
+from jaxcomm.engine.pool import WorkerPool
 from jaxcomm.engine.watch import Watcher
 
 _REMEASUREMENTS = 3  # of a link that seems slow
@@ -69,11 +71,14 @@ async def _with_cpu_opinion(
     computes = not catalog.BY_ID[task.check].moves_only
     if topology.platform != "gpu" or not (blameless and computes) or watcher.cancellation.reason:
         return attempt
-    pool = Pool(environment.for_workers(os.environ, max(topology.devices) + 1, True), (), watcher)
+    devices = tuple(range(max(topology.devices) + 1))
+    settings = environment.for_workers(os.environ, len(devices), cpu_only=True)
+    pool = WorkerPool(watcher, LocalWorkers(PRELOAD, settings, watcher))
     try:
         if (await pool.discover()).breakdown:
             return attempt
-        trial = await pool.start(replace(task, purpose="cure", split=False), len(task.groups))
+        runner = TaskRunner(pool, Topology(devices, "cpu"), devices)
+        trial = await runner.start(replace(task, purpose="cure", split=False), len(task.groups))
     finally:
         pool.close()
     return attempt if trial.breakdowns else replace(attempt, wrong_on_cpu=bool(failures_in(trial)))

@@ -7,10 +7,10 @@ from fnmatch import fnmatchcase
 
 from jaxcomm.checks import judge
 from jaxcomm.checks.phases import run_programs
+from jaxcomm.checks.runner import PRELOAD, TaskRunner
 from jaxcomm.checks.schedule import Schedule
 from jaxcomm.core import catalog
 from jaxcomm.core.catalog import Check
-from jaxcomm.core.events import FaultActed
 from jaxcomm.core.options import Options
 from jaxcomm.core.progress import Progress
 from jaxcomm.core.report import Finding, Report, Result
@@ -23,7 +23,8 @@ from jaxcomm.engine import environment
 from jaxcomm.engine.cancellation import Cancellation
 from jaxcomm.engine.heading import heading
 from jaxcomm.engine.journal import Journal
-from jaxcomm.engine.pool import Pool
+from jaxcomm.engine.local import LocalWorkers
+from jaxcomm.engine.pool import WorkerPool
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.node import host
 from jaxcomm.node.rules.vetting import HostResults
@@ -58,7 +59,8 @@ class _Run:
         self._watcher = Watcher(options.timeout, cancellation, progress)
         cpu_only = options.platform == "cpu"
         self._settings = environment.for_workers(os.environ, options.devices, cpu_only)
-        self._pool = Pool(self._settings, options.inject, self._watcher)
+        self._local = LocalWorkers(PRELOAD, self._settings, self._watcher)
+        self._pool = WorkerPool(self._watcher, self._local, options.inject)
 
     async def execute(self) -> Report:
         try:
@@ -103,7 +105,7 @@ class _Run:
         report = replace(report, planted=planted, level=options.level, seed=options.seed)
         quiet = replace(self._watcher, progress=Progress())  # the import takes longer
         startup, surveyed = await asyncio.gather(
-            self._pool.import_jax(),
+            self._local.prepare(),
             survey(self._settings, options.platform != "cpu", quiet),
         )
         if not startup.breakdown:
@@ -121,7 +123,6 @@ class _Run:
         topology = replace(
             host.topology_of(report, backend), level=options.level, timing=options.timing
         )
-        self._pool.use(topology, tuple(device.ordinal for device in report.devices))
         return report, vetting, topology
 
     def _begin(
@@ -181,7 +182,7 @@ class _Run:
 
         options, programs = self._options, [check for check in self._checks if check.function]
         schedule = Schedule(
-            self._pool,
+            TaskRunner(self._pool, topology, tuple(device.ordinal for device in report.devices)),
             history,
             self._cancellation,
             self._journal,
@@ -192,7 +193,7 @@ class _Run:
         await run_programs(programs, topology, options, report, schedule, self._watcher)
 
     def _idle_faults(self, history: TrialHistory) -> tuple[str, ...]:
-        acted = {event.fault for trial in history.trials for event in trial.events_of(FaultActed)}
+        acted = self._watcher.faults_acted
         idle = [fault for fault in map(str, self._options.inject) if fault not in acted]
         return tuple(f"The planted fault {fault} never acted." for fault in idle)
 

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import count
 
+from jaxcomm.checks.runner import Runner
 from jaxcomm.core import plan
 from jaxcomm.core.catalog import Check
 from jaxcomm.core.report import Result
@@ -19,9 +20,8 @@ from jaxcomm.diagnosis.history import TrialHistory
 from jaxcomm.diagnosis.observations import failures_in
 from jaxcomm.diagnosis.results import result_of
 from jaxcomm.engine.cancellation import Cancellation
+from jaxcomm.engine.environment import usable_cores
 from jaxcomm.engine.journal import Journal
-from jaxcomm.engine.local import usable_cores
-from jaxcomm.engine.pool import Pool
 
 # Each worker costs some 200 MB, and two already overlap most of the compilation.
 CHECK_WORKERS = min(2, usable_cores())
@@ -31,7 +31,7 @@ EXPERIMENT_WORKERS = 5
 
 @dataclass
 class Schedule:
-    pool: Pool
+    runner: Runner
     history: TrialHistory
     cancellation: Cancellation
     journal: Journal
@@ -51,7 +51,7 @@ class Schedule:
             queue = self._steer_clear(queue, topology)
             # A hang or crash is diagnosed at once, so that later checks need not meet it again.
             async for trial in dispatch(
-                self.pool,
+                self.runner,
                 queue,
                 self.cancellation,
                 CHECK_WORKERS,
@@ -77,7 +77,7 @@ class Schedule:
                 break
             failed: dict[str, bool] = {}
             async for trial in dispatch(
-                self.pool,
+                self.runner,
                 queue,
                 self.cancellation,
                 CHECK_WORKERS,
@@ -101,7 +101,7 @@ class Schedule:
         """Returns the trials that finished. Those of cures stay out of the case."""
         trials = []
         workers = EXPERIMENT_WORKERS
-        async for trial in dispatch(self.pool, deque(tasks), self.cancellation, workers, workers):
+        async for trial in dispatch(self.runner, deque(tasks), self.cancellation, workers, workers):
             self._add(trial)
             trials += [] if _was_cut_short(trial) else [trial]
         return trials
@@ -151,7 +151,7 @@ def _was_cut_short(trial: Trial) -> bool:
 
 
 async def dispatch(
-    pool: Pool,
+    runner: Runner,
     queue: deque[Task],
     cancellation: Cancellation,
     busy: int,
@@ -165,8 +165,8 @@ async def dispatch(
     running: set[asyncio.Task[Trial]] = set()
     paused = False
     while True:
-        while queue and not (paused or cancellation.reason) and pool.has_room(queue[0], busy):
-            running.add(pool.start(queue.popleft(), kept))
+        while queue and not (paused or cancellation.reason) and runner.has_room(queue[0], busy):
+            running.add(runner.start(queue.popleft(), kept))
         if not running:
             return
         finished, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)

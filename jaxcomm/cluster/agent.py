@@ -6,10 +6,10 @@ import json
 import os
 import socket
 import sys
-import time
 from typing import Any
 
 from jaxcomm.checks.run import check_this_node
+from jaxcomm.checks.runner import PRELOAD
 from jaxcomm.cluster import network, relay
 from jaxcomm.cluster.relay import (
     Beat,
@@ -23,18 +23,17 @@ from jaxcomm.cluster.relay import (
 )
 from jaxcomm.core import catalog
 from jaxcomm.core.errors import UsageError
-from jaxcomm.core.events import Phase
 from jaxcomm.core.options import Options
 from jaxcomm.core.progress import Progress
+from jaxcomm.core.trial import Outcome
 from jaxcomm.engine import environment
 from jaxcomm.engine.cancellation import Cancellation
-from jaxcomm.engine.local import ForkServer
+from jaxcomm.engine.local import LocalWorkers
 from jaxcomm.engine.process import Process
 from jaxcomm.engine.watch import Watcher
 
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 _TICK, _TICKS_PER_BEAT = 0.1, 5
-_EXIT_SECONDS = 10.0
 
 
 def main() -> None:
@@ -83,10 +82,9 @@ class _Agent:
     def __init__(self, writer: asyncio.StreamWriter) -> None:
         self._writer, self._cancellation, self._options = writer, Cancellation(), Options()
         self._orders: asyncio.Queue[CheckNode | Command] = asyncio.Queue()
-        self._template: ForkServer | None = None
+        self._local: LocalWorkers | None = None
         self._workers: dict[int, Process] = {}
         self._states: dict[int, State] = {}
-        self._dying: list[Process] = []
 
     def send(self, message: relay.FromAgent) -> None:
         if not self._writer.is_closing():
@@ -125,8 +123,8 @@ class _Agent:
             self.send(Beat())
 
     def close(self) -> None:
-        if self._template:
-            self._template.kill()
+        if self._local:
+            self._local.close()
 
     def _command(self, worker: Process, order: Command) -> None:
         if order.action == "send":
@@ -136,26 +134,20 @@ class _Agent:
         else:
             worker.on_news = lambda: None
             worker.kill()
-            self._dying.append(self._workers.pop(order.worker))
+            del self._workers[order.worker]
 
     async def _fork(self, number: int) -> None:
-        # Only the end of a process frees its GPUs.
-        give_up = time.monotonic() + _EXIT_SECONDS
-        while any(worker.is_running() for worker in self._dying) and time.monotonic() < give_up:
-            await asyncio.sleep(0.01)
-        self._dying.clear()
-        if self._template is None or self._template.gone:
-            self.close()
+        if self._local is None:
             options = self._options
             settings = environment.for_workers(
                 os.environ, options.devices, options.platform == "cpu"
             )
-            self._template = ForkServer("engine.worker.fork_server", settings)
             watcher = Watcher(options.timeout, self._cancellation, Progress())
-            imported = await watcher.follow_one(self._template, Phase("start Python", "import"))
-            if imported.breakdown:
-                sys.exit(f"JAX no longer imports: {imported.breakdown.detail}")
-        worker = self._workers[number] = self._template.fork()
+            self._local = LocalWorkers(PRELOAD, settings, watcher)
+        worker = await self._local.fork(None)
+        if isinstance(worker, Outcome):
+            sys.exit(f"JAX no longer imports: {worker.breakdown and worker.breakdown.detail}")
+        self._workers[number] = worker
         worker.on_output = lambda stream, data: self.send(
             WorkerOutput(number, stream, data.decode("latin-1"))
         )

@@ -7,7 +7,6 @@ import resource
 import secrets
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from jaxcomm.cluster import launchers, network, relay
 from jaxcomm.cluster.history import UnresponsiveNode
@@ -22,8 +21,9 @@ from jaxcomm.core.report import Report
 from jaxcomm.core.task import Task
 from jaxcomm.core.text import clip, count
 from jaxcomm.core.trial import Trial
-from jaxcomm.core.wire import Assignment, Network, StartBackend
-from jaxcomm.engine.local import Tool
+from jaxcomm.core.wire import Assignment, Network
+from jaxcomm.engine.pool import Reuse, WorkerPool, WorkerSpec
+from jaxcomm.engine.tool import Tool
 from jaxcomm.engine.watch import Watcher
 
 # In time-outs: to start an agent, as for an import; and for one that has started to show a sign.
@@ -35,8 +35,12 @@ _LOG_LINES_SHOWN = 6
 
 
 class Fleet:
+    """Starts an agent on each node, and runs that node's checks and workers through it."""
+
     def __init__(self, options: Options, watcher: Watcher) -> None:
         self._options, self._watcher, self._cancellation = options, watcher, watcher.cancellation
+        self.faults_acted = watcher.faults_acted
+        self._pool = WorkerPool(watcher, None, options.inject)
         self.names: list[str] = []
         self.left_out: list[str] = []
         self._token = secrets.token_hex(16)
@@ -129,27 +133,18 @@ class Fleet:
 
     async def run(self, task: Task, names: Sequence[str]) -> Trial:
         """With a fresh worker on each of these nodes, since any may have been left waiting."""
-        started, workers = time.monotonic(), [self._agents[name].fork() for name in names]
-        on_cpus = self._reports[names[0]].platform == "cpu"
+        started, on_cpus = time.monotonic(), self._reports[names[0]].platform == "cpu"
         joins = on_cpus or catalog.BY_ID[task.check].between == "xla"
-        request = StartBackend(self._options.inject, ranks=task.groups)
-        try:
-            for rank, (name, worker) in enumerate(zip(names, workers, strict=True)):
-                ordinals = tuple(device.ordinal for device in self._reports[name].devices)
-                where = Network(
-                    self._agents[name].address, self._options.interface, ordinals, joins
-                )
-                worker.send(replace(request, rank=rank, network=where))
-            outcomes = await self._watcher.follow(workers, Phase("start a worker", "start"), task)
-            if not any(outcome.breakdown for outcome in outcomes):
-                for rank, worker in enumerate(workers):
-                    worker.send(Assignment(task, rank))
-                outcomes = await self._watcher.follow(
-                    workers, Phase("take up the check", "host"), task
-                )
-        finally:
-            for worker in workers:
-                worker.kill()
+
+        def node(name: str) -> tuple[Agent, Network]:
+            agent, devices = self._agents[name], self._reports[name].devices
+            ordinals = tuple(device.ordinal for device in devices)
+            return agent, Network(agent.address, self._options.interface, ordinals, joins)
+
+        spec = WorkerSpec(task.groups, nodes=tuple(map(node, names)))
+        outcomes, _ = await self._pool.run(
+            [spec], lambda rank: Assignment(task, rank), Reuse(most_requests=1), task
+        )
         return Trial(task, outcomes, time.monotonic() - started)
 
     async def close(self) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.options import Options
 from jaxcomm.core.text import clip, some
-from jaxcomm.engine.local import run_tool
+from jaxcomm.engine.tool import run_tool
 
 # A launcher gives up on all its nodes when one is down, so each node gets its own, up to a point.
 _MOST_LAUNCHES = 64

@@ -8,10 +8,13 @@ from jaxcomm.cluster import relay
 from jaxcomm.cluster.relay import Checked, Command, State, WorkerOutput
 from jaxcomm.core.codec import DecodeError
 from jaxcomm.core.report import Report
+from jaxcomm.core.task import Devices
 from jaxcomm.engine.process import Worker
 
 
 class Agent:
+    """The connection to the agent on one node."""
+
     def __init__(self, address: str, writer: asyncio.StreamWriter) -> None:
         self.address = address
         self.report: Report | None = None
@@ -25,9 +28,10 @@ class Agent:
         if not self._writer.is_closing():
             self._writer.write(relay.TO_AGENT.dump(message))
 
-    def fork(self) -> "RemoteWorker":
+    async def fork(self, gpus: Devices | None) -> "RemoteWorker":
+        """The agent itself waits until its GPUs are free."""
         number = next(self._numbers)
-        self._workers = {n: worker for n, worker in self._workers.items() if not worker.killed}
+        self._workers = {n: worker for n, worker in self._workers.items() if not worker.is_doomed}
         worker = self._workers[number] = RemoteWorker(self, number)
         worker.hung_up = self.lost is not None
         self.send(Command(number, "fork"))
@@ -70,7 +74,7 @@ class RemoteWorker(Worker):
     def __init__(self, agent: Agent, number: int) -> None:
         super().__init__()
         self._agent, self._number = agent, number
-        self.stopped = self.computing = self.killed = False
+        self.stopped = self.computing = False
 
     def send_line(self, line: bytes) -> None:
         self._agent.send(Command(self._number, "send", line.decode()))
@@ -88,5 +92,5 @@ class RemoteWorker(Worker):
         self._agent.send(Command(self._number, "stack"))
 
     def kill(self) -> None:
-        self.killed = True
+        self.is_doomed = True
         self._agent.send(Command(self._number, "kill"))

@@ -12,7 +12,6 @@ from jaxcomm.cluster.rounds import AcrossNodes
 from jaxcomm.core import catalog
 from jaxcomm.core.catalog import Check
 from jaxcomm.core.causes import finding
-from jaxcomm.core.events import FaultActed
 from jaxcomm.core.faults import Fault
 from jaxcomm.core.options import Options
 from jaxcomm.core.progress import Progress
@@ -37,6 +36,7 @@ class Nodes(Protocol):
 
     names: list[str]
     left_out: list[str]  # nodes that the launcher knows, each with the reason
+    faults_acted: set[str]
 
     @property
     def silent(self) -> Mapping[str, UnresponsiveNode]: ...
@@ -161,7 +161,7 @@ class ClusterRun:
         tried, pairs = history.pairs_tried("p2p.nodes"), math.comb(len(history.nodes), 2)
         if 0 < tried < pairs:
             gaps.append(f"{pairs - tried:,} of {pairs:,} pairs of nodes.")
-        acted = {event.fault for trial in history.trials for event in trial.events_of(FaultActed)}
+        acted = self._fleet.faults_acted
         local = [set(node.devices) for node in history.nodes] if self._options.inject else []
         for fault in self._options.inject:
             if str(fault) not in acted and not any(own.issuperset(fault.target) for own in local):

@@ -125,13 +125,6 @@ class Failed:
 
 
 @dataclass(frozen=True)
-class FaultActed:
-    """For the user who planted it. The judge never looks at these."""
-
-    fault: str
-
-
-@dataclass(frozen=True)
 class Done:
     pass
 
@@ -161,14 +154,14 @@ class Backend:
 
 @dataclass(frozen=True)
 class Started:
-    """A process names itself, so that the supervisor can signal it."""
+    """A process names its folder in /proc, which need not be of its own PID namespace."""
 
-    pid: int
+    proc_id: str
 
 
 @dataclass(frozen=True)
 class Exited:
-    """The template reports the end of a worker that it forked."""
+    """The fork server reports the end of a worker that it forked."""
 
     worker: int
     status: int  # negative for a signal
@@ -184,7 +177,6 @@ Event = (
     | Divergence
     | Caveat
     | Failed
-    | FaultActed
     | Done
     | Backend
     | Node

@@ -35,6 +35,13 @@ class Fault:
             )
 
 
+@dataclass(frozen=True)
+class FaultActed:
+    """A worker's word that a planted fault took effect. It is no Event, so no trial can hold it."""
+
+    fault: str
+
+
 def parse_fault(spec: str) -> Fault:
     def refuse(reason: str) -> UsageError:
         return UsageError(f"--inject {spec!r}: {reason}")

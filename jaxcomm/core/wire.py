@@ -2,13 +2,14 @@
 
 import json
 import signal
+import struct
 import typing
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
 from jaxcomm.core import codec
 from jaxcomm.core.events import Event
-from jaxcomm.core.faults import Fault
+from jaxcomm.core.faults import Fault, FaultActed
 from jaxcomm.core.task import EnvOverrides, Groups, Task
 
 M = TypeVar("M")
@@ -16,6 +17,16 @@ M = TypeVar("M")
 Stream = Literal["events", "log", "stack"]  # of a worker
 MAX_LINE_BYTES = 4 << 20
 STACK_SIGNAL = signal.SIGUSR2  # makes a worker write its Python stacks
+# To a fork server: a worker's number, and a signal for it, or 0 to fork it.
+FORK_ORDER = struct.Struct("IB")
+
+
+@dataclass(frozen=True)
+class Preload:
+    """Tells a fork server what to import, and which module of jaxcomm its workers run."""
+
+    libraries: tuple[str, ...]
+    module: str
 
 
 @dataclass(frozen=True)
@@ -71,7 +82,8 @@ class Examine:
     exactly: bool = False  # allow no rounding, and do not look for the operation at fault
 
 
-Request = StartBackend | Assignment | AllGatherReply | Survey | Examine
+Request = Preload | StartBackend | Assignment | AllGatherReply | Survey | Examine
+FromWorker = Event | FaultActed
 
 
 class Protocol(Generic[M]):
@@ -94,5 +106,5 @@ class Protocol(Generic[M]):
         return message
 
 
-_WITH_WORKERS = Protocol[Event | Request](Event | Request)
+_WITH_WORKERS = Protocol[FromWorker | Request](FromWorker | Request)
 dump, load = _WITH_WORKERS.dump, _WITH_WORKERS.load

@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomm.core.events import FaultActed
-from jaxcomm.core.faults import VALUE_KINDS, Fault
+from jaxcomm.core.faults import VALUE_KINDS, Fault, FaultActed
 from jaxcomm.device import payloads
 from jaxcomm.device.compat import JaxDevice
 from jaxcomm.device.supervisor_link import Emit

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Protocol
 
 from jaxcomm.core.events import Event
+from jaxcomm.core.wire import FromWorker
 
-Emit = Callable[[Event], None]
+Emit = Callable[[FromWorker], None]
 
 
 class Supervisor(Protocol):
-    def emit(self, event: Event) -> None: ...
+    def emit(self, event: FromWorker) -> None: ...
 
     def gather(self, text: str) -> tuple[str, ...]:
         """Waits for every process of the task to offer a text, and returns all, by rank."""
@@ -21,8 +22,9 @@ class NoSupervisor:
     def __init__(self) -> None:
         self.events: list[Event] = []
 
-    def emit(self, event: Event) -> None:
-        self.events.append(event)
+    def emit(self, event: FromWorker) -> None:
+        if isinstance(event, Event):
+            self.events.append(event)
 
     def gather(self, text: str) -> tuple[str, ...]:
         return (text,)

@@ -1,5 +1,6 @@
 """The environment of workers: the user's own, with a few changes."""
 
+import os
 from collections.abc import Mapping
 
 from jaxcomm.core.task import EnvOverrides
@@ -12,7 +13,7 @@ _FIXED = {
     "JAX_ENABLE_COMPILATION_CACHE": "false",
     # With source locations in a program, processes that compile it can disagree and hang.
     "JAX_TRACEBACK_IN_LOCATIONS_LIMIT": "0",
-    # The template must have one thread when it forks.
+    # The fork server must have one thread when it forks.
     "OPENBLAS_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
     "JAX_ENABLE_PREEMPTION_SERVICE": "0",  # it would swallow SIGTERM
@@ -64,3 +65,7 @@ def for_report(user: Mapping[str, str]) -> dict[str, str]:
         for name, value in sorted(user.items())
         if (name.startswith(_REPORTED_PREFIXES) or name in _REPORTED_NAMES) and not is_secret(name)
     }
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))

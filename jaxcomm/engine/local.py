@@ -1,37 +1,39 @@
-"""Starts processes on this machine, each tree under a keeper."""
+"""Starts workers on this machine: each tree of processes under a reaper, most by a fork."""
 
 import asyncio
 import contextlib
-import os
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
-from jaxcomm.core.events import Exited
+from jaxcomm.core import wire
+from jaxcomm.core.events import Exited, Phase
+from jaxcomm.core.task import Devices
+from jaxcomm.core.trial import Outcome
 from jaxcomm.engine.process import Process
+from jaxcomm.engine.tool import REAPER_SECONDS, reaped
+from jaxcomm.engine.watch import Watcher
 
-_REAPER = str(Path(__file__).with_name("reaper.py"))
 _BOOT = str(Path(__file__).parent / "worker" / "boot.py")
-_REAPER_SECONDS = 1.0
+# Only the end of a process frees its GPUs. One that is stuck in the driver never ends.
+_EXIT_SECONDS = 10.0
 
 
 class ReapedProcess(Process):
-    """A fresh interpreter that runs a module of jaxcomm."""
+    """A fresh interpreter that runs the `main` of a module of jaxcomm."""
 
     def __init__(
         self, module: str, environment: Mapping[str, str], python: str = sys.executable
     ) -> None:
         super().__init__()
         channel, log, stack = self.child_fds
-        worker = [python, _BOOT, module, str(channel), str(stack)]
         try:
             self._reaper = subprocess.Popen(
-                [sys.executable, "-I", "-S", _REAPER, *worker],
+                reaped([python, _BOOT, module, str(channel), str(stack)]),
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -47,6 +49,10 @@ class ReapedProcess(Process):
         if (code := self._reaper.poll()) is not None:
             self.status = 128 - code if code > 128 else code
 
+    def ask_for_stack(self) -> None:
+        if self.proc_id is not None:  # until it has reported, the signal would kill it
+            self._reaper.send_signal(wire.STACK_SIGNAL)
+
     def kill(self) -> None:
         """Ends the process and all its descendants."""
         self.drain()
@@ -56,74 +62,102 @@ class ReapedProcess(Process):
         self._reaper.terminate()
         self._reaper.send_signal(signal.SIGCONT)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._reaper.wait(_REAPER_SECONDS)
+            self._reaper.wait(REAPER_SECONDS)
 
 
-class ForkServer(ReapedProcess):
-    """Imports JAX once, and then forks workers in milliseconds."""
+class _ForkedProcess(Process):
+    """Its parent signals it, as only a parent knows that an id still means the same process."""
 
-    def __init__(self, module: str, environment: Mapping[str, str], python: str = sys.executable):
-        super().__init__(module, environment, python)
-        self._workers: dict[int, Process] = {}
+    def __init__(self, server: socket.socket, number: int, gpus: Devices | None) -> None:
+        super().__init__()
+        self._server, self._number, self.gpus = server, number, gpus
+        with contextlib.suppress(OSError):  # the worker then shows as having hung up
+            socket.send_fds(server, [wire.FORK_ORDER.pack(number, 0)], self.child_fds)
+        self.started()
+
+    def ask_for_stack(self) -> None:
+        if self.proc_id is not None:
+            self._signal(wire.STACK_SIGNAL)
+            self._signal(signal.SIGCONT)
+
+    def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+        super().kill()
+
+    def _signal(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            self._server.sendall(wire.FORK_ORDER.pack(self._number, number))
+
+
+class LocalWorkers:
+    """Forks workers in milliseconds, from a fork server that has imported JAX once."""
+
+    def __init__(
+        self,
+        preload: wire.Preload,
+        environment: Mapping[str, str],
+        watcher: Watcher,
+        python: str = sys.executable,
+    ) -> None:
+        self.environment = environment
+        self._preload, self._watcher, self._python = preload, watcher, python
+        self._server: ReapedProcess | None = None
+        self._imported = Outcome()
+        self._lock = asyncio.Lock()
+        self._workers: dict[int, _ForkedProcess] = {}  # until their exit is reported
         self._forked = 0
 
-    def fork(self) -> Process:
-        """Call it once the template has reported that its imports are done."""
-        self.on_news = self._note_exits
-        worker = self._workers[self._forked] = Process()
+    async def prepare(self) -> Outcome:
+        """Sees that there is a fork server, and returns how its imports went. No GPU is used."""
+        async with self._lock:
+            if self._server and (self._server.gone or self._server.is_stopped()):
+                self.close()
+            if self._server is None:
+                server = ReapedProcess("engine.worker.fork_server", self.environment, self._python)
+                self._server = server
+                server.send(self._preload)
+                self._imported = await self._watcher.follow_one(
+                    server, Phase("start Python", "import")
+                )
+                server.on_news = self._note_exits
+                if self._imported.breakdown:
+                    self.close()
+            return self._imported
+
+    async def fork(self, gpus: Devices | None) -> Process | Outcome:
+        """A new worker for these GPUs (None: for any), or else why there can be none."""
+        give_up = time.monotonic() + _EXIT_SECONDS
+        while self._are_held(gpus) and time.monotonic() < give_up:
+            if self._watcher.cancellation.reason or not self._server or self._server.is_stopped():
+                break
+            await asyncio.sleep(0.01)
+        imported = await self.prepare()
+        if self._server is None:
+            return imported
         self._forked += 1
-        with contextlib.suppress(OSError):  # the worker then shows as having hung up
-            socket.send_fds(self.socket, [b"f"], worker.child_fds)
-        worker.started()
+        worker = _ForkedProcess(self._server.socket, self._forked, gpus)
+        self._workers[self._forked] = worker
         return worker
 
+    def close(self) -> None:
+        """Ends the fork server and all its workers."""
+        if self._server:
+            self._server.kill()
+        for worker in self._workers.values():
+            worker.is_doomed = True
+        self._server, self._workers = None, {}
+
+    def _are_held(self, gpus: Devices | None) -> bool:
+        """By a worker that was killed, and has not ended yet."""
+        held = [w.gpus for w in self._workers.values() if w.is_doomed and w.is_running()]
+        return gpus != () and any(
+            own != () and (own is None or gpus is None or not set(own).isdisjoint(gpus))
+            for own in held
+        )
+
     def _note_exits(self) -> None:
-        while self.inbox:
-            event = self.inbox.popleft()
+        while self._server and self._server.inbox:
+            event = self._server.inbox.popleft()
             if isinstance(event, Exited) and (worker := self._workers.pop(event.worker, None)):
                 worker.status = event.status
                 worker.on_news()
-
-
-class Tool:
-    """Another program, such as srun or uv. It is ended with all that it started."""
-
-    def __init__(self, command: Sequence[str]) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        kept = [sys.executable, "-I", "-S", _REAPER, *command]
-        self._reaper = subprocess.Popen(
-            kept, stdin=subprocess.PIPE, stdout=self._log, stderr=self._log, start_new_session=True
-        )
-
-    @property
-    def status(self) -> int | None:
-        return self._reaper.poll()
-
-    def output(self) -> str:
-        """The start of what it has written."""
-        return os.pread(self._log.fileno(), 1 << 20, 0).decode(errors="replace")
-
-    def end(self) -> None:
-        assert self._reaper.stdin is not None
-        self._reaper.stdin.close()
-
-    def close(self) -> None:
-        self.end()
-        self._log.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._reaper.wait(_REAPER_SECONDS)
-
-
-async def run_tool(
-    command: Sequence[str], seconds: float, cancelled: Callable[[], object]
-) -> tuple[int | None, str]:
-    """Its exit status, or None if it had to be ended; and what it wrote."""
-    give_up = time.monotonic() + seconds
-    with contextlib.closing(Tool(command)) as tool:
-        while tool.status is None and time.monotonic() < give_up and not cancelled():
-            await asyncio.sleep(0.02)
-        return tool.status, tool.output()
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0))

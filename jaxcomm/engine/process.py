@@ -5,7 +5,6 @@ import asyncio
 import contextlib
 import os
 import re
-import signal
 import socket
 import time
 from collections import deque
@@ -13,7 +12,7 @@ from collections.abc import Callable
 
 from jaxcomm.core import wire
 from jaxcomm.core.codec import DecodeError
-from jaxcomm.core.events import Event, Started
+from jaxcomm.core.events import Started
 from jaxcomm.core.wire import Stream
 
 _MILESTONE = re.compile(rb"NCCL version | - Init |stuck")
@@ -54,11 +53,12 @@ class Worker(abc.ABC):
     """What has been heard from a worker, be it on this node or on another."""
 
     def __init__(self) -> None:
-        self.pid: int | None = None
+        self.proc_id: str | None = None
+        self.is_doomed = False  # it has been told to end
         self.status: int | None = None  # negative for a signal
         self.hung_up = False
         self.protocol_error: str | None = None
-        self.inbox: deque[Event] = deque()
+        self.inbox: deque[wire.FromWorker] = deque()
         self.log = Excerpt()
         self.stack = Excerpt()
         self.bytes_written = 0
@@ -117,13 +117,13 @@ class Worker(abc.ABC):
         except DecodeError as error:
             self.protocol_error = str(error)
 
-    def _take(self, message: Event | wire.Request) -> None:
-        if not isinstance(message, Event):
+    def _take(self, message: wire.FromWorker | wire.Request) -> None:
+        if not isinstance(message, wire.FromWorker):
             raise DecodeError(f"a {type(message).__name__} is not an event")
         if not isinstance(message, Started):
             self.inbox.append(message)
-        elif self.pid is None and message.pid > 1:
-            self.pid = message.pid
+        elif self.proc_id is None and message.proc_id.isdecimal():
+            self.proc_id = message.proc_id
 
 
 class Process(Worker):
@@ -176,12 +176,9 @@ class Process(Worker):
         """A zombie counts: its other threads may still hold a GPU."""
         return bool(self._state())
 
-    def ask_for_stack(self) -> None:
-        self._signal(os.kill, wire.STACK_SIGNAL)
-        self._signal(os.kill, signal.SIGCONT)
-
     def kill(self) -> None:
-        self._signal(os.killpg, signal.SIGKILL)
+        """Stops listening. A subclass ends the process."""
+        self.is_doomed = True
         for fd in self._streams:
             self._loop.remove_reader(fd)
             if fd != self.socket.fileno():
@@ -194,14 +191,9 @@ class Process(Worker):
 
     def _stat(self) -> list[bytes]:
         """The fields of proc_pid_stat(5) from the state on."""
-        with contextlib.suppress(OSError), open(f"/proc/{self.pid}/stat", "rb") as stat:
+        with contextlib.suppress(OSError), open(f"/proc/{self.proc_id}/stat", "rb") as stat:
             return stat.read().rpartition(b")")[2].split() if self.status is None else []
         return []
-
-    def _signal(self, send: Callable[[int, int], None], number: int) -> None:
-        if self.pid is not None and self.status is None:
-            with contextlib.suppress(OSError):
-                send(self.pid, number)
 
     def _read(self, fd: int) -> None:
         try:

@@ -1,8 +1,9 @@
-"""Sees that no process outlives the supervisor: keeper.py COMMAND...
+"""Sees that no process outlives the supervisor: reaper.py COMMAND...
 
 It runs the command and adopts all its descendants. When the command ends, or when standard input
 closes because the supervisor is gone, it kills them all. It runs with `python -I -S` and only
-the standard library, so a broken environment cannot stop it.
+the standard library, so a broken environment cannot stop it. It passes SIGUSR2 on to the
+command, and signals no process that the kernel does not vouch for as its own child.
 """
 
 import contextlib
@@ -15,18 +16,18 @@ import time
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-# A process that is stuck in a driver cannot be killed; the keeper must not wait with it for ever.
+# A process that is stuck in a driver cannot be killed; the reaper must not wait with it for ever.
 _GIVE_UP_SECONDS = 30
 _prctl = ctypes.CDLL(None).prctl
 
 
 def main(command: list[str]) -> int:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)  # in case the keeper itself was stopped
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)  # in case the reaper itself was stopped
     signalled, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
-    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
     child = _spawn(command)
     # The command alone may hold its channel, or the supervisor would not see it close.
@@ -54,8 +55,12 @@ def _spawn(command: list[str]) -> int:
 
 def _wait(child: int, signalled: int) -> int:
     while signalled in select.select([0, signalled], [], [])[0]:
-        if set(os.read(signalled, 4096)) != {signal.SIGCHLD}:
+        received = set(os.read(signalled, 4096))
+        if received - {signal.SIGCHLD, signal.SIGUSR2}:
             break
+        if signal.SIGUSR2 in received:  # it asks for the stack, even of a stopped process
+            os.kill(child, signal.SIGUSR2)
+            os.kill(child, signal.SIGCONT)
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             if ended[0] == child:
                 return os.waitstatus_to_exitcode(ended[1])
@@ -63,7 +68,7 @@ def _wait(child: int, signalled: int) -> int:
 
 
 def _kill_descendants() -> None:
-    """Each round kills the children, whose own children then become the keeper's."""
+    """Each round kills the children, whose own children then become the reaper's."""
     give_up = time.monotonic() + _GIVE_UP_SECONDS
     while time.monotonic() < give_up:
         for pid in _children():
@@ -78,12 +83,22 @@ def _kill_descendants() -> None:
 
 
 def _children() -> list[int]:
+    """By their ids in this PID namespace. /proc may be that of an outer one, with other ids."""
+    own_ids = _status("self").get(b"NSpid") or [b"%d" % os.getpid()]
     found = []
     for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
-            if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.append(int(name))
+        if (status := _status(name)).get(b"PPid") == own_ids[:1]:
+            with contextlib.suppress(OSError, IndexError):
+                pid = int(status.get(b"NSpid", [name.encode()])[len(own_ids) - 1])
+                os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # fails for others
+                found.append(pid)
     return found
+
+
+def _status(name: str) -> dict[bytes, list[bytes]]:
+    with contextlib.suppress(OSError), open(f"/proc/{name}/status", "rb") as file:
+        return {key: rest.split() for key, _, rest in (line.partition(b":") for line in file)}
+    return {}
 
 
 if __name__ == "__main__":

@@ -5,13 +5,14 @@ import signal
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jaxcomm.core.events import AllGatherRequest, Done, Event, Failed, Phase
+from jaxcomm.core.faults import FaultActed
 from jaxcomm.core.progress import Progress
 from jaxcomm.core.task import Task
 from jaxcomm.core.trial import Breakdown, Ending, Outcome
-from jaxcomm.core.wire import AllGatherReply
+from jaxcomm.core.wire import AllGatherReply, FromWorker
 from jaxcomm.engine.cancellation import Cancellation
 from jaxcomm.engine.process import Worker
 from jaxcomm.engine.worker_logs import dooms_the_launch, is_starting_nccl
@@ -41,8 +42,9 @@ _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 class _WatchedWorker:
     """One worker's progress through the request."""
 
-    def __init__(self, process: Worker, phase: Phase, cancellation: Cancellation) -> None:
-        self.process, self.phase, self._cancellation = process, phase, cancellation
+    def __init__(self, process: Worker, phase: Phase, watcher: "Watcher") -> None:
+        self.process, self.phase, self._cancellation = process, phase, watcher.cancellation
+        self._faults_acted = watcher.faults_acted
         self._phases: deque[tuple[float, str]] = deque(maxlen=_PHASES_KEPT)
         self.events: list[Event] = []
         self.done = False
@@ -101,12 +103,14 @@ class _WatchedWorker:
         breakdown = Breakdown(self.ending, self.detail, self.phase, stack, log, cause)
         return Outcome(tuple(self.events), breakdown, log, tuple(self._phases))
 
-    def _take(self, event: Event) -> None:
+    def _take(self, event: FromWorker) -> None:
         if isinstance(event, Phase):
             self.phase = event
             self._phases.append((round(self._cancellation.elapsed, 3), event.name))
         elif isinstance(event, AllGatherRequest):
             self.offer = event.text
+        elif isinstance(event, FaultActed):
+            self._faults_acted.add(event.fault)
         elif isinstance(event, Done):
             self.done = True
         elif isinstance(event, Failed):
@@ -156,9 +160,12 @@ def _describe_exit(status: int | None) -> tuple[Ending, str]:
 
 @dataclass(frozen=True)
 class Watcher:
+    """Enforces the time-outs, and relays what the workers of one task say to each other."""
+
     timeout: float
     cancellation: Cancellation
     progress: Progress
+    faults_acted: set[str] = field(default_factory=set)  # kept out of the outcomes
 
     async def follow_one(self, process: Worker, phase: Phase, task: Task | None = None) -> Outcome:
         return (await self.follow([process], phase, task))[0]
@@ -167,9 +174,7 @@ class Watcher:
         self, processes: Sequence[Worker], first_phase: Phase, task: Task | None = None
     ) -> tuple[Outcome, ...]:
         """Returns when each worker is done or has broken down. The caller kills the latter."""
-        followers = [
-            _WatchedWorker(process, first_phase, self.cancellation) for process in processes
-        ]
+        followers = [_WatchedWorker(process, first_phase, self) for process in processes]
         news, loop = asyncio.Event(), asyncio.get_running_loop()
         for process in processes:
             process.on_news = news.set

@@ -3,21 +3,20 @@
 import asyncio
 import os
 import sys
-import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from jaxcomm.core.events import Backend, Device, Fact, Phase
+from jaxcomm.core.events import Backend, Device, Fact
 from jaxcomm.core.mixed_gpus import like_groups
 from jaxcomm.core.node import Node
 from jaxcomm.core.options import MAX_VIRTUAL_DEVICES, Options
 from jaxcomm.core.report import Report
 from jaxcomm.core.task import EnvOverrides
 from jaxcomm.core.trial import Outcome
-from jaxcomm.core.wire import Examine, StartBackend
+from jaxcomm.core.wire import Examine, Preload
 from jaxcomm.diagnosis import mixed
 from jaxcomm.engine import environment
-from jaxcomm.engine.local import ForkServer, usable_cores
-from jaxcomm.engine.process import Process
+from jaxcomm.engine.local import LocalWorkers
+from jaxcomm.engine.pool import Outcomes, Reuse, WorkerPool, WorkerSpec
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.node import host
 from jaxcomm.node.rules.vetting import HostResults
@@ -27,26 +26,20 @@ from jaxcomm.verification.cases import Judged, judge_case
 _MOST_LANES = 16
 # JAX keeps something of every program that it has compiled.
 _CASES_PER_WORKER = 400
-_EXIT_SECONDS = 10.0
-
-
-@dataclass
-class _Worker:
-    process: Process
-    cases: int = 0
+_PRELOAD = Preload(("numpy", "jax"), "verification.programs.worker")  # bisect installs no more
 
 
 class CaseRunner:
     """Generated cases share workers. Any other case gets a fresh one."""
 
     def __init__(self, options: Options, watcher: Watcher, python: str = sys.executable) -> None:
-        self._options, self._watcher, self._python = options, watcher, python
+        self._options, self._watcher = options, watcher
         self._settings = self._environment(options.devices)
-        self._template: ForkServer | None = None
-        self._template_lock = asyncio.Lock()
+        self._local = LocalWorkers(_PRELOAD, self._settings, watcher, python)
+        self._pool = WorkerPool(watcher, self._local)
         self._lanes = asyncio.Semaphore(1)
-        self._idle: list[_Worker] = []
-        self._request = StartBackend()
+        self._reuse = Reuse(_is_still_sound, _CASES_PER_WORKER)
+        self._spec = WorkerSpec(takes_all=True)
         self.backend: Backend | None = None
 
     async def start(self, report: Report, one_model: bool = False) -> Report:
@@ -59,35 +52,36 @@ class CaseRunner:
             surveyed = Outcome()
         else:
             surveyed, _ = await asyncio.gather(
-                survey(self._settings, True, self._watcher), self._import_jax()
+                survey(self._settings, True, self._watcher), self._local.prepare()
             )
-        worker, startup = await self._start_worker()
+        startup = await self._pool.discover()
         backend, node = host.backend_of(startup), host.node_of(surveyed)
         demands = host.Requirements(options.platform, None)
         report = host.describing(report, node, backend)
         vetting = host.judge_start(
             report.node if surveyed.events else Node(), surveyed, startup, demands
         )
-        if worker:
-            self._idle.append(worker)
         if backend is None or not host.may_run_programs(vetting, backend):
             return _refused(report, vetting)
         self.backend = backend
         if backend.platform == "cpu":
-            self._lanes = asyncio.Semaphore(min(usable_cores(), _MOST_LANES))
+            lanes = min(environment.usable_cores(), _MOST_LANES)
+            self._lanes, self._spec = asyncio.Semaphore(lanes), WorkerSpec()
+            self._reuse = replace(self._reuse, most_workers=lanes)
+            self._pool.adopt(self._spec)
         elif not backend.foreign:
             group = like_groups(mixed.cards_of(report))[0] if one_model else None
             chosen = tuple(backend.devices[n] for n in group) if group else backend.devices
-            await self._limit_to(chosen, host.with_every_gpu(backend, node).devices)
+            self._limit_to(chosen, host.with_every_gpu(backend, node).devices)
             report = host.describing(report, node, replace(backend, devices=chosen))
         return report
 
-    async def _limit_to(self, chosen: tuple[Device, ...], visible: tuple[Device, ...]) -> None:
+    def _limit_to(self, chosen: tuple[Device, ...], visible: tuple[Device, ...]) -> None:
         others = [device for device in visible if device not in chosen]
         if others or chosen[-1].ordinal >= len(chosen):
             ordinals = tuple(device.ordinal for device in (*chosen, *others))
-            self._request = StartBackend(ordinals=ordinals, ranks=(tuple(range(len(chosen))),))
-            await self._retire(self._idle.pop())
+            self._spec = WorkerSpec((tuple(range(len(chosen))),))
+            self._pool.adopt(None, ordinals)
 
     async def examine(self, id_: str, case: Examine) -> Judged | None:
         """None where the run ended before the case could start."""
@@ -105,74 +99,23 @@ class CaseRunner:
         return judge_case(id_, outcome, seconds, self.backend.platform)
 
     def close(self) -> None:
-        for worker in self._idle:
-            worker.process.kill()
-        if self._template:
-            self._template.kill()
+        self._pool.close()
 
     def _environment(self, devices: int) -> dict[str, str]:
         return environment.for_workers(os.environ, devices, self._options.platform == "cpu")
 
     async def _run(self, case: Examine, changes: EnvOverrides = ()) -> tuple[Outcome, float]:
-        worker = self._idle.pop() if self._idle else None
-        if worker and (changes or (worker.cases and not case.exactly)):
-            await self._retire(worker)
-            worker = None
-        if worker is None:
-            worker, startup = await self._start_worker(changes)
-            if worker is None:
-                return startup, 0.0
-        started = time.monotonic()
-        worker.cases += 1
-        worker.process.send(case)
-        outcome = await self._watcher.follow_one(worker.process, Phase("take up the case", "host"))
-        seconds, broke = time.monotonic() - started, outcome.breakdown
-        # An error from the compiler leaves the worker sound.
-        sound = not broke or (broke.ending == "raised" and broke.phase.kind != "connect")
-        if case.exactly and sound and not changes and worker.cases < _CASES_PER_WORKER:
-            self._idle.append(worker)
-        else:
-            await self._retire(worker)
+        shared = case.exactly and not changes
+        reuse = self._reuse if shared else replace(self._reuse, most_requests=1)
+        spec = replace(self._spec, changes=changes)
+        (outcome,), seconds = await self._pool.run([spec], lambda _: case, reuse)
         return outcome, seconds
 
-    async def _retire(self, worker: _Worker) -> None:
-        worker.process.kill()
-        # Only the end of a process frees its GPUs.
-        give_up = time.monotonic() + _EXIT_SECONDS
-        on_gpus = self.backend is not None and self.backend.platform != "cpu"
-        while on_gpus and worker.process.is_running() and time.monotonic() < give_up:
-            if self._watcher.cancellation.reason:
-                break
-            await asyncio.sleep(0.01)
 
-    async def _import_jax(self) -> Outcome:
-        async with self._template_lock:
-            if self._template and not self._template.gone:
-                return Outcome()
-            if self._template:
-                self._template.kill()
-            self._template = ForkServer(
-                "verification.programs.case_template", self._settings, self._python
-            )
-            imported = await self._watcher.follow_one(
-                self._template, Phase("start Python", "import")
-            )
-            if imported.breakdown:
-                self._template.kill()
-                self._template = None
-            return imported
-
-    async def _start_worker(self, changes: EnvOverrides = ()) -> tuple[_Worker | None, Outcome]:
-        imported = await self._import_jax()
-        if self._template is None:
-            return None, imported
-        process = self._template.fork()
-        process.send(replace(self._request, changes=changes))
-        startup = await self._watcher.follow_one(process, Phase("start a worker", "start"))
-        if startup.breakdown:
-            process.kill()
-            return None, startup
-        return _Worker(process), startup
+def _is_still_sound(outcomes: Outcomes) -> bool:
+    """An error from the compiler leaves a worker so."""
+    broke = outcomes[0].breakdown
+    return not broke or (broke.ending == "raised" and broke.phase.kind != "connect")
 
 
 def _refused(report: Report, vetting: HostResults) -> Report:

@@ -50,6 +50,7 @@ class SimulatedNodes:
     only_in: str | None = None  # the check that shows the faults, if not all do
     old_driver: tuple = ()
     left_out: tuple = ()
+    faults_acted: set = field(default_factory=set)
     silent: dict = field(default_factory=dict)
 
     def __post_init__(self):

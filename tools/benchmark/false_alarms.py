@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from jaxcomm.checks.runner import PRELOAD, TaskRunner
 from jaxcomm.core import catalog, plan
 from jaxcomm.core.progress import Progress
 from jaxcomm.core.report import Result
@@ -12,7 +13,8 @@ from jaxcomm.core.topology import Topology
 from jaxcomm.diagnosis.results import result_of
 from jaxcomm.engine import environment
 from jaxcomm.engine.cancellation import Cancellation
-from jaxcomm.engine.pool import Pool
+from jaxcomm.engine.local import LocalWorkers
+from jaxcomm.engine.pool import WorkerPool
 from jaxcomm.engine.watch import Watcher
 
 _SEEDS = 200
@@ -39,13 +41,15 @@ async def _results() -> list[Result]:
         c for c in catalog.select("full", (), _COSTLY) if c.function and c.only_where(topology)
     ]
     settings = environment.for_workers(os.environ, _DEVICES, cpu_only=True)
-    pool = Pool(settings, (), Watcher(20, Cancellation(), Progress()))
+    watcher = Watcher(20, Cancellation(), Progress())
+    pool = WorkerPool(watcher, LocalWorkers(PRELOAD, settings, watcher))
     results = []
     try:
         await pool.discover()
+        runner = TaskRunner(pool, topology, topology.devices)
         for seed in range(_SEEDS):
             trials = [
-                await pool.start(task, _DEVICES)
+                await runner.start(task, _DEVICES)
                 for task in plan.make_plan(checks, topology, seed).tasks
             ]
             results += [result_of(check.id, trials) for check in checks]

@@ -10,7 +10,7 @@ import traceback
 from typing import NoReturn
 
 from jaxcomm.core import wire
-from jaxcomm.core.events import AllGatherRequest, Event, Failed, Started
+from jaxcomm.core.events import AllGatherRequest, Failed, Started
 from jaxcomm.core.text import clip
 
 _MAX_TEXT = 20_000
@@ -24,12 +24,12 @@ class Channel:
         faulthandler.register(wire.STACK_SIGNAL, stack_fd)
         # Dumping the core of a GPU process takes minutes and fills the user's folder.
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        self.emit(Started(os.getpid()))
+        self.emit(Started(os.path.basename(os.path.realpath("/proc/self"))))
 
-    def emit(self, event: Event) -> None:
+    def emit(self, event: wire.FromWorker) -> None:
         self.socket.sendall(wire.dump(event))
 
-    def receive(self) -> Event | wire.Request:
+    def receive(self) -> wire.FromWorker | wire.Request:
         """Waits for the supervisor, whose end also ends this process."""
         line = self._lines.readline()
         if not line:

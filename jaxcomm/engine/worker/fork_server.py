@@ -1,4 +1,4 @@
-"""The template: it imports JAX once, touches no device, and forks a worker for each request."""
+"""The fork server: it imports JAX once, touches no device, and forks and signals workers."""
 
 import contextlib
 import gc
@@ -11,16 +11,15 @@ import sys
 from typing import NoReturn
 
 from jaxcomm.core.events import Done, Exited, Phase
+from jaxcomm.core.wire import FORK_ORDER, Preload
 from jaxcomm.engine.worker import boot
 from jaxcomm.engine.worker.channel import Channel
 
 
 def main(channel: Channel) -> None:
-    serve(channel, ("numpy", "jax", "flax.linen", "optax"), "checks.programs.worker")
-
-
-def serve(channel: Channel, libraries: tuple[str, ...], module: str) -> None:
-    """Its workers run that module of jaxcomm."""
+    preload = channel.receive()
+    assert isinstance(preload, Preload)
+    libraries, module = preload.libraries, preload.module
     # Imports make many objects and no garbage. Frozen, their pages also stay shared after a fork.
     gc.disable()
     for name in libraries:
@@ -38,22 +37,26 @@ def serve(channel: Channel, libraries: tuple[str, ...], module: str) -> None:
 
 
 def _fork_on_request(channel: Channel, module: str) -> None:
-    """A request is one byte with the new worker's channel, log and stack descriptors."""
+    """An order to fork comes with the new worker's channel, log and stack descriptors."""
     child_ended, wake = socket.socketpair()
     wake.setblocking(False)
     signal.set_wakeup_fd(wake.fileno())
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    numbers: dict[int, int] = {}
-    forked = 0
+    pids: dict[int, int] = {}  # of the workers that have not been reaped, by number
     while True:
         ready, _, _ = select.select([channel.socket, child_ended], [], [])
         if child_ended in ready:
             child_ended.recv(4096)
-            _report_exits(channel, numbers)
+            _report_exits(channel, pids)
         if channel.socket in ready:
-            request, fds, _, _ = socket.recv_fds(channel.socket, 1, 3)
-            if not request:
+            order, fds, _, _ = socket.recv_fds(channel.socket, FORK_ORDER.size, 3)
+            if not order:
                 return
+            number, signal_number = FORK_ORDER.unpack(order)
+            if signal_number:
+                if number in pids:
+                    _signal(pids[number], signal_number)
+                continue
             # A site customisation may have started threads or a backend, which no fork survives.
             safe_to_fork = len(os.listdir("/proc/self/task")) == 1
             if (pid := os.fork()) == 0:
@@ -61,19 +64,25 @@ def _fork_on_request(channel: Channel, module: str) -> None:
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 channel.close()
                 _become_worker(module, fds, safe_to_fork)
-            numbers[pid] = forked
-            forked += 1
+            pids[number] = pid
             for fd in fds:
                 os.close(fd)
 
 
-def _report_exits(channel: Channel, numbers: dict[int, int]) -> None:
-    for pid in list(numbers):
-        ended, status = os.waitpid(pid, os.WNOHANG)
-        if ended:
-            with contextlib.suppress(OSError):
-                os.killpg(pid, signal.SIGKILL)  # whatever the worker started
-            channel.emit(Exited(numbers.pop(pid), os.waitstatus_to_exitcode(status)))
+def _signal(pid: int, number: int) -> None:
+    """Only for a child that has not been reaped, whose id cannot have passed to another process."""
+    os.kill(pid, number)
+    if number == signal.SIGKILL:
+        with contextlib.suppress(OSError):  # it may not lead a group yet
+            os.killpg(pid, number)
+
+
+def _report_exits(channel: Channel, pids: dict[int, int]) -> None:
+    for number, pid in list(pids.items()):
+        if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            _signal(pid, signal.SIGKILL)  # for whatever the worker started
+            _, status = os.waitpid(pids.pop(number), 0)
+            channel.emit(Exited(number, os.waitstatus_to_exitcode(status)))
 
 
 def _become_worker(module: str, fds: list[int], keep_imports: bool) -> NoReturn:

@@ -1,0 +1,84 @@
+"""Which workers a task needs, and whether it can run beside those that are running."""
+
+import asyncio
+import math
+import time
+from typing import Protocol
+
+from jaxcomm.core import catalog
+from jaxcomm.core.task import Devices, Task
+from jaxcomm.core.topology import Topology
+from jaxcomm.core.trial import Trial
+from jaxcomm.core.wire import Assignment, Preload
+from jaxcomm.engine.environment import for_experiment
+from jaxcomm.engine.pool import Reuse, WorkerPool, WorkerSpec
+
+PRELOAD = Preload(("numpy", "jax", "flax.linen", "optax"), "checks.programs.worker")
+
+
+class Runner(Protocol):
+    """Runs tasks on a machine. `most_workers` limits the processes on virtual devices."""
+
+    def has_room(self, task: Task, most_workers: int) -> bool: ...
+
+    def start(self, task: Task, most_workers: int) -> "asyncio.Task[Trial]": ...
+
+
+class TaskRunner:
+    """Runs tasks in the workers of a pool that has discovered its devices."""
+
+    def __init__(self, pool: WorkerPool, topology: Topology, ordinals: tuple[int, ...]) -> None:
+        """`ordinals` has one for each device of the machine, be it in the topology or not."""
+        self._pool, self._topology = pool, topology
+        self._gpus = topology.devices if topology.platform == "gpu" else ()
+        self._running: list[Task] = []
+        # After a gap in its ordinals, JAX 0.11.2 can compile nothing.
+        has_gap = any(ordinals[gpu] != number for number, gpu in enumerate(self._gpus))
+        pool.adopt(None if has_gap else WorkerSpec((self._gpus,)), ordinals)
+
+    def has_room(self, task: Task, most_workers: int) -> bool:
+        tasks = [*self._running, task]
+        if len(tasks) > 1 and any(catalog.BY_ID[each.check].timed for each in tasks):
+            return False
+        specs = [spec for each in tasks for spec in self._specs(each)]
+        if gpus := [gpu for spec in specs for gpu in spec.gpus]:
+            return len(set(gpus)) == len(gpus)
+        return len(tasks) == 1 or sum(len(spec.ranks) for spec in specs) <= most_workers
+
+    def start(self, task: Task, most_workers: int) -> "asyncio.Task[Trial]":
+        self._running.append(task)
+        reuse = Reuse(most_workers=math.inf if self._gpus else most_workers)
+        return asyncio.create_task(self._run(task, reuse))
+
+    async def _run(self, task: Task, reuse: Reuse) -> Trial:
+        started = time.monotonic()
+        try:
+            outcomes, _ = await self._pool.run(
+                self._specs(task), lambda rank: Assignment(task, rank), reuse, task
+            )
+        finally:
+            self._running.remove(task)
+        return Trial(task, outcomes, time.monotonic() - started)
+
+    def _specs(self, task: Task) -> list[WorkerSpec]:
+        between = catalog.between(task)
+        changes = for_experiment(task.changes, self._pool.environment)
+        if between is None:
+            return [WorkerSpec((self._held(task) if self._gpus else (),), changes)]
+        # Each process has all the virtual devices, so the same processes serve any groups of them.
+        ranks = tuple(tuple(sorted(group)) if self._gpus else () for group in task.groups)
+        # NCCL connects workers as they are, so they serve one pair after another.
+        if self._gpus and between == "transport":
+            return [WorkerSpec((rank,), changes) for rank in ranks]
+        return [WorkerSpec(ranks, changes)]
+
+    def _held(self, task: Task) -> Devices:
+        """A check holds every GPU that a job could. Experiments hold few, to run side by side."""
+        if task.purpose != "check":
+            return tuple(sorted(task.devices))
+        check = catalog.BY_ID[task.check]
+        if check.moves_only and check.crosses_models:  # it compiles nothing
+            return self._gpus
+        # From 0.11.2, JAX compiles every program for the capability of the process's first GPU.
+        fitting = (gpus for gpus in self._topology.capabilities if set(task.devices) <= set(gpus))
+        return next(fitting, self._gpus)
