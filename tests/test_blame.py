@@ -4,8 +4,9 @@ from itertools import combinations
 
 from jaxcomm.core.causes import finding
 from jaxcomm.core.events import Device
-from jaxcomm.core.node import Gpu, Host, PciGpu
-from jaxcomm.core.report import Report
+from jaxcomm.core.machine import Machine
+from jaxcomm.core.node import Gpu, Host, Node, PciGpu
+from jaxcomm.core.platforms import CUDA
 from jaxcomm.core.task import Task
 from jaxcomm.diagnosis.advice import CureAttempt, add_cure_advice
 from jaxcomm.diagnosis.blame import blame
@@ -66,14 +67,11 @@ def test_the_lasting_fix_comes_from_the_hosts_evidence():
     cards = [
         PciGpu(f"gpu{n}", acs_redirecting=(f"bridge{n}",), iommu="translating") for n in range(3)
     ]
-    report = Report(
-        platform="gpu",
-        devices=tuple(Device("A6000", n, pci_address=f"gpu{n}") for n in range(3)),
-        gpus=tuple(Gpu("A6000", f"GPU-{n}") for n in range(3)),
-        host=Host(tuple(cards), shm_free_mib=64),
-    )
+    devices = tuple(Device("A6000", n, pci_address=f"gpu{n}") for n in range(3))
+    gpus = tuple(Gpu("A6000", f"GPU-{n}") for n in range(3))
+    machine = Machine(CUDA, devices, Node(gpus=gpus, host=Host(tuple(cards), shm_free_mib=64)))
     advice = add_cure_advice(
-        finding("hang", ""), attribution, CureAttempt(), [attribution], history, report
+        finding("hang", ""), attribution, CureAttempt(), [attribution], history, machine
     ).advice
     assert "ACS, which is on at bridge0, bridge1;" in advice
     assert "iommu=pt" in advice and "/dev/shm, which has 64 MiB" in advice

@@ -12,6 +12,7 @@ from jaxcomm.checks.programs.worker import run_check
 from jaxcomm.core import catalog, plan
 from jaxcomm.core.events import Comparison
 from jaxcomm.core.faults import VALUE_KINDS, Fault
+from jaxcomm.core.platforms import CPU
 from jaxcomm.core.task import Task
 from jaxcomm.core.topology import Topology
 from jaxcomm.device import proof
@@ -23,18 +24,18 @@ DEVICES = (0, 1, 2, 3)
 QUICK = [
     row.id
     for row in catalog.select("quick", (), ["*large*"])
-    if row.function and not row.between and row.only_where(Topology(DEVICES, "cpu"))
+    if row.function and not row.between and row.only_where(Topology(DEVICES, CPU))
 ]
 SHARD = [check for check in QUICK if check.startswith("shard.")]
 
 
 def machine(*faults):
-    return WorkerDevices("cpu", dict(enumerate(jax.devices())), faults)
+    return WorkerDevices(CPU, dict(enumerate(jax.devices())), faults)
 
 
 def mismatches(check, *faults, devices=DEVICES):
     supervisor = NoSupervisor()
-    for task in plan.tasks_for(catalog.BY_ID[check], Topology(devices, "cpu"), seed=3):
+    for task in plan.tasks_for(catalog.BY_ID[check], Topology(devices, CPU), seed=3):
         run_check(CheckContext(machine(*faults), task, supervisor))
     comparisons = [event for event in supervisor.events if isinstance(event, Comparison)]
     assert comparisons

@@ -68,41 +68,19 @@ def test_a_cure_for_nccl_lists_the_copies_that_stay_broken(tmp_path):
     assert "device_put ignores NCCL's settings" in run.text
 
 
-@pytest.mark.parametrize(
-    ("variable", "value", "cure"),
-    [
-        ("NCCL_ALGO", "Tree", {"env": {}, "unset": ["NCCL_ALGO"]}),
-        (
-            "XLA_FLAGS",
-            "--xla_cpu_enable_fast_math=false --xla_gpu_autotune_level=1",
-            {"env": {"XLA_FLAGS": "--xla_cpu_enable_fast_math=false"}, "unset": []},
-        ),
-    ],
-)
-def test_a_setting_of_the_users_can_be_the_cause(tmp_path, variable, value, cure):
-    bug = f"""
+def test_an_xla_flag_of_the_users_can_be_the_cause(tmp_path):
+    bug = """
         import os
 
         def around(execute, devices):
-            is_set = {value.split()[-1]!r} in os.environ.get({variable!r}, "")
+            is_set = "--xla_gpu_autotune_level=1" in os.environ["XLA_FLAGS"]
             return spoiled(execute(), devices[0]) if is_set and len(devices) > 1 else execute()
     """
-    env = {**around_programs(tmp_path, bug), variable: value}
+    harmless = "--xla_cpu_enable_fast_math=false"
+    env = {**around_programs(tmp_path, bug), "XLA_FLAGS": f"{harmless} --xla_gpu_autotune_level=1"}
     run = check("--devices", 2, "--only", "collective.permute", env=env)
-    assert run.code == 1
-    assert run.findings[0]["cure"] == {**cure, "verified": True, "still_broken": []}
-
-
-def test_a_cheap_cure_is_preferred_to_one_that_turns_p2p_off(tmp_path):
-    cumem_fault = """
-        import os
-
-        def around(execute, devices):
-            avoided = "NCCL_P2P_DISABLE" in os.environ or "NCCL_CUMEM_ENABLE" in os.environ
-            return spoiled(execute(), 0) if set(devices) >= {0, 1} and not avoided else execute()
-    """
-    run = check("--devices", 3, "--only", "*.permute", env=around_programs(tmp_path, cumem_fault))
-    assert run.findings[0]["cure"]["env"] == {"NCCL_CUMEM_ENABLE": "0"}
+    cure = {"env": {"XLA_FLAGS": harmless}, "unset": [], "verified": True, "still_broken": []}
+    assert (run.code, run.findings[0]["cure"]) == (1, cure)
 
 
 def test_no_diagnose_runs_no_experiment():

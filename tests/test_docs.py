@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from jaxcomm.cli.main import _parser
-from jaxcomm.core.causes import ADVICE
+from jaxcomm.core.causes import CAUSES
 from tests.cases import run
 from tests.command import LIMIT, ROOT, environment
 from tests.stand_ins import cluster
@@ -39,7 +39,7 @@ def test_every_link_leads_somewhere():
 
 
 def test_every_cause_is_in_the_manual():
-    assert [cause for cause in ADVICE if f"`{cause}`" not in EVERYTHING] == []
+    assert [cause.id for cause in CAUSES if f"`{cause.id}`" not in EVERYTHING] == []
 
 
 def test_the_example_of_a_case_passes(tmp_path):

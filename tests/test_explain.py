@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxcomm.core.causes import ADVICE
+from jaxcomm.core.causes import CAUSES
 from jaxcomm.core.report import Report
 from jaxcomm.explain import rules
 from jaxcomm.explain.root_cause import explain
@@ -139,12 +139,12 @@ PREFIXES = [
 
 
 def findings_in(text):
-    return explain(Report(), scan_text(text), {"": 1}).findings
+    return explain(scan_text(text), {"": 1}).findings
 
 
 def cause_in(path):
     clues, lengths, _ = scan_files([str(path)])
-    return next((found.cause for found in explain(Report(), clues, lengths).findings), None)
+    return next((found.cause for found in explain(clues, lengths).findings), None)
 
 
 def run(*arguments, **options):
@@ -195,7 +195,7 @@ def test_wrapping_does_not_change_the_answer(width):
 
 
 def test_every_phrase_is_found_deep_in_a_log_and_every_cause_has_advice():
-    assert {rule.cause for rule in rules.RULES} <= ADVICE.keys()
+    assert {rule.cause for rule in rules.RULES} <= {cause.id for cause in CAUSES}
     proofs = [
         (b" ".join(p.parts).decode(), cause)
         for p, kind, cause in rules.phrases()

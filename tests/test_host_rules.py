@@ -11,6 +11,7 @@ from jaxcomm.core.events import Backend, Device
 from jaxcomm.core.node import Driver, Gpu, GpuPair, Host, Node
 from jaxcomm.core.trial import Outcome
 from jaxcomm.node import host as host_analysis
+from jaxcomm.node.devices import Requirements
 from jaxcomm.node.rules import vetting
 from jaxcomm.node.survey import host as survey_host
 from jaxcomm.node.survey.pci import pci_gpus
@@ -86,9 +87,7 @@ def test_acs_and_the_iommu_are_not_shown_where_they_cannot_matter(tmp_path):
 def test_a_dead_driver_does_not_pass_for_a_machine_without_gpus(tmp_path):
     node = Node(Driver("absent", "Driver Not Loaded"), host=tree(tmp_path, config(0)))
     on_cpu = Outcome((Backend("cpu", (Device("cpu", 0),)),))
-    verdict = host_analysis.judge_start(
-        node, Outcome(), on_cpu, host_analysis.Requirements("auto", None)
-    )
+    verdict = host_analysis.judge_start(node, Outcome(), on_cpu, Requirements("auto", None))
     assert {f.cause: f.severity for f in verdict.findings} == dict.fromkeys(
         ("driver-unavailable", "cpu-fallback"), "fail"
     )

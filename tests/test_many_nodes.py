@@ -10,7 +10,8 @@ from jaxcomm.cluster.history import UnresponsiveNode
 from jaxcomm.cluster.rounds import link_rounds
 from jaxcomm.reports.compare import against_baseline
 from jaxcomm.reports.merge import merge_saved
-from tests.stand_ins.simulated_nodes import GPUS, SimulatedNodes, node_report
+from tests.stand_ins.simulated_machine import SimulatedMachine
+from tests.stand_ins.simulated_nodes import GPUS, SimulatedNodes
 
 
 def blamed(report):
@@ -86,8 +87,7 @@ def test_a_baseline_excuses_only_the_nodes_that_had_failed():
 
 
 def test_a_cluster_of_one_gpu_nodes_has_more_than_one_gpu():
-    alone = ("No link between GPUs was tested: there is only one.",)
-    reports = {each: replace(node_report(each), not_tested=alone) for each in name(0, 1)}
-    assert merge_saved(reports).not_tested == (
-        "No link within a node was tested, as each has one GPU.",
-    )
+    alone = SimulatedMachine(1).check("ordinal.*")
+    (said,) = (line for line in alone.not_tested if "link" in line)
+    merged = merge_saved({each: replace(alone, hostname=each) for each in name(0, 1)})
+    assert said in merged.not_tested and "inside a node" in said

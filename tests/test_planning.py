@@ -10,6 +10,7 @@ from jaxcomm.core import catalog, plan, wire
 from jaxcomm.core.codec import DecodeError
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.faults import parse_fault
+from jaxcomm.core.platforms import CPU
 from jaxcomm.core.topology import Topology, avoiding, pair_rounds
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
@@ -27,7 +28,7 @@ def test_rounds_hold_every_pair_once_and_no_device_twice(count):
 @seeded
 @given(st.integers(2, 64))
 def test_every_device_is_planned_into_every_train_step(count):
-    topology = Topology(tuple(range(count)), "cpu", "full")
+    topology = Topology(tuple(range(count)), CPU, "full")
     for check in catalog.select("full", ["shard.*", "pipeline.*"], ()):
         tasks = plan.tasks_for(check, topology, 0)
         assert all(len(set(task.devices)) == len(task.devices) for task in tasks)

@@ -6,20 +6,23 @@ from packaging.version import Version
 
 from jaxcomm.bisection import search
 from jaxcomm.bisection.releases import Releases, Unavailable
+from jaxcomm.core import conclusion
 from jaxcomm.core.causes import finding
+from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.events import Phase
+from jaxcomm.core.machine import Machine
 from jaxcomm.core.options import Options
 from jaxcomm.core.progress import Progress
-from jaxcomm.core.report import Report, Result
-from jaxcomm.engine.heading import heading
+from jaxcomm.core.report import Bisection, Finding, Report, Result
 from jaxcomm.engine.watch import Watcher
-from jaxcomm.verification import cases
 from jaxcomm.verification.run import verify_cases
 from jaxcomm.verification.runner import CaseRunner
 
 
 class Bisector:
+    """Runs one case on the releases between a good and a bad one, halving the range."""
+
     def __init__(
         self, case: dict[str, str], releases: Releases, options: Options, watcher: Watcher
     ):
@@ -29,20 +32,32 @@ class Bisector:
         self._cause: str | None = None
 
     async def run(self, good: Version, bad: Version) -> Report:
-        report, cancellation = heading("bisect", strict=False), self._watcher.cancellation
-        problem = await self._try_end("--bad", bad, "fail") or await self._try_end(
-            "--good", good, "pass"
+        invocation, cancellation = Invocation.now("bisect"), self._watcher.cancellation
+        problem = await self._try_end("--bad", bad, "fail")
+        problem = problem or await self._try_end("--good", good, "pass")
+        outcome = None
+        try:
+            if problem:
+                raise UsageError(problem)
+            outcome, found = await self._search(good, bad)
+        except UsageError as error:
+            found = finding("interrupted" if cancellation.reason else "bad-range", str(error))
+        findings = [found]
+        if outcome and cancellation.reason:
+            early = f"{cancellation.reason} ended the run early"
+            findings.append(finding("interrupted", early, "warn"))
+        seen = next(iter(self._reports.values()), Report())
+        return conclusion.build(
+            invocation,
+            Machine(seen.machine.platform, seen.devices),
+            "fail" if outcome else "error",
+            found.summary,
+            [self._tried[version] for version in sorted(self._tried, key=Version)],
+            findings,
+            seen.not_tested,
+            cancellation.elapsed,
+            bisection=outcome,
         )
-        if problem:
-            cause = "interrupted" if cancellation.reason else "bad-range"
-            report = replace(report, summary=problem, findings=(finding(cause, problem),))
-        else:
-            report = await self._search(report, good, bad)
-        if seen := next(iter(self._reports.values()), None):
-            gaps = cases.untested(seen)
-            report = replace(report, platform=seen.platform, devices=seen.devices, not_tested=gaps)
-        results = tuple(self._tried[version] for version in sorted(self._tried, key=Version))
-        return replace(report, results=results, seconds=round(cancellation.elapsed, 2))
 
     async def _try_end(self, flag: str, version: Version, status: str) -> str | None:
         result = await self._try(str(version))
@@ -55,22 +70,15 @@ class Bisector:
         outcome = words.get(result.status, f"did not run: {result.detail}")
         return f"{flag} {version}: the case {outcome}"
 
-    async def _search(self, report: Report, good: Version, bad: Version) -> Report:
+    async def _search(self, good: Version, bad: Version) -> tuple[Bisection, Finding]:
         cancellation = self._watcher.cancellation
         self._watcher.progress.working(None, Phase("list the releases of JAX", "host"))
-        try:
-            ordered = await self._releases.between(min(good, bad), max(good, bad))
-        except UsageError as error:
-            cause = "interrupted" if cancellation.reason else "bad-range"
-            return replace(report, summary=str(error), findings=(finding(cause, str(error)),))
+        ordered = await self._releases.between(min(good, bad), max(good, bad))
         versions = [str(version) for version in (ordered if good < bad else reversed(ordered))]
         versions[0], versions[-1] = str(good), str(bad)
         while not cancellation.reason and (version := search.next_release(versions, self._tried)):
             await self._try(version)
-        outcome, found = search.conclude(versions, self._tried, self._reports)
-        report = replace(report, verdict="fail", summary=found.summary, bisection=outcome)
-        early = [finding("interrupted", f"{cancellation.reason} ended the run early", "warn")]
-        return replace(report, findings=(found, *early * bool(cancellation.reason)))
+        return search.conclude(versions, self._tried, self._reports)
 
     async def _try(self, version: str) -> Result:
         progress, quiet = self._watcher.progress, replace(self._watcher, progress=Progress())

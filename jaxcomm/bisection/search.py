@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from packaging.version import Version
 
-from jaxcomm.core.causes import NO_VERDICT, finding
+from jaxcomm.core import causes
+from jaxcomm.core.causes import finding
 from jaxcomm.core.report import Bisection, Finding, Report, Result
 from jaxcomm.core.text import some
 
@@ -21,7 +22,7 @@ def result_of(version: str, report: Report, cause_of_bad: str | None) -> Result:
         return Result(result.id, "skip", result.detail)
     if result.status in ("pass", "warn"):
         return replace(result, status="pass")
-    ran = report.results[0].id.startswith("verify.") and cause not in NO_VERDICT
+    ran = report.results[0].id.startswith("verify.") and not causes.of(cause).no_verdict
     if ran and result.status == "fail" and cause_of_bad in (None, cause):
         return result
     return Result(result.id, "skip", report.findings[0].summary if cause else result.detail)

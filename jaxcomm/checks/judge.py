@@ -1,82 +1,79 @@
-"""Completes a report: its findings, its verdict, and what it leaves untested."""
+"""From the trials of a run to its findings, and to what it leaves untested. All of it is pure."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 
 from jaxcomm.core import catalog
-from jaxcomm.core.report import Report
+from jaxcomm.core.machine import Machine
+from jaxcomm.core.report import Finding, Result
+from jaxcomm.core.task import Level
 from jaxcomm.core.text import count, some
 from jaxcomm.core.topology import Topology
-from jaxcomm.core.verdict import ONE_GPU, with_verdict
 from jaxcomm.diagnosis import findings, mixed, speed
 from jaxcomm.diagnosis.history import TrialHistory
 from jaxcomm.node.rules import vetting
 
 
-def conclude(
-    report: Report,
+def findings_of(
     history: TrialHistory,
-    cancelled: str | None,
-    allow_mixed: bool,
+    machine: Machine,
+    results: Sequence[Result],
     rerun_command: Callable[[str, int], str],
-) -> Report:
+) -> list[Finding]:
+    """One for each cause and culprit, and for each slow link."""
     found = [
-        mixed.with_masks(
-            findings.of_attribution(attribution, history, report, rerun_command), report
-        )
+        findings.of_attribution(attribution, history, machine, results, rerun_command)
         for attribution in history.attributions()
         if attribution.cause != "interrupted"
     ]
-    found += findings.of_slow_links(speed.link_speeds(history.trials, report), report)
-    measurements = tuple(measurement for _, measurement in speed.fastest(history.trials))
-    report = replace(report, findings=(*report.findings, *found), measurements=measurements)
-    report = mixed.conclude(report, history.refusal, allow_mixed)
-    report = with_verdict(report, cancelled)
-    return replace(
-        report,
-        not_tested=(*_not_tested(report), *_pairs_left_out(report, history), *report.not_tested),
-    )
+    slow = findings.of_slow_links(speed.link_speeds(history.trials, machine), machine)
+    return [*(mixed.with_masks(each, machine) for each in found), *slow]
 
 
-def _not_tested(report: Report) -> Iterator[str]:
-    ran = any(result.comparisons for result in report.results)
-    if any(found.cause == "unsupported-accelerator" for found in report.findings):
+def not_tested(
+    history: TrialHistory, machine: Machine, results: Sequence[Result], level: Level | None
+) -> Iterator[str]:
+    """`level` is None for jaxcomm bandwidth, which has none."""
+    platform, ran = machine.platform, any(result.comparisons for result in results)
+    if machine.devices and not (platform.virtual or platform.has_cards):
         yield "No program was run on the accelerators."
         return
-    if report.platform != "gpu":
-        yield f"No GPU was tested{': this run used virtual CPU devices' if ran else ''}."
-        packages = report.host.packages if report.host else ()
-        if any(name.endswith("-plugin") for name in packages) and not report.gpus and ran:
-            yield "JAX's CUDA plugin is installed, but no GPU is visible here."
-    else:
-        yield from vetting.unknowns(report.node)
-        if len(report.devices) == 1:
-            yield ONE_GPU
+    yield from _of_the_hardware(machine, ran)
     reasons: dict[str, list[str]] = {}
-    for result in report.results:
+    for result in results:
         if result.status == "skip" or (result.status == "warn" and result.comparisons):
             reasons.setdefault(result.detail, []).append(result.id)
     for reason, checks in reasons.items():
         yield f"{some(checks, 3)}: {reason}."
-    if report.command == "bandwidth":
-        if len(report.devices) == 2:
+    if level is None:
+        if len(machine.devices) == 2:
             yield "Whether the link is slow: there is no other to compare it with."
         return
-    level, present = report.level or "quick", {result.id for result in report.results}
-    topology = Topology(tuple(range(len(report.devices))), report.platform or "cpu")
-    usual = [c for c in catalog.CHECKS if c.function and c.runs_at(level, report.platform)]
+    topology, present = (
+        Topology(tuple(range(len(machine.devices))), platform),
+        {r.id for r in results},
+    )
+    usual = [c for c in catalog.CHECKS if c.function and c.runs_at(level, platform)]
     if left_out := [c for c in usual if c.only_where(topology) and c.id not in present]:
         yield f"{count(len(left_out), 'check')} left out by --only or --skip."
     if level == "quick" and ran:
         yield "Half precision, Adam, several steps and most large messages: use --level full."
-        if report.platform == "cpu":
+        if platform.virtual:
             yield "Optimised machine code for most programs: use --level full."
-
-
-def _pairs_left_out(report: Report, history: TrialHistory) -> Iterator[str]:
-    tried = {frozenset(t.task.devices) for t in history.trials if t.task.check == "p2p.pairs"}
-    pairs = math.comb(len(report.devices), 2)
-    if report.level == "quick" and 0 < len(tried) < pairs:
+    tried = {frozenset(t.task.devices) for t in history.trials if t.task.check == catalog.P2P_PAIRS}
+    if level == "quick" and 0 < len(tried) < (pairs := math.comb(len(machine.devices), 2)):
         untried = f"{pairs - len(tried)} of {pairs} pairs of devices"
         yield f"{untried}, between processes: use --level full."
+
+
+def _of_the_hardware(machine: Machine, ran: bool) -> Iterator[str]:
+    node = machine.node
+    if machine.platform.has_cards:
+        yield from vetting.unknowns(node)
+        if len(machine.devices) == 1:
+            yield "No link between GPUs was tested inside a node: it has just one GPU."
+        return
+    yield f"No GPU was tested{': this run used virtual CPU devices' if ran else ''}."
+    packages = node.host.packages if node.host else ()
+    if any(name.endswith("-plugin") for name in packages) and not node.gpus and ran:
+        yield "JAX's CUDA plugin is installed, but no GPU is visible here."

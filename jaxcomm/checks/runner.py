@@ -30,7 +30,7 @@ class TaskRunner:
     def __init__(self, pool: WorkerPool, topology: Topology, ordinals: tuple[int, ...]) -> None:
         """`ordinals` has one for each device of the machine, be it in the topology or not."""
         self._pool, self._topology = pool, topology
-        self._gpus = topology.devices if topology.platform == "gpu" else ()
+        self._gpus = topology.devices if topology.platform.has_cards else ()
         self._running: list[Task] = []
         # After a gap in its ordinals, JAX 0.11.2 can compile nothing.
         has_gap = any(ordinals[gpu] != number for number, gpu in enumerate(self._gpus))

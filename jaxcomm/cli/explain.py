@@ -2,11 +2,8 @@
 
 import argparse
 import time
-from dataclasses import replace
 
-import jaxcomm
 from jaxcomm.cli import output
-from jaxcomm.core.report import Report
 from jaxcomm.reports.render.terminal import Terminal
 
 SUMMARY = "find the root cause in a failed job's log"
@@ -29,7 +26,5 @@ def run(arguments: argparse.Namespace) -> int:
     clues, lengths, gaps = scan_files(arguments.logs)
     if len(gaps) > _GAPS_SHOWN:
         gaps[_GAPS_SHOWN:] = [f"And {len(gaps) - _GAPS_SHOWN:,} more files."]
-    report = Report(command="explain", versions={"jaxcomm": jaxcomm.__version__})
-    report = explain(replace(report, not_tested=tuple(gaps)), clues, lengths)
-    report = replace(report, seconds=round(time.monotonic() - started, 2))
+    report = explain(clues, lengths, gaps, time.monotonic() - started)
     return destination.conclude(report, Terminal(destination.stream))

@@ -2,7 +2,6 @@
 
 import argparse
 
-import jaxcomm
 from jaxcomm.cli import output
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Report
@@ -35,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
         report = _survey(limits, arguments.strict, terminal)
     else:
         report = _judge_file(arguments.file, arguments.strict)
-    terminal.show([*node.facts(report.node), *lines.families(report.results)])
+    terminal.show([*node.facts(report.machine.node), *lines.families(report.results)])
     return destination.conclude(report, terminal)
 
 
@@ -52,11 +51,8 @@ def _survey(limits: Options, strict: bool, terminal: Terminal) -> Report:
 
 
 def _judge_file(path: str, strict: bool) -> Report:
-    from jaxcomm.node import host
-    from jaxcomm.node.rules import vetting
+    from jaxcomm.core.conclusion import Invocation
+    from jaxcomm.node.inventory import report_of
     from jaxcomm.node.tickets import smi
 
-    node = smi.read_file(path)
-    report = Report(command="inventory", strict=strict, versions={"jaxcomm": jaxcomm.__version__})
-    vetted = vetting.vet(node, (*vetting.RULES, vetting.MODELS_RULE))
-    return host.conclude_inventory(host.describing(report, node), vetted)
+    return report_of(Invocation("inventory", strict), smi.read_file(path))

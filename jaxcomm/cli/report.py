@@ -37,7 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
         summary = f"{report.summary}; --strict forbids warnings"
         report = replace(report, verdict="fail", summary=summary, strict=True)
     terminal = Terminal(destination.stream)
-    terminal.show([*lines.header(report), *lines.families(report.results)])
+    header = lines.header(report.machine, report.planted, [node.name for node in report.nodes])
+    terminal.show([*header, *lines.families(report.results)])
     return destination.conclude(report, terminal)
 
 

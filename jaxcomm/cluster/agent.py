@@ -139,9 +139,7 @@ class _Agent:
     async def _fork(self, number: int) -> None:
         if self._local is None:
             options = self._options
-            settings = environment.for_workers(
-                os.environ, options.devices, options.platform == "cpu"
-            )
+            settings = environment.for_workers(os.environ, options.devices, options.cpu_only)
             watcher = Watcher(options.timeout, self._cancellation, Progress())
             self._local = LocalWorkers(PRELOAD, settings, watcher)
         worker = await self._local.fork(None)

@@ -32,6 +32,8 @@ _LEAST_SILENCE = 5.0
 _TICK = 0.05
 _LAST_WORDS_SECONDS = 1.0
 _LOG_LINES_SHOWN = 6
+# The protocol of ray_driver.py: a state, a node, and then words for people.
+_STATE = re.compile(r"^(reserving|started|ended) (\S+):", re.M)
 
 
 class Fleet:
@@ -133,8 +135,8 @@ class Fleet:
 
     async def run(self, task: Task, names: Sequence[str]) -> Trial:
         """With a fresh worker on each of these nodes, since any may have been left waiting."""
-        started, on_cpus = time.monotonic(), self._reports[names[0]].platform == "cpu"
-        joins = on_cpus or catalog.BY_ID[task.check].between == "xla"
+        started, platform = time.monotonic(), self._reports[names[0]].machine.platform
+        joins = not platform.uses_nccl or catalog.BY_ID[task.check].between == "xla"
 
         def node(name: str) -> tuple[Agent, Network]:
             agent, devices = self._agents[name], self._reports[name].devices
@@ -202,17 +204,16 @@ class Fleet:
             )
             await asyncio.sleep(_TICK)
             for tool in {self._tools[name] for name in self._awaited()}:
-                ended = set(re.findall(r"^ended (\S+):", tool.output(), re.M))
+                states = _states(tool)
                 for name in [name for name in self._awaited() if self._tools[name] is tool]:
-                    if tool.status is not None or name in ended:
+                    if tool.status is not None or states.get(name) == "ended":
                         self._absent[name] = UnresponsiveNode(
                             "never answered: its launch failed", self._said(name)
                         )
         waited = patience - max(give_up - time.monotonic(), 0)
         # A run that is ended at once has not given a node its chance.
         for name in self._awaited() if waited > min(patience / 2, _LEAST_SILENCE) else ():
-            said = self._said(name)
-            busy = bool(said) and said[-1].startswith("reserving ")
+            said, busy = self._said(name), _states(self._tools[name]).get(name) == "reserving"
             self._absent[name] = UnresponsiveNode(f"never answered, in {waited:.0f} s", said, busy)
 
     async def _give_up_on_the_silent(self) -> None:
@@ -236,9 +237,13 @@ class Fleet:
 
     def _said(self, name: str) -> tuple[str, ...]:
         """The start and the end of what its launcher wrote, less what that says of other nodes."""
-        about = re.compile(r"(?:reserving|started|ended) (\S+):")
         lines = [line for line in self._tools[name].output().splitlines() if line.strip("- ")]
-        own = [line for line in lines if not (match := about.match(line)) or match[1] == name]
+        own = [line for line in lines if not (match := _STATE.match(line)) or match[2] == name]
         if len(own) > _LOG_LINES_SHOWN + 2:
             own[1:-_LOG_LINES_SHOWN] = ["..."]
         return tuple(map(clip, own))
+
+
+def _states(launcher: Tool) -> dict[str, str]:
+    """The last that it has reported of each node."""
+    return {name: state for state, name in _STATE.findall(launcher.output())}

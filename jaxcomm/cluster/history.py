@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from jaxcomm.core.causes import NO_VERDICT, finding
+from jaxcomm.core import catalog, causes
+from jaxcomm.core.causes import finding
 from jaxcomm.core.events import Comparison
 from jaxcomm.core.report import Finding, NodeSummary, Result, Status
 from jaxcomm.core.task import Link, link
@@ -22,9 +23,6 @@ _ADVICE = (
     "firewall, an MTU that differs, or a switch port with errors. --interface picks the network."
 )
 _MOST_LINKS_APART = 4
-_SYMPTOMS = {"wrong-result": "gives wrong values", "hang": "hangs", "crash": "crashes a worker"}
-# Any other cause has better advice of its own.
-_OF_THE_NETWORK = ("hang", "runtime-error", "wrong-result")
 
 
 @dataclass(frozen=True)
@@ -124,7 +122,7 @@ class NodeHistory:
         result = result_of(check, self.trials, avoided, unfinished)
         pairs: dict[str, Status] = {}
         for each in sorted(self._observations, key=lambda each: bool(each.cause)):
-            if each.task.check == check == "p2p.nodes" and each.devices:
+            if each.task.check == check and catalog.BY_ID[check].by_pairs and each.devices:
                 pairs["-".join(map(str, each.part))] = "fail" if each.cause else "pass"
         return replace(result, pairs=pairs if len(pairs) <= MOST_PAIRS else {})
 
@@ -153,7 +151,7 @@ class NodeHistory:
             self._observations.append(Observation(task, group))
             return
         cause = str(failures[0].cause)
-        if cause in NO_VERDICT:
+        if causes.of(cause).no_verdict:
             observation = Observation(task, (), cause, failures[0].evidence)
         else:
             # One dead link shows as a hang, an error or an abort, as timing has it.
@@ -181,7 +179,7 @@ class NodeHistory:
         )
         found = finding(
             cause,
-            self._summary(attribution, check, _SYMPTOMS.get(cause, "fails")),
+            self._summary(attribution, check, causes.of(cause).symptom or "fails"),
             devices=tuple(
                 d
                 for part in attribution.culprits
@@ -204,7 +202,7 @@ class NodeHistory:
         )
         return (
             replace(found, advice=_ADVICE)
-            if cause in _OF_THE_NETWORK and check == "p2p.nodes"
+            if causes.of(cause).unspecific and catalog.BY_ID[check].moves_only
             else found
         )
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 
 from jaxcomm.cluster.history import NodeHistory
+from jaxcomm.core import catalog
 from jaxcomm.core.options import Options
 from jaxcomm.core.task import Purpose, Task
 from jaxcomm.core.topology import pair_rounds
@@ -42,13 +43,14 @@ class AcrossNodes:
 
     async def check(self, check: str) -> None:
         history = self._history
-        if check == "p2p.nodes":
+        together = catalog.BY_ID[check].nodes
+        if together == "pairs":
             for pairs in link_rounds(history.usable(), self._options.level):
                 usable = set(history.usable())
                 await self._planned([(check, pair) for pair in pairs if usable.issuperset(pair)])
                 if history.nothing_works():
                     break
-        elif len(nodes := history.connected()) > 1 and check == "shard.nodes":
+        elif len(nodes := history.connected()) > 1 and together == "all":
             await self._planned([(check, nodes)])
         elif len(nodes) > 1:
             starts = {*range(0, len(nodes) - 1, 2), len(nodes) - 2}

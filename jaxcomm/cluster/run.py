@@ -9,26 +9,23 @@ from jaxcomm.cluster.fleet import Fleet
 from jaxcomm.cluster.history import NodeHistory, UnresponsiveNode
 from jaxcomm.cluster.relay import CheckNode
 from jaxcomm.cluster.rounds import AcrossNodes
-from jaxcomm.core import catalog
-from jaxcomm.core.catalog import Check
+from jaxcomm.core import catalog, conclusion
+from jaxcomm.core.catalog import NODES_ALIKE, NODES_ANSWER, Check
 from jaxcomm.core.causes import finding
+from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.faults import Fault
 from jaxcomm.core.options import Options
 from jaxcomm.core.progress import Progress
-from jaxcomm.core.report import Finding, Report, Result
+from jaxcomm.core.report import Finding, NodeSummary, Report, Result, Verdict
 from jaxcomm.core.task import Task
 from jaxcomm.core.text import some
 from jaxcomm.core.trial import Trial
-from jaxcomm.core.verdict import with_verdict
 from jaxcomm.engine.cancellation import Cancellation
-from jaxcomm.engine.heading import heading
 from jaxcomm.engine.journal import Journal
 from jaxcomm.engine.watch import Watcher
-from jaxcomm.reports import drift
-from jaxcomm.reports.merge import merge
+from jaxcomm.reports.merge import Merged, merge
 
-_ANSWER = "host.nodes"
-_DISCOVERY = ("host.jax", "host.devices")
+_DISCOVERY = tuple(check.id for check in catalog.CHECKS if check.essential)
 
 
 class Nodes(Protocol):
@@ -79,11 +76,20 @@ class ClusterRun:
 
     async def execute(self) -> Report:
         options, fleet = self._options, self._fleet
-        report = self._merged(await self._each_node())
-        self._progress.begin(report, [*(result.id for result in report.results), *self._across])
-        history = NodeHistory(report.nodes, lambda: fleet.silent)
-        for result in report.results:
-            if not result.id.startswith("host."):  # a node may still fall silent
+        invocation = Invocation.now(
+            "check",
+            options.strict,
+            level=options.level,
+            seed=options.seed,
+            planted=tuple(map(str, options.inject)),
+        )
+        reports = await self._each_node()
+        alone = self._merged(reports)
+        checks = [NODES_ANSWER, *(result.id for result in alone.results), *self._across]
+        self._progress.begin(alone.machine, checks, invocation.planted, fleet.names)
+        history = NodeHistory(alone.nodes, lambda: fleet.silent)
+        for result in alone.results:
+            if not catalog.is_of_the_host(result.id):  # a node may still fall silent
                 self._progress.finished(result)
 
         async def run(task: Task, nodes: Sequence[int]) -> Trial:
@@ -98,26 +104,27 @@ class ClusterRun:
             await across.check(check)
             cancelled = self._cancellation.reason
             results.append(history.result(check, cancelled and f"interrupted by {cancelled}"))
-        report = replace(
-            report,
-            results=(*report.results, *results),
-            findings=(*report.findings, *history.findings(options.rerun_command)),
-            not_tested=(*report.not_tested, *self._gaps(history, results)),
+        nodes, answered, unanswered = _judge_answers(alone.nodes, fleet.silent, bool(reports))
+        report = conclusion.conclude(
+            invocation,
+            alone.machine,
+            [answered, *alone.results, *results],
+            [*unanswered, *alone.findings, *history.findings(options.rerun_command)],
+            self._cancellation.reason,
+            not_tested=[*alone.not_tested, *self._gaps(history, results)],
+            seconds=self._cancellation.elapsed,
+            nodes=nodes,
             rounds=history.rounds,
-            seconds=round(self._cancellation.elapsed, 2),
         )
-        report = with_verdict(_with_silences(report, fleet.silent), self._cancellation.reason)
-        self._journal.close(report)
-        return replace(report, logs=str(self._journal.folder) if self._journal.folder else None)
+        return self._journal.close(report)
 
     async def _each_node(self) -> dict[str, Report]:
         options, names = self._options, self._fleet.names
         local = options.for_one_node()
         own = tuple(id_ for id_ in self._chosen if catalog.BY_ID[id_] in catalog.CHECKS)
         orders = dict.fromkeys(names, CheckNode(local, own or _DISCOVERY))
-        if (
-            options.inject
-        ):  # a fault's target is numbered across nodes, so count their devices first
+        # A fault's target is numbered across nodes, so their devices are counted first.
+        if options.inject:
             counted = await self._fleet.check_nodes(
                 dict.fromkeys(names, CheckNode(local, _DISCOVERY))
             )
@@ -130,35 +137,27 @@ class ClusterRun:
                 fault.require_target(first)
         return await self._fleet.check_nodes(orders)
 
-    def _merged(self, reports: dict[str, Report]) -> Report:
-        options, everyone = self._options, {}
+    def _merged(self, reports: dict[str, Report]) -> Merged:
+        everyone = {}
         for name in self._fleet.names:
             report = reports.get(name, Report(summary="no report"))
-            if report.summary == "nothing was tested" and self._across:
+            if name in reports and self._across and conclusion.only_skipped(report):
                 report = replace(report, verdict="pass")  # its checks all needed more devices
             findings = tuple(found for found in report.findings if found.cause != "interrupted")
             everyone[name] = replace(report, findings=findings)
-        planted = tuple(map(str, options.inject))
-        head = replace(
-            heading("check", options.strict),
-            level=options.level,
-            seed=options.seed,
-            planted=planted,
-        )
-        report = merge(head, everyone)
-        hidden = () if drift.CHECK in self._chosen else (drift.CHECK,)
+        merged = merge(everyone)
+        if NODES_ALIKE in self._chosen:
+            return merged
         return replace(
-            report,
-            results=(Result(_ANSWER, "pass"), *(r for r in report.results if r.id not in hidden)),
-            findings=tuple(
-                found for found in report.findings if not hidden or found.checks != hidden
-            ),
+            merged,
+            results=tuple(result for result in merged.results if result.id != NODES_ALIKE),
+            findings=tuple(found for found in merged.findings if found.checks != (NODES_ALIKE,)),
         )
 
     def _gaps(self, history: NodeHistory, results: Sequence[Result]) -> list[str]:
         gaps = [f"{r.id}: {r.detail}." for r in results if r.status in ("skip", "warn")]
         gaps += [f"Nodes left out: {some(self._fleet.left_out)}."] * bool(self._fleet.left_out)
-        tried, pairs = history.pairs_tried("p2p.nodes"), math.comb(len(history.nodes), 2)
+        tried, pairs = history.pairs_tried(catalog.P2P_NODES), math.comb(len(history.nodes), 2)
         if 0 < tried < pairs:
             gaps.append(f"{pairs - tried:,} of {pairs:,} pairs of nodes.")
         acted = self._fleet.faults_acted
@@ -175,41 +174,31 @@ def _within(faults: Sequence[Fault], positions: range) -> tuple[Fault, ...]:
     return tuple(replace(f, target=tuple(end - positions.start for end in f.target)) for f in own)
 
 
-def _with_silences(report: Report, silent: Mapping[str, UnresponsiveNode]) -> Report:
-    unheard = [node.name for node in report.nodes if node.summary == "no report"]
+def _judge_answers(
+    nodes: tuple[NodeSummary, ...], silent: Mapping[str, UnresponsiveNode], any_reported: bool
+) -> tuple[tuple[NodeSummary, ...], Result, list[Finding]]:
+    """host.nodes: the nodes with the silent ones marked, the result, and its findings."""
     if not silent:
-        undecided = [node.name for node in report.nodes if node.verdict == "error"]
+        undecided = [node.name for node in nodes if node.verdict == "error"]
         detail = f"no verdict from {some(undecided)}" if undecided else ""
-        result = Result(_ANSWER, "error" if undecided else "pass", detail)
-        return replace(report, results=(result, *report.results[1:]))
+        return nodes, Result(NODES_ANSWER, "error" if undecided else "pass", detail), []
     found = [_of_silence(name, silence) for name, silence in silent.items()]
-    result = Result(_ANSWER, "fail", f"no answer from {some(silent)}")
-    if len(silent) == len(unheard) == len(report.nodes) and not any(
-        s.busy for s in silent.values()
-    ):
-        summary = f"none of the nodes answered: {some(silent)}"
-        found = [finding("launcher-failed", summary, evidence=found[0].evidence, checks=(_ANSWER,))]
-        result = replace(result, status="error")
-    nodes = tuple(
-        replace(
-            node,
-            verdict="fail" if result.status == "fail" else "error",
-            summary=silent[node.name].how,
-        )
+    verdict: Verdict = "fail"
+    if len(silent) == len(nodes) and not any_reported and not any(s.busy for s in silent.values()):
+        summary, said = f"none of the nodes answered: {some(silent)}", found[0].evidence
+        found = [finding("launcher-failed", summary, evidence=said, checks=(NODES_ANSWER,))]
+        verdict = "error"
+    marked = tuple(
+        replace(node, verdict=verdict, summary=silent[node.name].how)
         if node.name in silent
         else node
-        for node in report.nodes
+        for node in nodes
     )
-    return replace(
-        report,
-        nodes=nodes,
-        results=(result, *report.results[1:]),
-        findings=(*found, *report.findings),
-    )
+    return marked, Result(NODES_ANSWER, verdict, f"no answer from {some(silent)}"), found
 
 
 def _of_silence(name: str, silence: UnresponsiveNode) -> Finding:
     cause = "gpu-busy" if silence.busy else "node-unreachable"
     return finding(
-        cause, f"{name} {silence.how}", evidence=silence.said, nodes=(name,), checks=(_ANSWER,)
+        cause, f"{name} {silence.how}", evidence=silence.said, nodes=(name,), checks=(NODES_ANSWER,)
     )

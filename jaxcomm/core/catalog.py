@@ -5,15 +5,18 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
-from jaxcomm.core import topology
+from jaxcomm.core import platforms, topology
 from jaxcomm.core.errors import UsageError
-from jaxcomm.core.task import Level, Platform, Task
+from jaxcomm.core.platforms import Platform
+from jaxcomm.core.task import Level, Task
 
 Between = Literal["transport", "xla"]
 
 
 @dataclass(frozen=True)
 class Check:
+    """What a check proves, which devices it runs on, and how its failures are followed up."""
+
     id: str
     proves: str
     function: str | None = None  # "module.function" in checks/programs; None for a host rule
@@ -27,6 +30,12 @@ class Check:
     between: Between | None = None
     splits: bool = False  # likewise, but only for groups of different compute capabilities
     timed: bool = False  # it runs alone
+    nccl: Literal["all", "some", "none"] = "all"  # of its transfers on GPUs; the rest is device_put
+    by_pairs: bool = False  # its result has a status for each pair
+    essential: bool = False  # no other result holds without it, so --only and --skip cannot hide it
+    of_gpus: bool = False  # a host rule that means nothing where the user wants no GPU
+    question: str = ""  # that it answers about mixed models
+    nodes: Literal["pairs", "neighbours", "all"] | None = None  # that run it together
     only_where: Callable[[topology.Topology], bool] = lambda topology: (
         True
     )  # elsewhere it has no result
@@ -36,11 +45,15 @@ class Check:
         return family_of(self.id)
 
     @property
+    def of_mixed_models(self) -> bool:
+        return self.family == "mixed"
+
+    @property
     def needs_mesh(self) -> bool:
         return self.function is not None and self.min_devices > 1 and not self.crosses_models
 
-    def runs_at(self, level: Level, platform: Platform | None) -> bool:
-        on_gpus = self.level == "quick on GPUs" and platform != "cpu"
+    def runs_at(self, level: Level, platform: Platform) -> bool:
+        on_gpus = self.level == "quick on GPUs" and not platform.virtual
         return level == "full" or self.level == "quick" or on_gpus
 
 
@@ -48,14 +61,21 @@ def family_of(check_id: str) -> str:
     return check_id.partition(".")[0]
 
 
+def is_of_the_host(check_id: str) -> bool:
+    return family_of(check_id) == "host"
+
+
 def _mixed(
     name: str,
     proves: str,
+    question: str,
     function: str,
     device_plan: topology.DevicePlan = topology.across_models,
     min_devices: int = 2,
+    nccl: str = "all",
 ) -> Check:
     where: dict[str, Any] = {"crosses_models": True, "only_where": lambda s: len(s.models) > 1}
+    where.update(question=question, nccl=nccl)
     where["splits"] = device_plan is topology.across_models
     return Check(f"mixed.{name}", proves, function, {}, device_plan, min_devices, **where)
 
@@ -83,7 +103,14 @@ def _pipeline(name: str, stages: int, **rest: Any) -> Check:
     proves = f"6 layers train right in {stages} stages on disjoint meshes"
     device_plan = topology.stages(stages)
     return Check(
-        f"pipeline.{name}", proves, "pipeline.in_one_process", {}, device_plan, stages, **rest
+        f"pipeline.{name}",
+        proves,
+        "pipeline.in_one_process",
+        {},
+        device_plan,
+        stages,
+        nccl="some",
+        **rest,
     )
 
 
@@ -96,11 +123,23 @@ _BETWEEN_PROCESSES = (*_COLLECTIVES[:4], "broadcast")
 _GRID = topology.grid(2)
 
 CHECKS = (
-    Check("host.jax", "JAX imports and starts a backend"),
-    Check("host.devices", "JAX has the platform and the number of GPUs that were asked for"),
-    Check("host.driver", "the NVIDIA driver works, and fits the cards and the CUDA packages"),
-    Check("host.gpus", "no card is lost, slowed, busy or showing memory errors"),
-    Check("host.links", "NVLink, PCIe, the fabric, ACS and the IOMMU are fit for peer traffic"),
+    Check("host.jax", "JAX imports and starts a backend", essential=True),
+    Check(
+        "host.devices",
+        "JAX has the platform and the number of GPUs that were asked for",
+        essential=True,
+    ),
+    Check(
+        "host.driver",
+        "the NVIDIA driver works, and fits the cards and the CUDA packages",
+        of_gpus=True,
+    ),
+    Check("host.gpus", "no card is lost, slowed, busy or showing memory errors", of_gpus=True),
+    Check(
+        "host.links",
+        "NVLink, PCIe, the fabric, ACS and the IOMMU are fit for peer traffic",
+        of_gpus=True,
+    ),
     Check("host.packages", "jax, jaxlib, the CUDA plugin and CuPy fit together"),
     Check("host.settings", "NCCL's settings are neither idle nor harmful"),
     Check("host.resources", "shared memory, locked memory and the temporary folder suffice"),
@@ -108,19 +147,39 @@ CHECKS = (
     _mixed(
         "per-device",
         "each device runs its own program",
+        "programs on single devices",
         "ordinal.executable",
         topology.each_device,
         1,
+        nccl="none",
     ),
-    _mixed("mesh", "one sharded program runs over all models", "mixed.mesh", topology.one_mesh),
-    _mixed("pipeline", "a pipeline runs between the groups of like devices", "mixed.pipeline"),
-    _mixed("groups-agree", "the groups' train steps agree with each other", "mixed.groups_agree"),
+    _mixed(
+        "mesh",
+        "one sharded program runs over all models",
+        "one sharded program over all devices",
+        "mixed.mesh",
+        topology.one_mesh,
+    ),
+    _mixed(
+        "pipeline",
+        "a pipeline runs between the groups of like devices",
+        "a pipeline between the groups of like devices",
+        "mixed.pipeline",
+        nccl="some",
+    ),
+    _mixed(
+        "groups-agree",
+        "the groups' train steps agree with each other",
+        "the same train step in each group, compared",
+        "mixed.groups_agree",
+    ),
     Check(
         "ordinal.executable",
         "a program built for each device runs there, leaves its output there and is right",
         "ordinal.executable",
         device_plan=topology.each_device,
         min_devices=1,
+        nccl="none",
     ),
     Check(
         "ordinal.train-step",
@@ -128,6 +187,7 @@ CHECKS = (
         "ordinal.train_step",
         device_plan=topology.first_or_each_device,
         min_devices=1,
+        nccl="none",
     ),
     _shard("data", "the data-parallel train step is right", {"layout": "data"}),
     _shard("tensor", "the tensor-parallel train step is right", {"layout": "tensor"}),
@@ -225,6 +285,8 @@ CHECKS = (
         device_plan=topology.every_pair,
         moves_only=True,
         crosses_models=True,
+        nccl="none",
+        by_pairs=True,
     ),
     Check(
         "copy.large",
@@ -235,6 +297,8 @@ CHECKS = (
         level="full",
         moves_only=True,
         crosses_models=True,
+        nccl="none",
+        by_pairs=True,
     ),
     _over_transport(
         "p2p.pairs",
@@ -242,13 +306,14 @@ CHECKS = (
         "p2p.both_ways",
         topology.process_pairs,
         moves_only=True,
+        by_pairs=True,
     ),
     Check(
         "p2p.one-gpu",
         "NCCL starts and moves data, where there is only one GPU",
         "p2p.on_one_gpu",
         min_devices=1,
-        only_where=lambda topology: topology.platform == "gpu" and len(topology.devices) == 1,
+        only_where=lambda topology: topology.platform.uses_nccl and len(topology.devices) == 1,
     ),
     *(
         _over_transport(
@@ -272,6 +337,7 @@ def _timed(
     if function == "collectives":
         arguments["operations"] = _BETWEEN_PROCESSES
     rest.update(between="transport" if path == "transport" else None, crosses_models=path != "xla")
+    rest.update(nccl="none" if path == "device_put" else "all", by_pairs=function == "pair")
     proves = f"the bandwidth over {path}"
     return Check(id_, proves, f"bandwidth.{function}", arguments, device_plan, timed=True, **rest)
 
@@ -294,6 +360,8 @@ ACROSS_NODES = (
         "p2p.nodes",
         "messages between nodes arrive unchanged",
         "p2p.between_nodes",
+        nodes="pairs",
+        by_pairs=True,
         between="transport",
         moves_only=True,
     ),
@@ -301,12 +369,14 @@ ACROSS_NODES = (
         "shard.nodes",
         "a train step that is sharded over all nodes is right",
         "shard.across_nodes",
+        nodes="all",
         between="xla",
     ),
     Check(
         "pipeline.nodes",
         "the pipeline trains right with its stages on different nodes",
         "pipeline.across_processes",
+        nodes="neighbours",
         between="transport",
     ),
 )
@@ -315,6 +385,12 @@ BY_ID = {check.id: check for check in (*CHECKS, *TIMED, *ACROSS_NODES)}
 DEVICE_PROBE = "ordinal.executable"
 LINK_PROBES = ("copy.pairs", "collective.all-reduce")
 NCCL_PROBE = "collective.large-all-reduce"  # on GPUs, where those may bypass NCCL
+COST_PROBE = "p2p.timed-transport"  # measures what a cure costs
+# Checks that have a part of their own in a run.
+JAX_STARTS, DEVICES_FOUND, DRIVER = "host.jax", "host.devices", "host.driver"
+ONE_MODEL, MIXED_MESH = "mixed.models", "mixed.mesh"
+P2P_PAIRS, P2P_NODES = "p2p.pairs", "p2p.nodes"
+NODES_ANSWER, NODES_ALIKE = "host.nodes", "host.nodes-alike"
 
 
 def between(task: Task) -> Between | None:
@@ -341,7 +417,7 @@ def select(
             )
         return ids
 
-    at_level = {check.id for check in among if check.runs_at(level, None)}
+    at_level = {check.id for check in among if check.runs_at(level, platforms.UNKNOWN)}
     chosen = set() if only else at_level
     for glob in only:
         # Whoever names only checks of the full level means them.

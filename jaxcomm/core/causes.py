@@ -1,276 +1,480 @@
-"""The vocabulary of causes, each with its advice. Root causes come before their consequences."""
+"""The catalog of causes. A cause is a row here, and a root cause stands before its consequences."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from jaxcomm.core.report import Finding, Severity
 
-ADVICE = {
-    "node-unreachable": (
+
+@dataclass(frozen=True)
+class Cause:
+    """Why something failed, what to do about it, and how the judge treats it."""
+
+    id: str
+    advice: str
+    symptom: str = ""  # ends a sentence such as "device 3 ..."
+    in_a_log: str = ""  # the summary of jaxcomm explain, where the id is not enough
+    advice_for_a_case: str = ""  # where jaxcomm verify has other advice
+
+    no_verdict: bool = False  # it says nothing of the machine
+    wrong_values: bool = False  # the work finished, with a wrong result
+    stall: bool = False  # the work did not finish, and experiments can tell the device or link
+    loses_the_worker: bool = False  # so later checks keep off the culprit
+    dead_card: bool = False  # the card runs nothing more, and its peers wait for it in vain
+    curable_on_the_host: bool = False  # a setting may cure it, although no device is at fault
+    refuses_a_mix: bool = False  # XLA may refuse mixed GPU models in these words
+
+    stops_jax: bool = False  # as a prediction, it is disproved if JAX starts
+    matters_on_cpu: bool = False  # even where the user has asked for no GPU
+    seen_by_supervisor: bool = False  # which therefore does not look for it in a worker's log
+    only_if_raised: bool = False  # XLA also logs it when it recovers
+    of_the_network: bool = False
+    unspecific: bool = False  # between two nodes, the network is its likeliest reason
+
+
+CAUSES = (
+    Cause(
+        "node-unreachable",
         "See that the node is up, has this Python and jaxcomm at the same path, and can connect to "
-        "the machine that runs jaxcomm. --interface chooses the network."
+        "the machine that runs jaxcomm. --interface chooses the network.",
     ),
-    "gpu-lost": (
+    Cause(
+        "gpu-lost",
         "Take the node out of service and power-cycle it. Look for Xid 79 and PCIe errors in "
-        "dmesg; if it happens again, check the card's seating, power and cooling."
+        "dmesg; if it happens again, check the card's seating, power and cooling.",
+        symptom="is lost",
+        dead_card=True,
     ),
-    "driver-library-mismatch": (
+    Cause(
+        "driver-library-mismatch",
         "The driver was upgraded while its old kernel module was loaded: reboot. In a container, "
-        "remove any libcuda or libnvidia-ml that the image brings along."
+        "remove any libcuda or libnvidia-ml that the image brings along.",
     ),
-    "container-lost-gpus": (
+    Cause(
+        "container-lost-gpus",
         "Restart the container. It lost access to its GPUs, most often when systemd reloaded on "
-        "the host: give it the /dev/nvidia* devices explicitly, or use CDI."
+        "the host: give it the /dev/nvidia* devices explicitly, or use CDI.",
     ),
-    "driver-unavailable": (
+    Cause(
+        "driver-unavailable",
         "Run nvidia-smi. On a host, install or load the NVIDIA driver (modprobe nvidia nvidia-uvm; "
-        "dmesg says why it fails). A container must be started, or restarted, with its GPUs."
+        "dmesg says why it fails). A container must be started, or restarted, with its GPUs.",
+        stops_jax=True,
     ),
-    "gpu-needs-reset": "End the jobs on the card and run nvidia-smi -r on it, or reboot the node.",
-    "ecc-error": (
+    Cause(
+        "gpu-needs-reset",
+        "End the jobs on the card and run nvidia-smi -r on it, or reboot the node.",
+    ),
+    Cause(
+        "ecc-error",
         "End the jobs on the card and reset it (nvidia-smi -r), so that bad memory is retired. If "
-        "remapping has failed or the errors return, have the card replaced."
+        "remapping has failed or the errors return, have the card replaced.",
+        symptom="has an uncorrectable memory error",
+        dead_card=True,
     ),
-    "fabric-manager": (
+    Cause(
+        "fabric-manager",
         "Start the service nvidia-fabricmanager, of exactly the driver's version, and read "
-        "/var/log/fabricmanager.log. CUDA cannot start until the fabric is up."
+        "/var/log/fabricmanager.log. CUDA cannot start until the fabric is up.",
+        stall=True,
     ),
-    "compute-prohibited": "As root, allow CUDA on the card again: nvidia-smi -i UUID -c DEFAULT.",
-    "driver-too-old": (
+    Cause(
+        "compute-prohibited",
+        "As root, allow CUDA on the card again: nvidia-smi -i UUID -c DEFAULT.",
+    ),
+    Cause(
+        "driver-too-old",
         "Upgrade the driver, or install the extra for an older CUDA: cuda12 needs driver 525, and "
-        "cuda13 needs 580."
+        "cuda13 needs 580.",
+        stops_jax=True,
     ),
-    "unsupported-gpu-arch": (
+    Cause(
+        "unsupported-gpu-arch",
         "Hide the card with CUDA_VISIBLE_DEVICES, or install builds that support it. The cuda12 "
-        "extra goes back to compute capability 5.2; very new cards need a recent JAX."
+        "extra goes back to compute capability 5.2; very new cards need a recent JAX.",
+        refuses_a_mix=True,
     ),
-    "jax-plugin-mismatch": (
+    Cause(
+        "jax-plugin-mismatch",
         "Upgrade them together: pip install -U 'jax[cuda12]' (or cuda13, or plain jax), after "
-        "uninstalling any jax-cuda* packages that are left over."
+        "uninstalling any jax-cuda* packages that are left over.",
+        stops_jax=True,
+        matters_on_cpu=True,
     ),
-    "cudnn-mismatch": (
+    Cause(
+        "cudnn-mismatch",
         "An older cuDNN is found first. Unset LD_LIBRARY_PATH, or reinstall nvidia-cudnn at the "
-        "version that JAX's plugin asks for."
+        "version that JAX's plugin asks for.",
     ),
-    "cuda-library-missing": (
+    Cause(
+        "cuda-library-missing",
         "A CUDA library is absent, or an older one is found first. Unset LD_LIBRARY_PATH, and "
-        "reinstall the libraries with pip install -U 'jax[cuda12]' (or cuda13)."
+        "reinstall the libraries with pip install -U 'jax[cuda12]' (or cuda13).",
     ),
-    "bad-xla-flag": (
+    Cause(
+        "bad-xla-flag",
         "Remove or correct that flag in XLA_FLAGS. XLA ends the process on any flag that it does "
-        "not know, and flags come and go between JAX releases."
+        "not know, and flags come and go between JAX releases.",
     ),
-    "broken-install": (
+    Cause(
+        "broken-install",
         "Mend the Python environment; no device is at fault. Install jax, jaxlib, flax and optax "
-        "together in a fresh virtual environment, so that pip picks versions that fit."
+        "together in a fresh virtual environment, so that pip picks versions that fit.",
+        no_verdict=True,
     ),
-    "unsupported-accelerator": (
+    Cause(
+        "unsupported-accelerator",
         "jaxcomm check tests NVIDIA GPUs only, so this says nothing of the machine. "
-        "--platform cpu tests the installed JAX on virtual CPU devices."
+        "--platform cpu tests the installed JAX on virtual CPU devices.",
+        no_verdict=True,
     ),
-    "cpu-fallback": (
+    Cause(
+        "cpu-fallback",
         "Jobs here would silently run on the CPU. Mend the reason above; JAX's CUDA plugin comes "
-        "with pip install -U 'jax[cuda12]', and a stray LD_LIBRARY_PATH can hide its libraries."
+        "with pip install -U 'jax[cuda12]', and a stray LD_LIBRARY_PATH can hide its libraries.",
+        in_a_log="JAX found no GPU backend",
+        seen_by_supervisor=True,
     ),
-    "missing-gpu": (
+    Cause(
+        "missing-gpu",
         "Compare with nvidia-smi -L. Check CUDA_VISIBLE_DEVICES and JAX_PLATFORMS, that JAX is "
-        "installed with a CUDA extra, and that a container was started with its GPUs."
+        "installed with a CUDA extra, and that a container was started with its GPUs.",
     ),
-    "invalid-device-ordinal": (
+    Cause(
+        "invalid-device-ordinal",
         "Ordinals count from 0 among the visible GPUs. In CUDA_VISIBLE_DEVICES, list each card "
-        "once, best by the UUID that nvidia-smi -L prints."
+        "once, best by the UUID that nvidia-smi -L prints.",
     ),
-    "mixed-gpu-models": (
-        "No card is at fault. Give each job, or each pipeline stage, GPUs of one model."
+    Cause(
+        "mixed-gpu-models",
+        "No card is at fault. Give each job, or each pipeline stage, GPUs of one model.",
+        symptom="is refused by XLA",
+        refuses_a_mix=True,
     ),
-    "nccl-missing": (
+    Cause(
+        "nccl-missing",
         "Install CuPy and NCCL for your CUDA: pip install -U 'cupy-cuda12x>=13.6' "
         "nvidia-nccl-cu12, or 'cupy-cuda13x>=13.6' nvidia-nccl-cu13. An older CuPy may not find "
         "NCCL. If your jobs never use CuPy, leave its checks out: "
-        "--skip 'p2p.*' --skip 'reshard.*' --skip '*.processes*' --skip mixed.pipeline."
+        "--skip 'p2p.*' --skip 'reshard.*' --skip '*.processes*' --skip mixed.pipeline.",
     ),
-    "nccl-version-mismatch": (
+    Cause(
+        "nccl-version-mismatch",
         "Load one NCCL, the one that the framework was built for, on every node. Look at "
-        "LD_LIBRARY_PATH and LD_PRELOAD; jaxcomm inventory shows the library that is found."
+        "LD_LIBRARY_PATH and LD_PRELOAD; jaxcomm inventory shows the library that is found.",
     ),
-    "rank-not-in-group": (
+    Cause(
+        "rank-not-in-group",
         "Name a root that is in the group. PyTorch takes its global rank, and NCCL its rank within "
-        "the communicator."
+        "the communicator.",
     ),
-    "duplicate-gpu": "Give each rank a GPU of its own. MIG slices of one card count as one GPU.",
-    "collective-mismatch": (
-        "Every rank must run the same operations, of the same sizes and types, in the same order."
+    Cause(
+        "duplicate-gpu",
+        "Give each rank a GPU of its own. MIG slices of one card count as one GPU.",
     ),
-    "gpu-busy": (
+    Cause(
+        "collective-mismatch",
+        "Every rank must run the same operations, of the same sizes and types, in the same order.",
+        in_a_log="ranks ran different collectives, or different sizes",
+    ),
+    Cause(
+        "gpu-busy",
         "Wait for that job, or leave the card out with CUDA_VISIBLE_DEVICES. Checks on a busy card "
-        "may be slow or run out of memory."
+        "may be slow or run out of memory.",
     ),
-    "out-of-memory": (
+    Cause(
+        "out-of-memory",
         "Free memory on the device, or wait for the job that holds it: nvidia-smi lists the "
-        "processes. This does not show a fault in the hardware."
+        "processes. This does not show a fault in the hardware.",
+        symptom="runs out of memory",
+        in_a_log="a GPU ran out of memory",
+        only_if_raised=True,
     ),
-    "host-out-of-memory": (
+    Cause(
+        "host-out-of-memory",
         "Ask the scheduler for more memory, or use fewer data-loading workers. This is the host's "
-        "memory, not a GPU's; dmesg names the process that was killed."
+        "memory, not a GPU's; dmesg names the process that was killed.",
+        in_a_log="the host ran out of memory",
     ),
-    "p2p-broken": (
+    Cause(
+        "p2p-broken",
         "Try NCCL_P2P_DISABLE=1. For a lasting cure, turn off ACS and the IOMMU, or use GPUs for "
-        "which nvidia-smi topo -p2p r shows OK."
+        "which nvidia-smi topo -p2p r shows OK.",
+        stall=True,
     ),
-    "infiniband-error": (
+    Cause(
+        "infiniband-error",
         "Check the port and the path to the peer that is named (ibstat, ib_write_bw), and that the "
-        "peer was alive. On RoCE, check NCCL_IB_GID_INDEX and NCCL_IB_HCA; also see ulimit -l."
+        "peer was alive. On RoCE, check NCCL_IB_GID_INDEX and NCCL_IB_HCA; also see ulimit -l.",
+        stall=True,
+        of_the_network=True,
     ),
-    "port-in-use": "Choose a free port, or end the earlier job that holds it: ss -ltnp names it.",
-    "illegal-memory-access": (
+    Cause(
+        "port-in-use",
+        "Choose a free port, or end the earlier job that holds it: ss -ltnp names it.",
+        of_the_network=True,
+    ),
+    Cause(
+        "illegal-memory-access",
         "This is usually a bug in a kernel or an index out of range: find it with "
-        "CUDA_LAUNCH_BLOCKING=1 or compute-sanitizer. Suspect a card if it is always the same."
+        "CUDA_LAUNCH_BLOCKING=1 or compute-sanitizer. Suspect a card if it is always the same.",
+        stall=True,
     ),
-    "application-error": "Mend that exception. The other ranks only waited for this one.",
-    "missing-reduction": (
+    Cause(
+        "application-error",
+        "Mend that exception. The other ranks only waited for this one.",
+        in_a_log="the program itself raised an exception",
+    ),
+    Cause(
+        "missing-reduction",
         "No device is at fault. In that shard_map, look for a psum, pmean or all_gather that is "
-        "missing or over the wrong axis, and leave its replication check (check_vma) on."
+        "missing or over the wrong axis, and leave its replication check (check_vma) on.",
     ),
-    "compiler-bug": (
+    Cause(
+        "compiler-bug",
         "No card is at fault. Try another JAX release, and report the bug to JAX with the JSON "
-        "report and the command that repeats it."
+        "report and the command that repeats it.",
+        symptom="gives wrong values",
+        advice_for_a_case=(
+            "No card is at fault. Shard that operation's operands another way, or find a release "
+            "that is right (jaxcomm bisect), and report the case to JAX."
+        ),
+        wrong_values=True,
     ),
-    "wrong-result": (
+    Cause(
+        "wrong-result",
         "Do not train here until this is explained. Keep jobs off the part that is named, look "
-        "for Xid errors in dmesg, and run the vendor's diagnostics on it."
+        "for Xid errors in dmesg, and run the vendor's diagnostics on it.",
+        symptom="gives wrong values",
+        in_a_log="a collective gave wrong values",
+        advice_for_a_case=(
+            "Run the case with --platform cpu. If it is wrong there too, the compiler is at fault. "
+            "If not, run jaxcomm check, which tells a bad card or link from a bug in the GPU "
+            "compiler."
+        ),
+        wrong_values=True,
+        unspecific=True,
     ),
-    "not-sharded": (
+    Cause(
+        "not-sharded",
         "The program did not run where or how it was asked to, so its numbers prove nothing "
         "about the devices. Run again without XLA_FLAGS and JAX_* settings, then try another "
-        "JAX release."
+        "JAX release.",
+        symptom="is not sharded as asked",
+        advice_for_a_case="Name mesh axes in the shardings of its arguments or of its result.",
     ),
-    "nccl-cuda-error": (
+    Cause(
+        "nccl-cuda-error",
         "A CUDA call inside NCCL failed; NCCL's own warning says which. Check that the libnccl in "
-        "jaxcomm inventory is built for this CUDA, and that the driver is new enough for it."
+        "jaxcomm inventory is built for this CUDA, and that the driver is new enough for it.",
+        symptom="fails in NCCL",
+        stall=True,
     ),
-    "runtime-error": (
+    Cause(
+        "runtime-error",
         "The message is JAX's own. If every device shows it, look at the software and its "
-        "settings before the hardware."
+        "settings before the hardware.",
+        symptom="raises an error",
+        stall=True,
+        unspecific=True,
     ),
-    "crash": (
+    Cause(
+        "crash",
         "Read the worker's log and stack. SIGKILL usually comes from the kernel's out-of-memory "
-        "killer or a scheduler; dmesg shows those kills, and Xid errors."
+        "killer or a scheduler; dmesg shows those kills, and Xid errors.",
+        symptom="crashes its worker",
+        stall=True,
+        loses_the_worker=True,
     ),
-    "hang": (
+    Cause(
+        "hang",
         "The stack shows where the worker waited. On a machine that is merely overloaded, raise "
-        "--timeout. Between GPUs, the usual cause is peer-to-peer traffic that never arrives."
+        "--timeout. Between GPUs, the usual cause is peer-to-peer traffic that never arrives.",
+        symptom="hangs",
+        stall=True,
+        loses_the_worker=True,
+        unspecific=True,
     ),
-    "coordinator-unreachable": (
+    Cause(
+        "coordinator-unreachable",
         "Start as many processes as the job expects, and read the logs of those that are missing. "
-        "Check that every node reaches the coordinator's address and port, with no proxy between."
+        "Check that every node reaches the coordinator's address and port, with no proxy between.",
+        in_a_log="not all processes reached the coordinator",
+        seen_by_supervisor=True,
     ),
-    "peer-died": (
+    Cause(
+        "peer-died",
         "The cause is in the log of the rank that died first. If it left none, it was killed: look "
-        "for the out-of-memory killer or an Xid in dmesg, and at the scheduler's events."
+        "for the out-of-memory killer or an Xid in dmesg, and at the scheduler's events.",
+        in_a_log="a process of the job died",
+        seen_by_supervisor=True,
     ),
-    "collective-timeout": (
+    Cause(
+        "collective-timeout",
         "Some rank did not arrive: read the log and the stack (py-spy dump) of one that reports no "
-        "time-out. If all arrived, test the links. A longer time-out rarely helps."
+        "time-out. If all arrived, test the links. A longer time-out rarely helps.",
+        in_a_log="a collective timed out",
+        seen_by_supervisor=True,
     ),
-    "unknown": (
+    Cause(
+        "unknown",
         "Start from that error. If other ranks have logs, or dmesg has lines from that time, "
-        "explain them together; NCCL_DEBUG=WARN makes NCCL give its reasons."
+        "explain them together; NCCL_DEBUG=WARN makes NCCL give its reasons.",
+        in_a_log=(
+            "the job failed, for a reason that jaxcomm does not know; this is its first error"
+        ),
     ),
-    "output-flood": (
+    Cause(
+        "output-flood",
         "Turn off verbose logging (TF_CPP_VMODULE, TF_CPP_MAX_VLOG_LEVEL, NCCL_DEBUG=TRACE), or "
-        "read the end of the log for the message that repeats."
+        "read the end of the log for the message that repeats.",
+        symptom="floods its log",
     ),
-    "slow": (
+    Cause(
+        "slow",
         "Compare the link's width and generation under load, and its NVLink state, with those of "
-        "the other cards (jaxcomm inventory). Make sure that no other job was using it."
+        "the other cards (jaxcomm inventory). Make sure that no other job was using it.",
+        symptom="is slow",
     ),
-    "nvlink-error": (
+    Cause(
+        "nvlink-error",
         "Compare the cards with nvidia-smi nvlink -s, and look for Xid 74 in dmesg. Reset the "
-        "card; if links stay down, have it or its bridge reseated."
+        "card; if links stay down, have it or its bridge reseated.",
+        stall=True,
     ),
-    "pcie-degraded": "Reseat the card or its riser, and check the slot's lanes in the firmware.",
-    "gpu-throttled": "Check the card's cooling and power supply: nvidia-smi -q -d PERFORMANCE.",
-    "iommu-enabled": (
+    Cause(
+        "pcie-degraded",
+        "Reseat the card or its riser, and check the slot's lanes in the firmware.",
+    ),
+    Cause(
+        "gpu-throttled",
+        "Check the card's cooling and power supply: nvidia-smi -q -d PERFORMANCE.",
+    ),
+    Cause(
+        "iommu-enabled",
         "PCIe peer-to-peer is not supported with a translating IOMMU on bare metal. Boot with "
-        "iommu=pt, or turn the IOMMU (VT-d, AMD-Vi) off in the firmware."
+        "iommu=pt, or turn the IOMMU (VT-d, AMD-Vi) off in the firmware.",
     ),
-    "acs-enabled": (
+    Cause(
+        "acs-enabled",
         "Turn ACS off in the firmware, or for one boot as root on each bridge: "
-        "setpci -s BRIDGE ECAP_ACS+0x6.w=0000."
+        "setpci -s BRIDGE ECAP_ACS+0x6.w=0000.",
     ),
-    "mig-enabled": (
+    Cause(
+        "mig-enabled",
         "MIG slices cannot form a mesh or use NCCL with each other. Choose one by its UUID in "
-        "CUDA_VISIBLE_DEVICES, or turn MIG off: nvidia-smi -i UUID -mig 0."
+        "CUDA_VISIBLE_DEVICES, or turn MIG off: nvidia-smi -i UUID -mig 0.",
     ),
-    "mixed-cuda-packages": (
+    Cause(
+        "mixed-cuda-packages",
         "Keep the packages of one CUDA version, and reinstall those after removing the others: "
-        "both versions of NCCL and cuDNN install into the same folders."
+        "both versions of NCCL and cuDNN install into the same folders.",
+        matters_on_cpu=True,
     ),
-    "network-interface": (
+    Cause(
+        "network-interface",
         "Set NCCL_SOCKET_IFNAME (and GLOO_SOCKET_IFNAME) to an interface that ip addr shows and "
-        "that reaches the other nodes, and see that no firewall is in the way."
+        "that reaches the other nodes, and see that no firewall is in the way.",
+        stall=True,
+        of_the_network=True,
     ),
-    "shm-too-small": (
+    Cause(
+        "shm-too-small",
         "NCCL may need shared memory between GPUs. Give it 1 GB or more: docker run --shm-size=1g, "
-        "or in Kubernetes an emptyDir with medium Memory on /dev/shm."
+        "or in Kubernetes an emptyDir with medium Memory on /dev/shm.",
+        curable_on_the_host=True,
     ),
-    "memlock-limit": "Lift the limit: ulimit -l unlimited, or docker run --ulimit memlock=-1.",
-    "disk-full": "Free space there, or point TMPDIR at a folder that has some.",
-    "node-drift": "Give all nodes the same image, driver and settings, or leave those nodes out.",
-    "risky-setting": "Unset it, unless the job is known to need it.",
-    "ineffective-setting": (
+    Cause(
+        "memlock-limit",
+        "Lift the limit: ulimit -l unlimited, or docker run --ulimit memlock=-1.",
+        of_the_network=True,
+    ),
+    Cause(
+        "disk-full",
+        "Free space there, or point TMPDIR at a folder that has some.",
+        matters_on_cpu=True,
+    ),
+    Cause(
+        "node-drift",
+        "Give all nodes the same image, driver and settings, or leave those nodes out.",
+    ),
+    Cause(
+        "risky-setting",
+        "Unset it, unless the job is known to need it.",
+    ),
+    Cause(
+        "ineffective-setting",
         "They set no time-out for JAX, which waits in NCCL for ever by default. Use "
-        "XLA_FLAGS=--xla_gpu_nccl_termination_timeout_seconds=300 instead."
+        "XLA_FLAGS=--xla_gpu_nccl_termination_timeout_seconds=300 instead.",
     ),
-    "ecc-history": "Nothing, unless the count grows: none is from this boot.",
-    "extra-gpu": "Correct --expect-gpus, or hide the other GPUs with CUDA_VISIBLE_DEVICES.",
-    "check-vanished": (
+    Cause(
+        "ecc-history",
+        "Nothing, unless the count grows: none is from this boot.",
+    ),
+    Cause(
+        "extra-gpu",
+        "Correct --expect-gpus, or hide the other GPUs with CUDA_VISIBLE_DEVICES.",
+    ),
+    Cause(
+        "check-vanished",
         "Run both sides with the same options and cases. If they were, the new software refuses "
-        "or cannot run what the old one ran."
+        "or cannot run what the old one ran.",
     ),
-    "worse-than-before": (
+    Cause(
+        "worse-than-before",
         "For times, run both again on an idle machine. For memory, see that your real program "
         "still fits. For other values, see whether the case, or a default such as that of the "
-        "random generator, has changed."
+        "random generator, has changed.",
     ),
-    "launcher-failed": (
-        "No node answered, so none is blamed. Try the launcher by hand with a command such as "
-        "hostname, and choose a network that the nodes reach with --interface."
-    ),
-    "bad-range": (
-        "Name two releases that install and run the case, one right and one wrong. Add what the "
-        "case imports with --with."
-    ),
-    "not-comparable": "Make a new baseline, with the options of this run.",
-    "weak-reference": (
-        "Check a smaller part of the function, or the same function in float32, as well."
-    ),
-    "broken-case": (
-        "Mend the case; this says nothing about sharding. A case file defines fn, make_args, MESH, "
-        "IN_SPECS and OUT_SPECS, and must work on one device."
-    ),
-    "internal-error": (
-        "This is a bug in jaxcomm, or a release of JAX, Flax or Optax that it cannot work with. "
-        "No device is at fault. Please report it with the JSON report."
-    ),
-    "interrupted": "Run again, with a longer --deadline if that ended it.",
-}
-# These say nothing of the machine, so they end a run without a verdict.
-NO_VERDICT = frozenset(
-    {
-        "broken-install",
-        "unsupported-accelerator",
-        "broken-case",
+    Cause(
         "launcher-failed",
+        "No node answered, so none is blamed. Try the launcher by hand with a command such as "
+        "hostname, and choose a network that the nodes reach with --interface.",
+        no_verdict=True,
+    ),
+    Cause(
+        "bad-range",
+        "Name two releases that install and run the case, one right and one wrong. Add what the "
+        "case imports with --with.",
+    ),
+    Cause(
+        "not-comparable",
+        "Make a new baseline, with the options of this run.",
+    ),
+    Cause(
+        "weak-reference",
+        "Check a smaller part of the function, or the same function in float32, as well.",
+    ),
+    Cause(
+        "broken-case",
+        "Mend the case; this says nothing about sharding. A case file defines fn, make_args, MESH, "
+        "IN_SPECS and OUT_SPECS, and must work on one device.",
+        no_verdict=True,
+    ),
+    Cause(
         "internal-error",
+        "This is a bug in jaxcomm, or a release of JAX, Flax or Optax that it cannot work with. "
+        "No device is at fault. Please report it with the JSON report.",
+        no_verdict=True,
+    ),
+    Cause(
         "interrupted",
-    }
+        "Run again, with a longer --deadline if that ended it.",
+        no_verdict=True,
+    ),
 )
-_RANK = {cause: rank for rank, cause in enumerate(ADVICE)}
+_BY_ID = {cause.id: cause for cause in CAUSES}
+_RANK = {cause.id: rank for rank, cause in enumerate(CAUSES)}
+
+
+def of(cause: str | None) -> Cause:
+    """One that a later release has saved has no traits, and neither has None."""
+    return _BY_ID.get(cause or "") or Cause(cause or "", "")
 
 
 def finding(cause: str, summary: str, severity: Severity = "fail", **rest: Any) -> Finding:
-    return Finding(cause, severity, summary, advice=ADVICE[cause], **rest)
+    return Finding(cause, severity, summary, advice=_BY_ID[cause].advice, **rest)
 
 
 def rank(cause: str) -> int:
-    return _RANK.get(cause, len(_RANK))  # a later release may have saved it
+    return _RANK.get(cause, len(_RANK))

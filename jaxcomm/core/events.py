@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from jaxcomm.core import platforms
 from jaxcomm.core.node import Node
-from jaxcomm.core.task import Devices, Platform
+from jaxcomm.core.platforms import Platform
+from jaxcomm.core.task import Devices
 
 Method = Literal["exact", "calibrated", "bitwise", "replicas"]
 PhaseKind = Literal["import", "start", "host", "trace", "compile", "connect", "run", "wait"]
@@ -143,13 +145,17 @@ class Device:
 class Backend:
     """What JAX found when it started."""
 
-    platform: Platform | None  # None for an accelerator that is no GPU
+    name: str  # JAX's own, such as cpu, gpu or tpu
     devices: tuple[Device, ...]
     versions: dict[str, str] = field(default_factory=dict)
     cpu_setting: str | None = None  # the user's setting that keeps JAX off the GPUs
     gpu_error: str | None = None  # what JAX says when it is asked for GPUs and has none
     nccl: str | None = None  # the library that it has loaded
     foreign: str | None = None  # JAX's name for the backend of an accelerator that is not NVIDIA's
+
+    @property
+    def platform(self) -> Platform:
+        return platforms.named(self.name, is_nvidias=not self.foreign)
 
 
 @dataclass(frozen=True)

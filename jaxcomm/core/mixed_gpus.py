@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxcomm.core.causes import ADVICE, finding
+from jaxcomm.core import causes
+from jaxcomm.core.causes import finding
 from jaxcomm.core.naming import mask_of
 from jaxcomm.core.node import Gpu, Node
 from jaxcomm.core.report import Finding, Severity
@@ -49,7 +50,7 @@ def _capabilities_differ(gpus: Sequence[Gpu]) -> bool:
 
 def advice_for(gpus: Sequence[Gpu], user_mask: str | None) -> str:
     """It ends in a ready device mask for each model."""
-    lines = [ADVICE["mixed-gpu-models"]]
+    lines = [causes.of("mixed-gpu-models").advice]
     if _capabilities_differ(gpus):
         lines.append(ONE_CAPABILITY_PER_PROCESS)
     for group in ([gpus[position] for position in group] for group in like_groups(gpus)):

@@ -51,9 +51,9 @@ class Options:
             _require_seconds("--soak", self.soak)
         if self.expect_gpus is not None:
             _require_whole("--expect-gpus", self.expect_gpus, 0, 1_000_000)
-        if self.platform == "cpu" and self.expect_gpus:
+        if self.cpu_only and self.expect_gpus:
             raise UsageError("--expect-gpus cannot be met with --platform cpu")
-        for fault in self.inject if (self.platform, self.launcher) == ("cpu", "local") else ():
+        for fault in self.inject if self.cpu_only and self.launcher == "local" else ():
             fault.require_target(self.devices)
         self._require_fit_launcher()
 
@@ -69,6 +69,10 @@ class Options:
                 raise UsageError(f"{flag} needs --launcher {' or '.join(launchers)}")
         if odd := [host for host in self.hosts if not re.fullmatch(r"\w[\w.@-]*", host)]:
             raise UsageError(f"--hosts takes names with commas between them, not {odd[0]!r}")
+
+    @property
+    def cpu_only(self) -> bool:
+        return self.platform == "cpu"
 
     @property
     def command(self) -> str:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from jaxcomm.core.events import Phase
-from jaxcomm.core.report import Report, Result
+from jaxcomm.core.machine import Machine
+from jaxcomm.core.report import Result
 from jaxcomm.core.task import Task
 
 
@@ -13,7 +14,13 @@ class Progress:
     def working(self, task: Task | None, phase: Phase) -> None:
         """A worker entered a new phase."""
 
-    def begin(self, report: Report, checks: Sequence[str]) -> None:
+    def begin(
+        self,
+        machine: Machine,
+        checks: Sequence[str],
+        planted: Sequence[str] = (),
+        nodes: Sequence[str] = (),
+    ) -> None:
         """The devices are known, and so are the checks that will have a result."""
 
     def found(self, cause: str, summary: str) -> None:

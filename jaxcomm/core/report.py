@@ -4,17 +4,22 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from jaxcomm.core import codec
+from jaxcomm.core import codec, platforms
 from jaxcomm.core.events import Comparison, Device, Measurement
+from jaxcomm.core.machine import Machine
 from jaxcomm.core.node import Driver, Gpu, GpuPair, Host, Nccl, Node
-from jaxcomm.core.task import Devices, Level, Link, Platform
+from jaxcomm.core.platforms import PlatformName
+from jaxcomm.core.task import Devices, Level, Link
 from jaxcomm.core.trial import Breakdown
 
 FORMAT = 1
 
 Status = Literal["pass", "warn", "fail", "skip", "error"]
+WORST_FIRST: tuple[Status, ...] = ("fail", "error", "warn", "pass", "skip")
 Verdict = Literal["pass", "warn", "fail", "error"]
 Severity = Literal["fail", "warn", "info"]
+# Part of the format, and not wording.
+NoteTopic = Literal["other values", "now warns", "collectives changed", "slower", "bigger"]
 ChangeKind = Literal[
     "newly wrong",
     "vanished",
@@ -106,6 +111,9 @@ class Change:
     detail: str = ""
     notes: tuple[str, ...] = ()  # each starts with its topic, such as "slower: "
 
+    def notes_on(self, *topics: NoteTopic) -> list[str]:
+        return [note for note in self.notes if note.partition(": ")[0] in topics]
+
 
 @dataclass(frozen=True)
 class Changes:
@@ -133,11 +141,13 @@ class NodeSummary:
 
 @dataclass(frozen=True)
 class Report:
+    """All that a run found. docs/reports.md describes the keys."""
+
     format: int = FORMAT
     command: str = "check"
     verdict: Verdict = "error"
     summary: str = ""
-    platform: Platform | None = None
+    platform: PlatformName | None = None
     gpus: tuple[Gpu, ...] = ()
     devices: tuple[Device, ...] = ()
     results: tuple[Result, ...] = ()
@@ -164,14 +174,11 @@ class Report:
     rounds: int = 0  # of checks between nodes, each of which runs side by side
 
     @property
-    def node(self) -> Node:
-        return Node(self.driver, self.gpus, self.gpu_pairs, self.host, self.nccl)
-
-    def pair_of(self, ends: Devices) -> GpuPair | None:
-        """What NVML knows of the link between two of the run's devices."""
-        known = self.platform == "gpu" and max(ends) < len(self.gpus)
-        indices = {self.gpus[end].index for end in ends} if known else None
-        return next((pair for pair in self.gpu_pairs if set(pair.indices) == indices), None)
+    def machine(self) -> Machine:
+        """What the run knew of its machine."""
+        node = Node(self.driver, self.gpus, self.gpu_pairs, self.host, self.nccl)
+        mask = self.environment.get("CUDA_VISIBLE_DEVICES")
+        return Machine(platforms.named(self.platform), self.devices, node, self.versions, mask=mask)
 
     @property
     def exit_code(self) -> int:

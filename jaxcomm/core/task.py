@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from jaxcomm.core.platforms import Platform
+
 Level = Literal["quick", "full"]
-Platform = Literal["cpu", "gpu"]
 # Devices are always named by their position in the run's list of devices.
 Devices = tuple[int, ...]
 Link = tuple[int, int]
@@ -30,7 +31,7 @@ class Timing:
     warmup: int = 1
 
     def sizes(self, platform: Platform) -> list[int]:
-        largest = self.largest or max((32 if platform == "gpu" else 4) << 20, self.smallest or 0)
+        largest = self.largest or max(platform.timed_bytes, self.smallest or 0)
         sizes = [self.smallest or min(1 << 10, largest)]
         while sizes[-1] * self.factor <= largest:
             sizes.append(sizes[-1] * self.factor)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from jaxcomm.core.task import Devices, Groups, Level, Link, Platform, Timing, link
+from jaxcomm.core.platforms import Platform
+from jaxcomm.core.task import Devices, Groups, Level, Link, Timing, link
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def every_pair(topology: Topology) -> list[Groups]:
 
 def costly_pairs(topology: Topology) -> list[Groups]:
     """Every pair of GPUs. Virtual devices share one memory, so neighbours are enough."""
-    if topology.platform == "gpu":
+    if not topology.platform.virtual:
         return every_pair(topology)
     return [(pair,) for pair in pairwise(topology.devices)]
 
@@ -119,7 +120,7 @@ def process_pairs(topology: Topology) -> list[Groups]:
         # Pairing the two halves crosses between sockets and between models, where links fail most.
         near, far = split_evenly(topology.devices, 2)
         pairs = [link(a, far[n % len(far)]) for n, a in enumerate(near)]
-        pairs = pairs if topology.platform == "gpu" else pairs[:1]
+        pairs = pairs[:1] if topology.platform.virtual else pairs
     return [((a,), (b,)) for a, b in pairs]
 
 
@@ -143,8 +144,8 @@ def unequal_meshes(topology: Topology) -> list[Groups]:
 
 
 def many_processes(topology: Topology) -> list[Groups]:
-    """A process for each GPU. Virtual devices share at most four, as each costs memory."""
-    most = len(topology.devices) if topology.platform == "gpu" else 4
+    """A process for each GPU. Virtual devices share a few."""
+    most = topology.platform.most_processes or len(topology.devices)
     return [split_evenly(topology.devices, min(len(topology.devices), most))]
 
 

@@ -10,7 +10,7 @@ import jax
 
 from jaxcomm.core.events import Backend, Device, Phase
 from jaxcomm.core.faults import Fault
-from jaxcomm.core.task import Platform
+from jaxcomm.core.platforms import Platform
 from jaxcomm.core.text import name_devices
 from jaxcomm.core.wire import StartBackend
 from jaxcomm.device import compat, world
@@ -23,7 +23,7 @@ from jaxcomm.node.survey import libnccl
 class WorkerDevices:
     """The devices of one worker, by their position in the run."""
 
-    platform: Platform | None
+    platform: Platform
     devices: dict[int, JaxDevice]
     faults: tuple[Fault, ...] = ()
     # After jax.distributed has joined several workers: the same for each of them, by rank.
@@ -63,12 +63,11 @@ def start(request: StartBackend, supervisor: Supervisor) -> WorkerDevices:
 
 
 def describe() -> Backend:
-    name = jax.default_backend()
-    kind: Platform | None = "cpu" if name == "cpu" else "gpu" if name == "gpu" else None
+    name, virtual = jax.default_backend(), compat.platform().virtual
     devices = tuple(_describe(device, ordinal) for ordinal, device in _by_ordinal().items())
-    cpu_setting, gpu_error = _why_no_gpu() if kind == "cpu" else (None, None)
-    foreign = None if kind == "cpu" else _foreign_backend()
-    return Backend(kind, devices, _versions(), cpu_setting, gpu_error, libnccl.loaded(), foreign)
+    cpu_setting, gpu_error = _why_no_gpu() if virtual else (None, None)
+    foreign = None if virtual else _foreign_backend()
+    return Backend(name, devices, _versions(), cpu_setting, gpu_error, libnccl.loaded(), foreign)
 
 
 def _foreign_backend() -> str | None:

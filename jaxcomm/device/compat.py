@@ -12,6 +12,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
+from jaxcomm.core import platforms
+from jaxcomm.core.platforms import Platform
+
 # jax.Device is not a valid annotation in every supported version.
 JaxDevice = Any
 # Nor are the parts of a jaxpr.
@@ -35,6 +38,11 @@ def shard_map(
     arguments: dict[str, Any] = {"mesh": mesh, "in_specs": in_specs, "out_specs": out_specs}
     mapped: Callable[..., Any] = transform(function, **arguments, **unchecked)
     return mapped
+
+
+def platform() -> Platform:
+    """That of this process's backend, for what depends only on how XLA computes."""
+    return platforms.named(jax.default_backend())
 
 
 def limit_gpus(ordinals: Sequence[int], others: Sequence[int]) -> None:
@@ -72,7 +80,7 @@ _CPU_OPTIONS: dict[Effort, dict[str, Any]] = {
 def compiled(lowered: jax.stages.Lowered, effort: Effort = "full") -> jax.stages.Compiled:
     """On GPUs it is always compiled as a job's program would be."""
     options: dict[str, Any] = {}
-    for level, own in _CPU_OPTIONS.items() if jax.default_backend() == "cpu" else ():
+    for level, own in _CPU_OPTIONS.items() if platform().virtual else ():
         options.update({name: value for name, value in own.items() if name not in _unknown_options})
         if level == effort:
             break

@@ -36,7 +36,6 @@ class CheckContext:
     def __init__(
         self, machine: WorkerDevices, task: Task, supervisor: Supervisor, rank: int = 0
     ) -> None:
-        assert machine.platform is not None
         self.task = task
         self.platform = machine.platform
         self.emit = supervisor.emit
@@ -53,7 +52,7 @@ class CheckContext:
     @property
     def thorough(self) -> bool:
         """Whether to judge every train step by calibration as well as exactly."""
-        return self.task.level == "full" or self.platform == "gpu"
+        return self.task.level == "full" or not self.platform.virtual
 
     def phase(self, name: str, kind: PhaseKind, devices: Devices = ()) -> None:
         self.emit(Phase(name, kind, devices))
@@ -154,7 +153,7 @@ class CheckContext:
             arguments = self.faults.drop_contributions(arguments, senders)
         # On GPUs, a program's first collective also creates its communicator.
         kind: PhaseKind = "run"
-        if peers and self.platform == "gpu" and id(program) not in self._have_run:
+        if peers and self.platform.uses_nccl and id(program) not in self._have_run:
             kind = "connect"
         self._have_run.add(id(program))
         self.phase(f"run {program.name}", kind, program.devices)

@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from jaxcomm.core.task import Platform
+from jaxcomm.core.platforms import Platform
 from jaxcomm.models.problem import Array
 
 # What a receive buffer holds beforehand. As a float32 it is a NaN.
 POISON = np.uint32(0x7FDEAD01)
 SMALL_WORDS = 1024
-_WORDS_PER_MIB = 1 << 18
 
 
 def bits(seed: int, sender: int, round_: int, words: int) -> Array:
@@ -28,5 +27,4 @@ def poison(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
 
 
 def large_words(platform: Platform, devices: int) -> int:
-    """64 MiB on GPUs. Virtual devices all live in the host's memory, so they share that much."""
-    return 64 * _WORDS_PER_MIB // (1 if platform == "gpu" else max(devices, 8))
+    return platform.large_bytes(devices) // 4

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from jaxcomm.core.machine import Machine
 from jaxcomm.core.naming import mask_of
-from jaxcomm.core.report import Cure, Finding, Report
+from jaxcomm.core.report import Cure, Finding
 from jaxcomm.core.text import name_devices, some
 from jaxcomm.core.topology import avoiding
 from jaxcomm.diagnosis.blame import Attribution
-from jaxcomm.diagnosis.mixed import unusable_devices
 from jaxcomm.diagnosis.observations import Observation
 from jaxcomm.diagnosis.remedies import Remedy
 
@@ -34,13 +34,13 @@ def add_cure_advice(
     attempt: CureAttempt,
     attributions: Sequence[Attribution],
     observations: Sequence[Observation],
-    report: Report,
+    machine: Machine,
 ) -> Finding:
     advice = [found.advice, *_of_remedies(attempt)]
     if attempt.remedy or not attribution.culprits or any(len(p) == 2 for p in attribution.culprits):
-        advice += _lasting_fix(attribution, report)
+        advice += _lasting_fix(attribution, machine)
     if attribution.blames_a_card or (attribution.culprits and not attempt.verified):
-        advice += _leaving_out(attributions, observations, report)
+        advice += _leaving_out(attributions, observations, machine)
     evidence = found.evidence
     if attempt.wrong_on_cpu is not None:
         verdict = (
@@ -86,12 +86,12 @@ def _of_remedies(attempt: CureAttempt) -> Iterator[str]:
         yield f"Beware: {attempt.traded}."
 
 
-def _lasting_fix(attribution: Attribution, report: Report) -> Iterator[str]:
+def _lasting_fix(attribution: Attribution, machine: Machine) -> Iterator[str]:
     """What the host shows of the usual reasons for traffic between GPUs to fail."""
-    host, parts = report.host, attribution.culprits or attribution.suspects
-    if report.platform != "gpu" or host is None or attribution.cause == "compiler-bug":
+    host, parts = machine.node.host, attribution.culprits or attribution.suspects
+    if not machine.platform.has_cards or host is None or attribution.cause == "compiler-bug":
         return
-    addresses = {report.devices[end].pci_address for part in parts for end in part}
+    addresses = {machine.devices[end].pci_address for part in parts for end in part}
     cards = [card for card in host.pci_gpus if card.address in addresses]
     reasons = []
     if not host.in_virtual_machine:
@@ -108,11 +108,11 @@ def _lasting_fix(attribution: Attribution, report: Report) -> Iterator[str]:
 
 
 def _leaving_out(
-    attributions: Sequence[Attribution], observations: Sequence[Observation], report: Report
+    attributions: Sequence[Attribution], observations: Sequence[Observation], machine: Machine
 ) -> Iterator[str]:
-    everyone = tuple(range(len(report.devices)))
+    everyone = tuple(range(len(machine.devices)))
     culprits = [part for attribution in attributions for part in attribution.culprits]
-    culprits += [(device,) for device in unusable_devices(report)]
+    culprits += [(device,) for device in machine.unusable]
     rest = max(avoiding(everyone, culprits), key=len, default=())
     if not rest:
         return
@@ -122,6 +122,6 @@ def _leaving_out(
     tried = dict.fromkeys(s.task.check for s in on_the_rest if s.task.purpose == "narrowed")
     proof = f"; {some(tried, 3)} passed on the rest" if tried else ""
     yield f"Leave out {name_devices(set(everyone) - set(rest))}{proof}."
-    if report.platform == "gpu":
-        mask = report.environment.get("CUDA_VISIBLE_DEVICES")
-        yield "export " + mask_of((report.gpus[position] for position in rest), mask)
+    if machine.platform.has_cards:
+        mask = machine.mask
+        yield "export " + mask_of((machine.node.gpus[position] for position in rest), mask)

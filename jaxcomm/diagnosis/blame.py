@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any, Literal
 
-from jaxcomm.core import catalog
+from jaxcomm.core import catalog, causes
 from jaxcomm.core.events import Comparison
 from jaxcomm.core.task import Devices, Groups
-from jaxcomm.diagnosis.observations import DEAD_CARD, STALLS, Observation, grouped
+from jaxcomm.diagnosis.observations import Observation, grouped
 
 Basis = Literal[
     "alone",  # the device fails by itself
@@ -71,10 +71,10 @@ def blame(
         ]
 
     attributions = []
-    others = [s for s in observations if s.cause and s.cause not in DEAD_CARD]
-    for attribution in inquire(s for s in observations if s.cause in DEAD_CARD):
+    others = [s for s in observations if s.cause and not causes.of(s.cause).dead_card]
+    for attribution in inquire(s for s in observations if causes.of(s.cause).dead_card):
         dead = {part[0] for part in attribution.culprits if len(part) == 1}
-        stalled = [s for s in others if s.cause in STALLS and not dead.isdisjoint(s.devices)]
+        stalled = [s for s in others if causes.of(s.cause).stall and not dead.isdisjoint(s.devices)]
         others = [failure for failure in others if failure not in stalled]
         attributions.append(replace(attribution, failures=(*attribution.failures, *stalled)))
     return attributions + inquire(others)
@@ -133,7 +133,7 @@ class _Attributor:
     def _firm(self, size: int) -> list[Observation]:
         """Failures of parts of this size. One hang or crash is not enough to accuse a part."""
         sized = [failure for failure in self._open if len(failure.devices) == size]
-        if self._cause not in STALLS:
+        if not causes.of(self._cause).stall:
             return sized
         holding: dict[int, set[Observation]] = defaultdict(set)
         for failure in self._all:
@@ -149,7 +149,7 @@ class _Attributor:
             )
             controls = self._controls(failure.work)
             # A bug in the compiler may spoil the code for one capability only.
-            if self._alike and not stored and self._cause not in DEAD_CARD:
+            if self._alike and not stored and not causes.of(self._cause).dead_card:
                 twins = next((g for g in self._alike if failure.devices[0] in g), ())
                 controls = {part for part in controls if part[0] in twins}
             if controls or (stored and self._device_count == 1):

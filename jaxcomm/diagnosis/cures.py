@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 
-from jaxcomm.core import catalog, plan
-from jaxcomm.core.report import Report
+from jaxcomm.core import catalog, causes, plan
+from jaxcomm.core.machine import Machine
 from jaxcomm.core.task import Task, Timing
 from jaxcomm.core.topology import Topology, avoiding
 from jaxcomm.core.trial import Breakdown, Trial
@@ -13,37 +13,41 @@ from jaxcomm.diagnosis.advice import CureAttempt
 from jaxcomm.diagnosis.blame import Attribution
 from jaxcomm.diagnosis.evidence import headline
 from jaxcomm.diagnosis.history import TrialHistory
-from jaxcomm.diagnosis.observations import STALLS, Observation, failures_in
+from jaxcomm.diagnosis.observations import Observation, failures_in
 from jaxcomm.diagnosis.remedies import Remedy, remedies
 
-_CURABLE = ("wrong-result", "compiler-bug", *STALLS)
-_TREATABLE_WITHOUT_A_DEVICE = ("shm-too-small",)
-# Virtual devices can try several remedies at once, which saves time-outs.
-_CPU_BATCH = 5
 _COST_TIMING = Timing(smallest=32 << 20, largest=32 << 20, iterations=10)
 
 
 class CureSearch:
+    """Tries remedies on the smallest failing task, and proves the first that works."""
+
     def __init__(
         self,
         topology: Topology,
-        report: Report,
+        machine: Machine,
         history: TrialHistory,
         user: Mapping[str, str],
         run: Callable[[list[Task]], Awaitable[list[Trial]]],
+        try_everything: bool = False,
     ) -> None:
-        """`run` leaves out the tasks that a halt kept from finishing."""
-        self._topology, self._report, self._history, self._user, self._run = (
+        """`run` leaves out the tasks that a cancellation kept from finishing.
+
+        With `try_everything`, NCCL's settings are tried even on a platform without NCCL.
+        """
+        self._try_everything = try_everything
+        self._topology, self._machine, self._history, self._user, self._run = (
             topology,
-            report,
+            machine,
             history,
             user,
             run,
         )
 
     async def find_cure(self, attribution: Attribution) -> CureAttempt | None:
-        on_devices = attribution.cause in _CURABLE and attribution.basis != "no-device"
-        if not on_devices and attribution.cause not in _TREATABLE_WITHOUT_A_DEVICE:
+        cause = causes.of(attribution.cause)
+        on_devices = (cause.wrong_values or cause.stall) and attribution.basis != "no-device"
+        if not on_devices and not cause.curable_on_the_host:
             return None
         smallest = min(attribution.failures, key=_awkwardness)
         if self._history.is_intermittent(smallest):
@@ -52,7 +56,7 @@ class CureSearch:
         if task is None:
             return None
         candidates = self._candidates(smallest, attribution)
-        size = 1 if self._topology.platform == "gpu" else _CPU_BATCH
+        size = self._topology.platform.remedies_at_once
         attempt = CureAttempt()
         for batch in (candidates[n : n + size] for n in range(0, len(candidates), size)):
             trials = await self._run([replace(task, changes=remedy.changes) for remedy in batch])
@@ -70,13 +74,15 @@ class CureSearch:
         return replace(attempt, cut_short=len(attempt.tried) < len(candidates))
 
     def _candidates(self, failure: Observation, attribution: Attribution) -> list[Remedy]:
-        pair = self._report.pair_of(failure.part)
+        pair = self._machine.pair_of(failure.part)
         distance = pair and ("NVLink" if pair.nvlink else pair.distance)
         log = failure.evidence.log if isinstance(failure.evidence, Breakdown) else ""
         warnings = "\n".join(line for line in log.splitlines() if " NCCL INFO " not in line)
-        alone = attribution.basis == "alone" and not catalog.BY_ID[failure.task.check].moves_only
-        # On virtual devices NCCL has no part anywhere, and planted faults react to any setting.
-        nccl_matters = self._topology.platform == "cpu" or (_uses_nccl(failure.task) and not alone)
+        check = catalog.BY_ID[failure.task.check]
+        alone = attribution.basis == "alone" and not check.moves_only
+        nccl_matters = self._try_everything
+        if self._topology.platform.uses_nccl:
+            nccl_matters = check.nccl != "none" and not alone
         # Other cards run the same program right, so another program would only hide the fault.
         xla_matters = not attribution.blames_a_card
         return [
@@ -151,10 +157,14 @@ class CureSearch:
         """Bandwidth without and with the remedy, on a pair of GPUs that works either way."""
         bad = [part for c in self._history.attributions() for part in (*c.culprits, *c.suspects)]
         healthy = max(avoiding(self._topology.devices, bad), key=len, default=())[:2]
-        if self._topology.platform != "gpu" or len(healthy) < 2 or remedy.slows_only_reductions:
+        if (
+            not self._topology.platform.uses_nccl
+            or len(healthy) < 2
+            or remedy.slows_only_reductions
+        ):
             return None
         groups = tuple((device,) for device in healthy)
-        task = Task("p2p.timed-transport", groups, purpose="cure", timing=_COST_TIMING)
+        task = Task(catalog.COST_PROBE, groups, purpose="cure", timing=_COST_TIMING)
         trials = await self._run([task, replace(task, changes=remedy.changes)])
         speeds = [min((m.algbw for m in speed.measurements_of(t)), default=0.0) for t in trials]
         return (speeds[0], speeds[1]) if len(speeds) == 2 and all(speeds) else None
@@ -170,17 +180,9 @@ def _trade(remedy: Remedy, trial: Trial, before: Observation) -> str | None:
     )
 
 
-def _uses_nccl(task: Task) -> bool:
-    return catalog.family_of(task.check) not in ("copy", "ordinal")
-
-
 def _on_nccl_alone(task: Task) -> bool:
-    """device_put ignores NCCL's settings, and a pipeline in one process relies on it."""
-    is_pipeline = catalog.BY_ID[task.check].function in (
-        "pipeline.in_one_process",
-        "mixed.pipeline",
-    )
-    return _uses_nccl(task) and (task.split or not is_pipeline)
+    """device_put ignores NCCL's settings."""
+    return task.split or catalog.BY_ID[task.check].nccl == "all"
 
 
 def _awkwardness(failure: Observation) -> tuple[bool, int]:

@@ -3,11 +3,11 @@
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 
-from jaxcomm.core import catalog, plan
+from jaxcomm.core import catalog, causes, plan
 from jaxcomm.core.task import Devices, Link, Task, link
 from jaxcomm.core.topology import Topology, pair_rounds
 from jaxcomm.diagnosis.history import TrialHistory
-from jaxcomm.diagnosis.observations import STALLS, Observation
+from jaxcomm.diagnosis.observations import Observation
 from jaxcomm.engine.cancellation import Cancellation
 
 # The failed check itself is compiled anew for each pair, which is too slow for more.
@@ -18,6 +18,8 @@ _CONTROLS = 3
 
 
 class FaultLocator:
+    """Chooses the experiments that tell a bad device from a bad link, and both from software."""
+
     def __init__(
         self,
         topology: Topology,
@@ -110,10 +112,8 @@ class FaultLocator:
             if len(involved) > 1 and len(involved & set(pair)) >= (1 if len(involved) == 2 else 2)
         ]
         yield self._probes(catalog.DEVICE_PROBE, singles, task)
-        for probe in (
-            *catalog.LINK_PROBES,
-            *[catalog.NCCL_PROBE] * (self._topology.platform == "gpu"),
-        ):
+        over_nccl = (catalog.NCCL_PROBE,) if self._topology.platform.uses_nccl else ()
+        for probe in (*catalog.LINK_PROBES, *over_nccl):
             yield from self._on_pairs(probe, pairs, task)
         if failure.cause == "wrong-result" and len(task.devices) > 1:
             yield [plan.rotated(task)]
@@ -130,7 +130,7 @@ class FaultLocator:
             known = len(self._history.observations)
             yield self._probes(check, neighbours, like)
             seen = [s for s in self._history.observations[known:] if len(s.devices) == 2]
-            if len(seen) == len(neighbours) and all(s.cause in STALLS for s in seen):
+            if len(seen) == len(neighbours) and all(causes.of(s.cause).stall for s in seen):
                 return
         yield self._probes(check, pairs, like)
 

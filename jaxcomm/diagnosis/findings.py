@@ -1,12 +1,13 @@
-"""Words each charge as a finding."""
+"""Puts each failure that has been attributed into words, as a finding."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxcomm.core import catalog
+from jaxcomm.core import catalog, causes
 from jaxcomm.core.causes import finding
 from jaxcomm.core.events import Device
-from jaxcomm.core.report import Finding, Report
+from jaxcomm.core.machine import Machine
+from jaxcomm.core.report import Finding, Result
 from jaxcomm.core.task import Devices, link
 from jaxcomm.core.text import name_devices, name_parts, some
 from jaxcomm.core.trial import Breakdown
@@ -17,21 +18,6 @@ from jaxcomm.diagnosis.history import TrialHistory
 from jaxcomm.diagnosis.observations import Observation
 from jaxcomm.diagnosis.speed import LinkSpeed
 
-_SYMPTOMS = {
-    "wrong-result": "gives wrong values",
-    "compiler-bug": "gives wrong values",
-    "hang": "hangs",
-    "crash": "crashes its worker",
-    "runtime-error": "raises an error",
-    "nccl-cuda-error": "fails in NCCL",
-    "ecc-error": "has an uncorrectable memory error",
-    "gpu-lost": "is lost",
-    "slow": "is slow",
-    "out-of-memory": "runs out of memory",
-    "mixed-gpu-models": "is refused by XLA",
-    "not-sharded": "is not sharded as asked",
-    "output-flood": "floods its log",
-}
 _BASES = {
     "alone": "it fails by itself",
     "all-its-links": "every pair that holds it fails, while other pairs pass",
@@ -44,13 +30,14 @@ _BASES = {
 def of_attribution(
     attribution: Attribution,
     history: TrialHistory,
-    report: Report,
+    machine: Machine,
+    results: Sequence[Result],
     rerun_command: Callable[[str, int], str],
 ) -> Finding:
     planned = [failure for failure in attribution.failures if failure.task.purpose != "probe"]
     broken = [failure.task.check for failure in planned or attribution.failures]
     # A check also fails when it fails as an experiment.
-    failed = {result.id for result in report.results if result.status == "fail"}
+    failed = {result.id for result in results if result.status == "fail"}
     broken += [
         failure.task.check for failure in attribution.failures if failure.task.check in failed
     ]
@@ -60,32 +47,32 @@ def of_attribution(
     lines = [line for failure in telling for line in _evidence(failure, failure is telling[0])]
     found = finding(
         attribution.cause,
-        summary_of(attribution, report),
+        summary_of(attribution, machine),
         **_parts(attribution),
-        evidence=(*lines, *_tries(attribution.failures[0], history), *_soaked(checks, report)),
+        evidence=(*lines, *_tries(attribution.failures[0], history), *_soaked(checks, results)),
         checks=checks,
         rerun=rerun_command(checks[0], telling[0].task.seed),
     )
     attempt = history.cure_attempts.get(attribution, CureAttempt())
     return add_cure_advice(
-        found, attribution, attempt, history.attributions(), history.observations, report
+        found, attribution, attempt, history.attributions(), history.observations, machine
     )
 
 
-def of_slow_links(link_speeds: Sequence[LinkSpeed], report: Report) -> list[Finding]:
+def of_slow_links(link_speeds: Sequence[LinkSpeed], machine: Machine) -> list[Finding]:
     """Slow links are blamed like any other failure, with the other links for controls."""
     seen = {
         Observation(measured.task, measured.link, "slow" if measured.is_slow else None): measured
         for measured in link_speeds
     }
     found = []
-    for attribution in blame(list(seen), len(report.devices)):
+    for attribution in blame(list(seen), len(machine.devices)):
         lines = [
             f"link {each.link[0]}-{each.link[1]} over {each.path}: {each.speed / 1e9:.3g} GB/s at "
             f"best, measured again; the median of its kind is {(each.usual or 0) / 1e9:.3g}"
             for each in map(seen.__getitem__, attribution.failures[:6])
         ]
-        parts = name_parts(attribution.culprits) + _identity(attribution.culprits, report.devices)
+        parts = name_parts(attribution.culprits) + _identity(attribution.culprits, machine.devices)
         summary = (
             f"{parts} is slow"
             if parts
@@ -105,14 +92,14 @@ def _parts(attribution: Attribution) -> dict[str, Any]:
     }
 
 
-def summary_of(attribution: Attribution, report: Report) -> str:
-    symptom, devices = _SYMPTOMS.get(attribution.cause, "could not run"), report.devices
+def summary_of(attribution: Attribution, machine: Machine) -> str:
+    symptom, devices = causes.of(attribution.cause).symptom or "could not run", machine.devices
     check = min(
         attribution.failures, key=lambda failure: failure.task.purpose == "probe"
     ).task.check
     if attribution.basis == "link-class":
         between = " and ".join(map(name_devices, link_sides(attribution.culprits) or ()))
-        pairs = filter(None, map(report.pair_of, attribution.culprits))
+        pairs = filter(None, map(machine.pair_of, attribution.culprits))
         paths = "/".join(sorted({pair.distance for pair in pairs if pair.distance}))
         route = f" (path {paths} in nvidia-smi topo)" if paths else ""
         return f"every link between {between}{route} {symptom}, and none within them"
@@ -153,7 +140,7 @@ def _tries(failure: Observation, history: TrialHistory) -> list[str]:
     return [f"{failed} of {tried} tries on {name_devices(failure.part)} failed{intermittent}"]
 
 
-def _soaked(checks: Sequence[str], report: Report) -> list[str]:
-    results = [result for result in report.results if result.id in checks and result.failures]
+def _soaked(checks: Sequence[str], results: Sequence[Result]) -> list[str]:
+    results = [result for result in results if result.id in checks and result.failures]
     rates = some(f"{result.id} {result.failures} of {result.tries}" for result in results)
     return [f"failed tries in the soak: {rates}"] if results else []

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from jaxcomm.core import causes
 from jaxcomm.core.task import Devices, Groups, Task
 from jaxcomm.core.trial import Breakdown, Trial
 from jaxcomm.diagnosis import mixed
 from jaxcomm.diagnosis.advice import CureAttempt
 from jaxcomm.diagnosis.blame import Attribution, blame
-from jaxcomm.diagnosis.observations import DEAD_CARD, Observation, grouped, observations_of
+from jaxcomm.diagnosis.observations import Observation, grouped, observations_of
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,8 @@ class TrialHistory:
 def hazards(attributions: Iterable[Attribution], observations: Sequence[Observation]) -> Hazards:
     parts: set[Devices] = set()
     for attribution in attributions:
-        if attribution.cause in ("hang", "crash", *DEAD_CARD):
+        cause = causes.of(attribution.cause)
+        if cause.loses_the_worker or cause.dead_card:
             parts.update(attribution.culprits)
             if not attribution.is_settled:
                 parts.update(_recurring(attribution.failures))

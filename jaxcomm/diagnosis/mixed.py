@@ -3,83 +3,66 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from jaxcomm.core import catalog, causes
+from jaxcomm.core.catalog import MIXED_MESH
+from jaxcomm.core.machine import Machine
 from jaxcomm.core.mixed_gpus import about_models, advice_for, like_groups, separately
-from jaxcomm.core.node import Gpu
-from jaxcomm.core.report import Finding, Report, Result, Severity
+from jaxcomm.core.report import Finding, Result, Severity
 from jaxcomm.core.text import clip
 from jaxcomm.core.trial import Breakdown, Trial
 from jaxcomm.diagnosis import evidence
-from jaxcomm.diagnosis.observations import STALLS, cause_of
+from jaxcomm.diagnosis.observations import cause_of
 from jaxcomm.engine import worker_logs
 
-MESH = "mixed.mesh"
-_QUESTIONS = {
-    "mixed.per-device": "programs on single devices",
-    MESH: "one sharded program over all devices",
-    "mixed.pipeline": "a pipeline between the groups of like devices",
-    "mixed.groups-agree": "the same train step in each group, compared",
-}
-_REFUSALS = ("mixed-gpu-models", "unsupported-gpu-arch")  # the latter: code for another GPU
+_QUESTIONS = {check.id: check.question for check in catalog.CHECKS if check.question}
 _ANSWERS = {"pass": "works", "warn": "works in part", "fail": "fails"}
 
 
 def is_refusal(trial: Trial) -> bool:
     """XLA may refuse a mesh of mixed models by an exception, a hang or an abort."""
-    causes = {cause_of(breakdown) for breakdown in trial.breakdowns}
-    return trial.task.check == MESH and bool(causes & {*STALLS, *_REFUSALS})
+    found = (causes.of(cause_of(breakdown)) for breakdown in trial.breakdowns)
+    return trial.task.check == MIXED_MESH and any(c.stall or c.refuses_a_mix for c in found)
 
 
-def cards_of(report: Report) -> list[Gpu]:
-    """The run's devices under the names that XLA compares. One that it cannot use has none."""
-    unusable = unusable_devices(report)
-    return [
-        Gpu() if n in unusable else Gpu(d.model, d.uuid, d.ordinal, capability=d.capability)
-        for n, d in enumerate(report.devices)
-    ]
-
-
-def unusable_devices(report: Report) -> set[int]:
-    about = (f for f in report.findings if f.checks == ("host.devices",) or f.cause == "gpu-lost")
-    return {device for found in about for device in found.devices}
-
-
-def with_masks(found: Finding, report: Report) -> Finding:
+def with_masks(found: Finding, machine: Machine) -> Finding:
     """Where XLA refused a program for its mix of models, says which cards go together."""
-    gpus = cards_of(report)
-    if found.cause != "mixed-gpu-models" or len(like_groups(gpus)) < 2:
+    if found.cause != "mixed-gpu-models" or len(like_groups(machine.models)) < 2:
         return found
-    return replace(found, advice=advice_for(gpus, report.environment.get("CUDA_VISIBLE_DEVICES")))
+    return replace(found, advice=advice_for(machine.models, machine.mask))
 
 
-def conclude(report: Report, refusal: Breakdown | None, allow_mixed: bool) -> Report:
+def conclude(
+    machine: Machine,
+    results: Sequence[Result],
+    findings: Sequence[Finding],
+    refusal: Breakdown | None,
+    allow_mixed: bool,
+) -> tuple[Sequence[Result], Sequence[Finding]]:
     """Adds the one finding that stands for all that a refused mesh would have broken."""
-    results = {result.id: result for result in report.results}
-    if MESH not in results or (refusal is None and results[MESH].status != "pass"):
-        return report
-    gpus, mask = cards_of(report), report.environment.get("CUDA_VISIBLE_DEVICES")
-    how = {check: separately(gpus) for check in _QUESTIONS if check != MESH}
+    by_id = {result.id: result for result in results}
+    if MIXED_MESH not in by_id or (refusal is None and by_id[MIXED_MESH].status != "pass"):
+        return results, findings
     answers = [
-        f"{question}{how.get(check, '')}: {_ANSWERS.get(results[check].status, 'not tested')}"
+        f"{question}{'' if check == MIXED_MESH else separately(machine.models)}: "
+        + _ANSWERS.get(by_id[check].status, "not tested")
         for check, question in _QUESTIONS.items()
-        if check in results
+        if check in by_id
     ]
+
+    def adding(outcome: str, severity: Severity, *checks: str) -> list[Finding]:
+        rest = {"evidence": tuple(answers), "checks": checks}
+        return [*findings, about_models(machine.models, machine.mask, outcome, severity, **rest)]
+
     if refusal is None:
-        outcome = "differ, but this XLA runs one program over them"
-        note = about_models(gpus, mask, outcome, "info", evidence=tuple(answers))
-        return replace(report, findings=(*report.findings, note))
+        return results, adding("differ, but this XLA runs one program over them", "info")
     named = worker_logs.recognise(refusal.detail, refusal.log)
-    if not named and _has_other_culprit(report.findings, cause_of(refusal)):
-        note = about_models(
-            gpus, mask, "are unlikely to share one mesh", "warn", evidence=tuple(answers)
-        )
-        return replace(report, findings=(*report.findings, note))
+    if not named and _has_other_culprit(findings, cause_of(refusal)):
+        return results, adding("are unlikely to share one mesh", "warn")
     answers.append(f"XLA says: {clip(named[1], 400)}" if named else evidence.headline(refusal))
-    severity: Severity = "warn" if allow_mixed and _all_else_passed(report.results) else "fail"
-    found = about_models(
-        gpus, mask, "cannot share one mesh", severity, evidence=tuple(answers), checks=(MESH,)
-    )
-    results[MESH] = replace(results[MESH], status="warn" if severity == "warn" else "fail")
-    return replace(report, results=tuple(results.values()), findings=(*report.findings, found))
+    allowed = allow_mixed and _all_else_passed(results)
+    by_id[MIXED_MESH] = replace(by_id[MIXED_MESH], status="warn" if allowed else "fail")
+    severity: Severity = "warn" if allowed else "fail"
+    return list(by_id.values()), adding("cannot share one mesh", severity, MIXED_MESH)
 
 
 def _has_other_culprit(findings: Sequence[Finding], cause: str) -> bool:
@@ -87,6 +70,6 @@ def _has_other_culprit(findings: Sequence[Finding], cause: str) -> bool:
 
 
 def _all_else_passed(results: Sequence[Result]) -> bool:
-    others = [result for result in results if result.id != MESH]
+    others = [result for result in results if result.id != MIXED_MESH]
     answered = all(result.status == "pass" for result in others if result.id in _QUESTIONS)
     return answered and not any(result.status in ("fail", "error") for result in others)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from jaxcomm.core import causes
 from jaxcomm.core.events import Comparison
 from jaxcomm.core.task import Devices, Task
 from jaxcomm.core.text import name_devices
@@ -15,13 +16,6 @@ from jaxcomm.core.trial import Breakdown, Trial
 from jaxcomm.engine import worker_logs
 
 K = TypeVar("K")
-# A device or a link can cause these, and experiments can tell which.
-STALLS = (
-    *("hang", "crash", "runtime-error", "nccl-cuda-error", "illegal-memory-access"),
-    *("p2p-broken", "nvlink-error", "infiniband-error", "network-interface", "fabric-manager"),
-)
-# After these a card runs nothing more, so its peers wait for it in vain.
-DEAD_CARD = ("ecc-error", "gpu-lost")
 _CAUSE_BY_ENDING = {
     "hang": "hang",
     "stopped": "hang",
@@ -109,8 +103,8 @@ def _of_breakdown(task: Task, breakdown: Breakdown) -> Observation:
     cause = cause_of(breakdown)
     # No device is to blame for a signal from outside, or for a failure while compiling, unless the
     # driver says so: XLA's autotuner runs kernels.
-    on_devices = cause in DEAD_CARD or (
-        cause in STALLS
+    on_devices = causes.of(cause).dead_card or (
+        causes.of(cause).stall
         and breakdown.ending not in ("stopped", "killed")
         and breakdown.phase.kind in ("connect", "run")
     )

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from jaxcomm.core.causes import NO_VERDICT
+from jaxcomm.core import catalog, causes
 from jaxcomm.core.events import Comparison, Fact
 from jaxcomm.core.report import Result, Status, Timeline
 from jaxcomm.core.trial import Breakdown, Trial
@@ -52,7 +52,7 @@ def result_of(
         breakdowns=tuple(breakdowns[:_KEPT]),
         digest=_digest(comparisons),
         timelines=next((_timelines(trial) for trial in own if trial.breakdowns), ()),
-        pairs=_pairs(own),
+        pairs=_pairs(check, own),
     )
 
 
@@ -62,17 +62,17 @@ def _timelines(trial: Trial) -> tuple[Timeline, ...]:
     return tuple(Timeline(devices, outcome.phases[-_PHASES_KEPT:]) for devices, outcome in ranks)
 
 
-def _pairs(trials: list[Trial]) -> dict[str, Status]:
+def _pairs(check_id: str, trials: list[Trial]) -> dict[str, Status]:
     """For a check that takes the devices pair by pair."""
     pairs: dict[str, Status] = {}
     for trial in (trial for trial in trials if len(trial.task.devices) == 2):
-        ends, causes = (
+        ends, found = (
             "-".join(map(str, sorted(trial.task.devices))),
             [s.cause for s in failures_in(trial)],
         )
-        if pairs.get(ends) != "fail" and not NO_VERDICT.intersection(causes):
-            pairs[ends] = "fail" if causes else "pass"
-    by_pairs = trials and trials[0].task.check.startswith(("copy.", "p2p."))
+        if pairs.get(ends) != "fail" and not any(causes.of(cause).no_verdict for cause in found):
+            pairs[ends] = "fail" if found else "pass"
+    by_pairs = check_id in catalog.BY_ID and catalog.BY_ID[check_id].by_pairs
     return pairs if by_pairs and len(pairs) <= MOST_PAIRS else {}
 
 
@@ -87,8 +87,10 @@ def _status(
     if wrong:
         return "fail", evidence.headline(wrong[0])
     if breakdowns:
-        first = min(breakdowns, key=lambda breakdown: cause_of(breakdown) in NO_VERDICT)
-        return "error" if cause_of(first) in NO_VERDICT else "fail", evidence.headline(first)
+        first = min(breakdowns, key=lambda breakdown: causes.of(cause_of(breakdown)).no_verdict)
+        return "error" if causes.of(cause_of(first)).no_verdict else "fail", evidence.headline(
+            first
+        )
     if not all(trial.events_of(Comparison) for trial in trials):
         return "error", "the check compared nothing"
     return ("pass", "") if trials else ("skip", "nothing to run")

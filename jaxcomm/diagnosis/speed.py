@@ -5,12 +5,9 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 
 from jaxcomm.core.events import Measurement
-from jaxcomm.core.report import Report
+from jaxcomm.core.machine import Machine
 from jaxcomm.core.task import Link, Task, link
 from jaxcomm.core.trial import Trial
-
-# Virtual devices share their cores with all else on the machine, so only a gross gap counts.
-_SLOW_BELOW = {"gpu": 0.5, "cpu": 0.2}
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,7 @@ def fastest(trials: Iterable[Trial]) -> list[tuple[Task, Measurement]]:
     return list(best.values())
 
 
-def link_speeds(trials: Iterable[Trial], report: Report) -> list[LinkSpeed]:
+def link_speeds(trials: Iterable[Trial], machine: Machine) -> list[LinkSpeed]:
     speeds: dict[tuple[str, Link], tuple[float, Task]] = {}
     for task, each in fastest(trials):
         if each.operation == "send":
@@ -58,21 +55,21 @@ def link_speeds(trials: Iterable[Trial], report: Report) -> list[LinkSpeed]:
             speeds[key] = (min(speed, speeds.get(key, (speed,))[0]), task)
     kinds: dict[Hashable, dict[Link, float]] = {}
     for (path, pair), (speed, _) in speeds.items():
-        kinds.setdefault((path, _kind(pair, report)), {})[pair] = speed
+        kinds.setdefault((path, _kind(pair, machine)), {})[pair] = speed
     found = []
     for (path, pair), (speed, task) in speeds.items():
-        others = [s for other, s in kinds[path, _kind(pair, report)].items() if other != pair]
+        others = [s for other, s in kinds[path, _kind(pair, machine)].items() if other != pair]
         usual = statistics.median_high(others) if others else None
-        is_slow = speed < _SLOW_BELOW[report.platform or "cpu"] * (usual or 0)
+        is_slow = speed < machine.platform.slow_share * (usual or 0)
         found.append(LinkSpeed(task, path, pair, speed, usual, is_slow))
     return found
 
 
-def _kind(pair: Link, report: Report) -> Hashable:
+def _kind(pair: Link, machine: Machine) -> Hashable:
     """NVLink is not compared with PCIe, nor a near pair with a far one, nor model with model."""
-    if report.platform != "gpu":
+    if not machine.platform.has_cards:
         return None
-    cards = [report.gpus[end] for end in pair]
-    known = report.pair_of(pair)
+    cards = [machine.node.gpus[end] for end in pair]
+    known = machine.pair_of(pair)
     wiring = known and ("NVLink" if known.nvlink else (known.distance, known.p2p))
     return (wiring, frozenset((card.name, card.pcie_width_max) for card in cards))

@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 
 from jaxcomm.core.task import EnvOverrides
-from jaxcomm.core.text import is_secret
 
 _DEVICE_COUNT_FLAG = "--xla_force_host_platform_device_count"
 _FIXED = {
@@ -19,8 +18,6 @@ _FIXED = {
     "JAX_ENABLE_PREEMPTION_SERVICE": "0",  # it would swallow SIGTERM
     "PYTHONUNBUFFERED": "1",
 }
-_REPORTED_PREFIXES = ("JAX_", "XLA_", "NCCL_", "CUDA_", "NVIDIA_", "TF_CPP_")
-_REPORTED_NAMES = ("LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH")
 
 
 def for_workers(user: Mapping[str, str], virtual_devices: int, cpu_only: bool) -> dict[str, str]:
@@ -56,15 +53,6 @@ def for_experiment(changes: EnvOverrides, workers: Mapping[str, str]) -> EnvOver
         (name, f"{value or ''} {own_flag}".strip() if name == "XLA_FLAGS" else value)
         for name, value in changes
     )
-
-
-def for_report(user: Mapping[str, str]) -> dict[str, str]:
-    """Only the settings that bear on the result, as reports get attached to public tickets."""
-    return {
-        name: value
-        for name, value in sorted(user.items())
-        if (name.startswith(_REPORTED_PREFIXES) or name in _REPORTED_NAMES) and not is_secret(name)
-    }
 
 
 def usable_cores() -> int:

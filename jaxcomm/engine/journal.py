@@ -4,6 +4,7 @@ import json
 import tempfile
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from jaxcomm.core import codec
@@ -38,8 +39,13 @@ class Journal:
             self._append(f"{name}.log", outcome.log)
             self._append(f"{name}.stack", outcome.breakdown.stack if outcome.breakdown else "")
 
-    def close(self, report: Report) -> None:
+    def close(self, report: Report) -> Report:
+        """Keeps the report too, and returns it with the place of the logs."""
+        if self.folder is None:
+            return report
         self._append("report.json", report.to_json())
+        problem = f" (incomplete: {self.error})" if self.error else ""
+        return replace(report, logs=f"{self.folder}{problem}")
 
     def _append(self, name: str, text: str) -> None:
         """A full disk must not cost the verdict."""

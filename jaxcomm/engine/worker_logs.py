@@ -3,21 +3,19 @@
 import functools
 import re
 
+from jaxcomm.core import causes
 from jaxcomm.explain.rules import RULES
 from jaxcomm.explain.scan import scan_text
-
-# The supervisor sees for itself who waited, who died and what was wrong, and on which platform.
-_OBSERVED = ("peer-died", "collective-timeout", "coordinator-unreachable", "cpu-fallback")
-# XLA logs a failed allocation and then often recovers, so in a log this one proves nothing.
-_ONLY_IN_EXCEPTIONS = ("out-of-memory",)
 
 
 @functools.lru_cache(maxsize=256)
 def recognise(exception: str, log: str) -> tuple[str, str] | None:
     """The cause that the exception or the log names, and the words that name it."""
     raised, logged = scan_text(exception).proofs, scan_text(log).proofs
-    for cause in (rule.cause for rule in RULES if rule.cause not in _OBSERVED):
-        if clues := raised.get(cause) or (cause not in _ONLY_IN_EXCEPTIONS and logged.get(cause)):
+    for cause in (rule.cause for rule in RULES if not causes.of(rule.cause).seen_by_supervisor):
+        if clues := raised.get(cause) or (
+            not causes.of(cause).only_if_raised and logged.get(cause)
+        ):
             return cause, clues[0].text
     return None
 

@@ -4,9 +4,12 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from jaxcomm.core import causes, conclusion
 from jaxcomm.core.causes import finding
+from jaxcomm.core.conclusion import Invocation
+from jaxcomm.core.machine import Machine
 from jaxcomm.core.mixed_gpus import ONE_CAPABILITY_PER_PROCESS
-from jaxcomm.core.report import Finding, Place, Report, Result
+from jaxcomm.core.report import Finding, Place, Report, Result, Verdict
 from jaxcomm.core.text import count, name_devices, some
 from jaxcomm.explain.clues import Clue, Clues, Work
 from jaxcomm.explain.rules import BY_CAUSE, RULES
@@ -27,7 +30,6 @@ _GPU_WORDS = (
 )
 _NETWORK_WORDS = r"nccl|gloo|c10d|dist\w{0,20}error|socket|connect|timed? ?out|broken ?pipe"
 _OF_A_LIBRARY = re.compile(f"(?i){_GPU_WORDS}|{_NETWORK_WORDS}")
-_NETWORK_CAUSES = ("network-interface", "port-in-use", "infiniband-error", "memlock-limit")
 # These only pass on the news of another exception, or of the job's end.
 _SECOND_HAND = re.compile(
     r"ChildFailedError|ProcessRaised|ProcessExited|RayTaskError|CalledProcessError|SignalException"
@@ -38,7 +40,10 @@ _OF_A_LAUNCHER = re.compile(r"ChildFailed|ProcessRaised|RayTaskError|failed \(ex
 _UNEVEN = re.compile("SEND|RECV|COALESCED|ALLTOALL|SCATTER$|^GATHER")
 
 
-def explain(report: Report, clues: Clues, lengths: dict[str, int]) -> Report:
+def explain(
+    clues: Clues, lengths: dict[str, int], gaps: Sequence[str] = (), seconds: float = 0.0
+) -> Report:
+    """`lengths` has the number of lines of each log, and `gaps` what could not be read."""
     proved = _proved(clues)
     findings = [_finding(cause, seen, clues, len(lengths) > 1) for cause, seen in proved.items()]
     if findings:
@@ -49,13 +54,11 @@ def explain(report: Report, clues: Clues, lengths: dict[str, int]) -> Report:
         for name, length in lengths.items()
     )
     read = f"{count(sum(lengths.values()), 'line')} of {count(len(lengths), 'log')}"
-    if not findings:
-        return replace(
-            report, verdict="pass", summary=f"no failure shows in {read}", results=results
-        )
-    summary = f"the cause is {findings[0].cause}, from {read}"
-    return replace(
-        report, verdict="fail", summary=summary, results=results, findings=tuple(findings)
+    verdict: Verdict = "fail" if findings else "pass"
+    summary = f"the cause is {findings[0].cause}, from" if findings else "no failure shows in"
+    asked = Invocation("explain")
+    return conclusion.build(
+        asked, Machine(), verdict, f"{summary} {read}", results, findings, gaps, seconds
     )
 
 
@@ -89,7 +92,7 @@ def _hinted(root: str | None, errors: list[tuple[str, Clue]], clues: Clues) -> s
     """A cause that is only hinted at, where it would explain the failure."""
     unexplained = errors[0][0] if root is None and errors else ""
     for rule in (r for r in RULES if r.cause in clues.hints and r.cause not in clues.proofs):
-        words = _NETWORK_WORDS if rule.cause in _NETWORK_CAUSES else _GPU_WORDS
+        words = _NETWORK_WORDS if causes.of(rule.cause).of_the_network else _GPU_WORDS
         if root in rule.explains or re.search(words, unexplained, re.I):
             return rule.cause
     return None
@@ -177,7 +180,7 @@ def _finding(cause: str, seen: Sequence[Clue], clues: Clues, several_files: bool
     wordings = {re.sub(r"\d+", "", clue.text): clue for clue in reversed(seen)}
     shown = sorted(seen if len(seen) <= 2 else wordings.values(), key=_order)[:_LINES_SHOWN]
     lines = [f"{f'{c.file}, ' * several_files}line {c.number}: {c.text}" for c in shown]
-    summary = _SUMMARIES.get(cause) or cause.replace("-", " ")
+    summary = causes.of(cause).in_a_log or cause.replace("-", " ")
     suspects = _suspects(cause, ranks, clues)
     if where := _in_words(place):
         summary += f"; {'reported by' if cause in ('peer-died', _TIMEOUT) else 'on'} {where}"
@@ -205,20 +208,6 @@ def _about_models(seen: Sequence[Clue]) -> Iterator[str]:
     for device, model in sorted(set(re.findall(r'(CUDA:\d+) of type "([^"\n]+)', text))):
         yield f"# {device} is {model}"
     yield "On that node, jaxcomm inventory prints a CUDA_VISIBLE_DEVICES for each model."
-
-
-_SUMMARIES = {
-    "unknown": "the job failed, for a reason that jaxcomm does not know; this is its first error",
-    "application-error": "the program itself raised an exception",
-    "peer-died": "a process of the job died",
-    _TIMEOUT: "a collective timed out",
-    "coordinator-unreachable": "not all processes reached the coordinator",
-    "collective-mismatch": "ranks ran different collectives, or different sizes",
-    "out-of-memory": "a GPU ran out of memory",
-    "host-out-of-memory": "the host ran out of memory",
-    "cpu-fallback": "JAX found no GPU backend",
-    "wrong-result": "a collective gave wrong values",
-}
 
 
 def _suspects(cause: str, ranks: set[int], clues: Clues) -> tuple[int, ...]:

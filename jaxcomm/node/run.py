@@ -3,32 +3,72 @@
 import asyncio
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
+from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.events import Phase
+from jaxcomm.core.machine import Machine
+from jaxcomm.core.progress import Progress
 from jaxcomm.core.report import Report
 from jaxcomm.core.trial import Outcome
 from jaxcomm.core.wire import Survey
 from jaxcomm.engine import environment
-from jaxcomm.engine.heading import heading
-from jaxcomm.engine.local import ReapedProcess
+from jaxcomm.engine.local import LocalWorkers, ReapedProcess
+from jaxcomm.engine.pool import WorkerPool
 from jaxcomm.engine.watch import Watcher
-from jaxcomm.node import host
+from jaxcomm.node import devices, host, inventory
+from jaxcomm.node.rules.vetting import HostResults
 
 
-async def survey(settings: Mapping[str, str], use_cuda: bool, watcher: Watcher) -> Outcome:
+@dataclass(frozen=True)
+class NodeStart:
+    """What the survey and the start of JAX have shown."""
+
+    machine: Machine
+    judged: HostResults
+    may_run_programs: bool
+    survey: Outcome
+    startup: Outcome
+
+
+async def start_node(
+    pool: WorkerPool,
+    local: LocalWorkers,
+    watcher: Watcher,
+    needs: devices.Requirements,
+    with_survey: bool = True,
+) -> NodeStart:
+    """Surveys the node while JAX is imported, before a worker of ours can look like a job."""
+    quiet, surveyed = replace(watcher, progress=Progress()), Outcome()  # the import takes longer
+    if with_survey:
+        startup, surveyed = await asyncio.gather(
+            local.prepare(), _survey(local.environment, not needs.cpu_only, quiet)
+        )
+    else:
+        startup = await local.prepare()
+    if not startup.breakdown:
+        startup = await pool.discover()
+    backend, mask = host.backend_of(startup), os.environ.get("CUDA_VISIBLE_DEVICES")
+    machine = devices.machine_of(host.node_of(surveyed), backend, mask)
+    judged = host.judge_start(machine.node, surveyed, startup, needs)
+    may_run = backend is not None and host.may_run_programs(judged, machine)
+    return NodeStart(machine, judged, may_run, surveyed, startup)
+
+
+def run_inventory(strict: bool, watcher: Watcher) -> Report:
+    """jaxcomm inventory, on this machine."""
+    invocation, cancellation = Invocation.now("inventory", strict), watcher.cancellation
+    outcome = asyncio.run(_survey(environment.for_workers(os.environ, 1, False), True, watcher))
+    node = host.node_of(outcome)
+    return inventory.report_of(
+        invocation, node, outcome.breakdown, cancellation.reason, cancellation.elapsed
+    )
+
+
+async def _survey(settings: Mapping[str, str], use_cuda: bool, watcher: Watcher) -> Outcome:
     worker = ReapedProcess("node.survey.worker", settings)
     try:
         worker.send(Survey(use_cuda))
         return await watcher.follow_one(worker, Phase("start Python", "import"))
     finally:
         worker.kill()
-
-
-def run_inventory(strict: bool, watcher: Watcher) -> Report:
-    report = heading("inventory", strict)
-    outcome = asyncio.run(survey(environment.for_workers(os.environ, 1, False), True, watcher))
-    cancellation = watcher.cancellation
-    report = host.describing(report, host.node_of(outcome))
-    return host.conclude_inventory(
-        report, host.judge_inventory(outcome), cancellation.reason, cancellation.elapsed
-    )

@@ -6,13 +6,15 @@ from dataclasses import replace
 from statistics import median
 from typing import Any
 
-from jaxcomm.core.causes import NO_VERDICT, finding
+from jaxcomm.core import catalog, causes
+from jaxcomm.core.causes import finding
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.report import (
     Change,
     ChangeKind,
     Changes,
     Finding,
+    NoteTopic,
     Report,
     Result,
     Status,
@@ -59,7 +61,7 @@ def against_baseline(old: Report, new: Report) -> Report:
     regressed = {each.id for each in changes.results if each.kind in _REGRESSIONS}
     known = [
         replace(found, severity="info", summary=f"as in the baseline: {found.summary}")
-        if found.severity == "fail" and found.checks and found.cause not in NO_VERDICT
+        if found.severity == "fail" and found.checks and not causes.of(found.cause).no_verdict
         else found
         for found in new.findings
         if not regressed.intersection(found.checks)
@@ -72,7 +74,7 @@ def _refusal(reason: str) -> UsageError:
 
 
 def _ran_a_program(result: Result) -> bool:
-    return not result.id.startswith("host.") and (
+    return not catalog.is_of_the_host(result.id) and (
         bool(result.comparisons) or result.status == "fail"
     )
 
@@ -83,7 +85,7 @@ def _changes(old: Report, new: Report) -> Changes:
         raise _refusal("the new run was interrupted")
     # Where JAX no longer starts, or has lost a device, that is a regression and not a reason.
     started = not any(
-        r.id.startswith("host.") and r.status in ("fail", "error") for r in new.results
+        catalog.is_of_the_host(r.id) and r.status in ("fail", "error") for r in new.results
     )
     for what, before, after in (
         ("level", old.level, new.level),
@@ -124,7 +126,7 @@ def _change(old: Result | None, new: Result | None, pace: float, worse: set[str]
     either = new or old
     assert either is not None
     before, after = old.status if old else None, new.status if new else None
-    notes: tuple[str, ...] = ()
+    notes: list[tuple[NoteTopic, str]] = []
     kind: ChangeKind
     if after == "fail":
         kind = (
@@ -142,10 +144,11 @@ def _change(old: Result | None, new: Result | None, pace: float, worse: set[str]
     else:
         assert old is not None and new is not None
         kind = "identical" if old.digest == new.digest else "changed within rounding"
-        notes = tuple(_notes(old, new, pace))
-        if any(note.startswith("other values") for note in notes):
+        notes = list(_notes(old, new, pace))
+        if any(topic == "other values" for topic, _ in notes):
             kind = "changed beyond rounding"
-    return Change(either.id, kind, before, after, clip(new.detail) if new else "", notes)
+    texts = tuple(f"{topic}: {text}" for topic, text in notes)
+    return Change(either.id, kind, before, after, clip(new.detail) if new else "", texts)
 
 
 def _no_worse(old: Result, new: Result) -> bool:
@@ -154,25 +157,25 @@ def _no_worse(old: Result, new: Result) -> bool:
     return not known or set(map(str, after or ())) <= set(map(str, before or ()))
 
 
-def _notes(old: Result, new: Result, pace: float) -> Iterator[str]:
+def _notes(old: Result, new: Result, pace: float) -> Iterator[tuple[NoteTopic, str]]:
     sizes = [each.facts.get("magnitude") for each in (old, new)]
     if (
         isinstance(a := sizes[0], float)
         and isinstance(b := sizes[1], float)
         and abs(a - b) > _OTHER_VALUES * a
     ):
-        yield f"other values: on one device too, their size went from {a:.4g} to {b:.4g}"
+        yield "other values", f"on one device too, their size went from {a:.4g} to {b:.4g}"
     if (old.status, new.status) == ("pass", "warn"):
-        yield f"now warns: {new.detail}"
+        yield "now warns", new.detail
     for name, before, after in _of_programs(old, new, "collectives", list):
         if before != after:
             lists = (", ".join(map(str, each)) or "none" for each in (before, after))
-            yield f"collectives changed: in {name}, from {' to '.join(lists)}"
+            yield "collectives changed", f"in {name}, from {' to '.join(lists)}"
     if new.seconds > max(_SLOWER * pace * old.seconds, pace * old.seconds + _SLOWER_SECONDS):
-        yield f"slower: from {old.seconds:.1f} s to {new.seconds:.1f} s"
+        yield "slower", f"from {old.seconds:.1f} s to {new.seconds:.1f} s"
     for name, before, after in _of_programs(old, new, "memory", int):
         if after * 100 > before * int(_BIGGER * 100) and after > before + _BIGGER_BYTES:
-            yield f"bigger: {name} needs {after:,} bytes of scratch memory, from {before:,}"
+            yield "bigger", f"{name} needs {after:,} bytes of scratch memory, from {before:,}"
 
 
 def _of_programs(old: Result, new: Result, fact: str, kind: type) -> Iterator[tuple[str, Any, Any]]:
@@ -201,7 +204,7 @@ def _settings(old: Report, new: Report) -> Iterator[tuple[str, str | None, str |
 
 
 def _costlier(change: Change) -> list[str]:
-    return [note for note in change.notes if not note.startswith("collectives changed")]
+    return change.notes_on("other values", "now warns", "slower", "bigger")
 
 
 def _status(change: Change) -> Status:

@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import median
 
+from jaxcomm.core import catalog
 from jaxcomm.core.causes import finding
 from jaxcomm.core.report import Finding, NodeSummary, Report
 from jaxcomm.core.text import clip, count, some
 
-CHECK = "host.nodes-alike"
 _ABSENT = "(none)"
 _VALUES_SHOWN = 5
 _SLOW_SHARE, _LEAST_NODES_TO_TELL_SLOW = 0.5, 3
@@ -61,7 +61,7 @@ def findings(nodes: Sequence[NodeSummary]) -> list[Finding]:
             "warn",
             evidence=tuple(lines.values()),
             nodes=odd,
-            checks=(CHECK,),
+            checks=(catalog.NODES_ALIKE,),
         )
         for odd, lines in by_outliers.items()
     ]
@@ -72,7 +72,7 @@ def slow_nodes(reports: Mapping[str, Report]) -> list[Finding]:
     speeds: dict[object, dict[str, float]] = defaultdict(dict)
     for name, report in reports.items():
         models = tuple(device.model for device in report.devices)
-        for each in report.measurements if report.platform == "gpu" else ():
+        for each in report.measurements if report.machine.platform.has_cards else ():
             speeds[models, each.operation, each.path, each.devices, each.size][name] = each.best
     shares: dict[str, list[float]] = defaultdict(list)
     for seconds in (each for each in speeds.values() if len(each) >= _LEAST_NODES_TO_TELL_SLOW):

@@ -2,47 +2,55 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from jaxcomm.core import catalog, conclusion, platforms
+from jaxcomm.core.catalog import NODES_ALIKE
 from jaxcomm.core.causes import finding
-from jaxcomm.core.node import Gpu
-from jaxcomm.core.report import Finding, NodeSummary, Report, Result
+from jaxcomm.core.conclusion import Invocation
+from jaxcomm.core.machine import Machine
+from jaxcomm.core.node import Gpu, Node
+from jaxcomm.core.report import WORST_FIRST, Finding, NodeSummary, Report, Result, Verdict
 from jaxcomm.core.text import count, some
-from jaxcomm.core.verdict import ONE_GPU, root_cause_first
 from jaxcomm.reports import drift
 
-_WORST_FIRST = ("fail", "error", "warn", "pass", "skip")
-_ONE_GPU_EACH = "No link within a node was tested, as each has one GPU."
+
+@dataclass(frozen=True)
+class Merged:
+    """What several nodes found. Its texts keep each node's own numbers for its devices."""
+
+    machine: Machine
+    nodes: tuple[NodeSummary, ...]
+    results: tuple[Result, ...]
+    findings: tuple[Finding, ...]
+    not_tested: tuple[str, ...]
 
 
-def merge(heading: Report, reports: Mapping[str, Report]) -> Report:
-    """Its verdict is left to the caller. Words keep each node's own numbers for its devices."""
+def merge(reports: Mapping[str, Report]) -> Merged:
+    """`reports` are by the names of their nodes."""
     nodes, first = [], 0
     results: dict[str, list[tuple[NodeSummary, Result]]] = defaultdict(list)
     alike: dict[object, list[Finding]] = defaultdict(list)
-    on_gpus = any(report.platform == "gpu" for report in reports.values())
+    kinds = [report.machine.platform for report in reports.values() if report.platform]
+    platform = max(kinds, key=lambda kind: kind.has_cards, default=platforms.UNKNOWN)
     # As in one node's report, the GPUs that JAX does not use come after those that it does.
     used, spare = list[Gpu](), list[Gpu]()
-    first_spare = sum(
-        len(report.devices) for report in reports.values() if report.platform == "gpu"
-    )
+    first_spare = sum(map(_cards_in_use, reports.values()))
     for name, report in reports.items():
-        if on_gpus and report.platform == "cpu" and report.verdict in ("pass", "warn"):
+        if platform.has_cards and report.machine.platform.virtual and not report.exit_code:
             report = _without_its_gpus(report)
         devices = tuple(range(first, first + len(report.devices)))
         node = NodeSummary(name, report.verdict, report.summary, devices, drift.traits_of(report))
         nodes.append(node)
         for result in report.results:
             results[result.id].append((node, result))
-        in_use = len(devices) if report.platform == "gpu" else 0
-        unused = range(
-            first_spare + len(spare), first_spare + len(spare) + len(report.gpus[in_use:])
-        )
+        in_use, next_spare = _cards_in_use(report), first_spare + len(spare)
+        unused = range(next_spare, next_spare + len(report.gpus[in_use:]))
         used += report.gpus[:in_use]
         spare += report.gpus[in_use:]
         for found in report.findings:
-            of_cards = found.checks and found.checks[0].startswith("host.")
+            of_cards = found.checks and catalog.is_of_the_host(found.checks[0])
             positions = (*devices[:in_use], *unused) if of_cards else devices
             own = name if found.devices or found.links or found.suspects else None
             alike[own, found.cause, found.severity, found.summary].append(
@@ -50,65 +58,68 @@ def merge(heading: Report, reports: Mapping[str, Report]) -> Report:
             )
         first += len(devices)
     drifts = drift.findings(nodes)
-    merged = [_worst(each, len(nodes)) for id_, each in results.items() if id_ != drift.CHECK]
+    merged = [_worst(each, len(nodes)) for id_, each in results.items() if id_ != NODES_ALIKE]
     if sum(bool(node.traits) for node in nodes) > 1:
         detail = some((found.summary for found in drifts), 2)
-        merged.insert(0, Result(drift.CHECK, "warn" if drifts else "pass", detail))
-    gaps = Counter(
-        _ONE_GPU_EACH if gap == ONE_GPU and len(nodes) > 1 else gap
-        for report in reports.values()
-        for gap in report.not_tested
-    )
-    return replace(
-        heading,
-        platform="gpu"
-        if on_gpus
-        else next(filter(None, (r.platform for r in reports.values())), None),
-        gpus=(*used, *spare),
-        devices=tuple(
-            replace(d, node=name) for name, each in reports.items() for d in each.devices
-        ),
-        nodes=tuple(nodes),
-        results=tuple(merged),
-        findings=(*map(_on_its_nodes, alike.values()), *drifts, *drift.slow_nodes(reports)),
-        not_tested=tuple(
+        merged.insert(0, Result(NODES_ALIKE, "warn" if drifts else "pass", detail))
+    gaps = Counter(gap for report in reports.values() for gap in report.not_tested)
+    everyone = tuple(replace(d, node=name) for name, each in reports.items() for d in each.devices)
+    versions = _usual_versions(list(reports.values()))
+    return Merged(
+        Machine(platform, everyone, Node(gpus=(*used, *spare)), versions),
+        tuple(nodes),
+        tuple(merged),
+        (*map(_on_its_nodes, alike.values()), *drifts, *drift.slow_nodes(reports)),
+        tuple(
             gap if number == len(nodes) else f"On {count(number, 'node')}: {gap}"
             for gap, number in gaps.most_common(20)
         ),
-        versions={**_usual_versions(list(reports.values())), **heading.versions},
     )
 
 
 def merge_saved(reports: Mapping[str, Report]) -> Report:
     """It passes only if every node does."""
-    first, everyone = next(iter(reports.values())), reports.values()
-    heading = Report(
-        command=first.command,
+    first, everyone, merged = next(iter(reports.values())), reports.values(), merge(reports)
+    invocation = Invocation(
+        first.command,
         level=first.level,
         seed=first.seed,
-        started=min(report.started for report in everyone),
-        seconds=max(report.seconds for report in everyone),
         planted=tuple(dict.fromkeys(fault for report in everyone for fault in report.planted)),
+        started=min(report.started for report in everyone),
     )
-    report = merge(heading, reports)
-    tally = Counter(node.verdict for node in report.nodes)
-    warned = any(found.severity == "warn" for found in report.findings)
     unit = "report" if any(each.nodes for each in everyone) else "node"
-    of_all = f"of {count(len(report.nodes), unit)}"
-    report = replace(report, findings=root_cause_first(report.findings))
+    return conclusion.build(
+        invocation,
+        merged.machine,
+        *_verdict_on_all(merged, unit),
+        merged.results,
+        conclusion.root_cause_first(merged.findings),
+        merged.not_tested,
+        max(report.seconds for report in everyone),
+        nodes=merged.nodes,
+    )
+
+
+def _verdict_on_all(merged: Merged, unit: str) -> tuple[Verdict, str]:
+    tally = Counter(node.verdict for node in merged.nodes)
+    of_all = f"of {count(len(merged.nodes), unit)}"
     if tally["fail"]:
-        return replace(report, verdict="fail", summary=f"{tally['fail']} {of_all} failed")
+        return "fail", f"{tally['fail']} {of_all} failed"
     if tally["error"]:
-        return replace(
-            report, verdict="error", summary=f"{tally['error']} {of_all} gave no verdict"
-        )
-    summary = f"all {len(report.nodes)} {unit}s passed{', with warnings' * warned}"
-    return replace(report, verdict="warn" if warned else "pass", summary=summary)
+        return "error", f"{tally['error']} {of_all} gave no verdict"
+    passed = f"all {len(merged.nodes)} {unit}s passed"
+    if any(found.severity == "warn" for found in merged.findings):
+        return "warn", f"{passed}, with warnings"
+    return "pass", passed
+
+
+def _cards_in_use(report: Report) -> int:
+    return len(report.devices) if report.machine.platform.has_cards else 0
 
 
 def _without_its_gpus(report: Report) -> Report:
     summary = "JAX has no GPU here, while other nodes have some"
-    failed = Result("host.devices", "fail", summary)
+    failed = Result(catalog.DEVICES_FOUND, "fail", summary)
     return replace(
         report,
         verdict="fail",
@@ -138,7 +149,7 @@ def _on_its_nodes(same: Sequence[Finding]) -> Finding:
 
 
 def _worst(each: Sequence[tuple[NodeSummary, Result]], nodes: int) -> Result:
-    status = min((result.status for _, result in each), key=_WORST_FIRST.index)
+    status = min((result.status for _, result in each), key=WORST_FIRST.index)
     names = [node.name for node, result in each if result.status == status]
     shown = max(
         (r for _, r in each if r.status == status), key=lambda r: (r.error or 0) / (r.bound or 1)

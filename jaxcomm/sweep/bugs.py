@@ -11,7 +11,6 @@ from jaxcomm.diagnosis import evidence
 from jaxcomm.sweep.generator.program import Program, source_of
 from jaxcomm.verification.cases import Judged
 
-REFUSED = "JAX refused it"
 _ABORT_ADVICE = "Report the case to JAX. It gives no wrong numbers, but would end a job."
 
 
@@ -32,8 +31,8 @@ def of_generated(judged: Judged, program: Program) -> Judged:
     if result.breakdowns and found and found[0].cause != "internal-error":
         broke = result.breakdowns[0]
         if broke.ending == "raised":
-            detail = f"{REFUSED} {result.detail}"
-            return Judged(replace(result, status="skip", detail=detail, breakdowns=()))
+            detail, facts = f"JAX refused it {result.detail}", {**result.facts, "refused": True}
+            return Judged(replace(result, status="skip", detail=detail, facts=facts, breakdowns=()))
         cause = "hang" if broke.ending in ("hang", "stopped") else "crash"
         lines = (result.detail, *evidence.log_lines(broke.log))
         found = (replace(finding(cause, result.detail, evidence=lines), advice=_ABORT_ADVICE),)
@@ -74,8 +73,7 @@ def finding_of(group: Sequence[Failure], program: Program, shown: Judged, remark
     lines = [
         *(f"x = {step.code}" for step in program.steps),
         f"mesh {program.mesh}; {layouts}; result as {program.out_spec}",
-        # The line numbers would be those of a file that nobody has.
-        *(line.partition(", at <")[0] for line in seen.evidence if not _quotes_code(line, program)),
+        *seen.evidence,
         *(f"like the known bug {each.upstream}" for each in group if each.upstream),
         *[remark] * bool(remark),
     ]
@@ -85,10 +83,6 @@ def finding_of(group: Sequence[Failure], program: Program, shown: Judged, remark
 
 
 def refusals(results: Sequence[Result]) -> tuple[str, ...]:
-    refused = sum(result.detail.startswith(REFUSED) for result in results)
+    refused = sum("refused" in result.facts for result in results)
     text = f"{count(refused, 'program')} that JAX refused with an error; the JSON report has each."
     return (text,) * bool(refused)
-
-
-def _quotes_code(line: str, program: Program) -> bool:
-    return any(step.code[:200] in line for step in program.steps)

@@ -6,12 +6,12 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from jaxcomm.core import conclusion
+from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.naming import mask_of
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Finding, Report, Result
-from jaxcomm.core.verdict import with_verdict
 from jaxcomm.core.wire import Examine
-from jaxcomm.engine.heading import heading
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.sweep import bugs
 from jaxcomm.sweep.bugs import Failure
@@ -37,42 +37,53 @@ class Sweep:
 
 
 async def run_sweep(sweep: Sweep, options: Options, watcher: Watcher) -> Report:
+    """jaxcomm sweep."""
+    invocation = Invocation.now("sweep", options.strict, seed=options.seed)
     runner = CaseRunner(options, watcher)
     try:
-        report = replace(heading("sweep", options.strict), seed=options.seed)
-        report = await runner.start(report, one_model=True)
-        if runner.backend and len(report.devices) > 1:
-            report = await _Run(sweep, options, watcher, runner, report).execute()
+        refused, machine = await runner.start(one_model=True), runner.machine
+        if refused or len(machine.devices) < 2:
+            watcher.progress.begin(machine, ())
+            results, findings = (refused.results, refused.findings) if refused else ([], [])
         else:
-            watcher.progress.begin(report, ())
+            results, findings = await _SweepRun(sweep, options, watcher, runner).execute()
     finally:
         runner.close()
-    gaps = [*cases.untested(report), *bugs.refusals(report.results)]
-    if len(report.devices) == 1:
+    gaps = [*cases.untested(machine), *bugs.refusals(results)]
+    if len(machine.devices) == 1:
         gaps.append("Nothing can be sharded over one device: try --platform cpu --devices 8.")
-    report = replace(report, not_tested=tuple(gaps), seconds=round(watcher.cancellation.elapsed, 2))
-    return with_verdict(report, watcher.cancellation.reason)
+    cancellation = watcher.cancellation
+    return conclusion.conclude(
+        invocation,
+        machine,
+        results,
+        findings,
+        cancellation.reason,
+        not_tested=gaps,
+        seconds=cancellation.elapsed,
+    )
 
 
-class _Run:
+class _SweepRun:
     def __init__(
-        self, sweep: Sweep, options: Options, watcher: Watcher, runner: CaseRunner, report: Report
+        self, sweep: Sweep, options: Options, watcher: Watcher, runner: CaseRunner
     ) -> None:
         self._sweep, self._options, self._watcher = sweep, options, watcher
-        self._runner, self._report, self._devices = runner, report, len(report.devices)
+        self._runner, self._machine = runner, runner.machine
+        self._devices = len(runner.machine.devices)
         self._results: dict[str, Result] = {}
         self._failures: list[Failure] = []
         self._findings: list[Finding] = []
         self._seen: dict[str, Judged] = {}  # what failed, and what was tried in shrinking
 
-    async def execute(self) -> Report:
+    async def execute(self) -> tuple[list[Result], list[Finding]]:
         known = {
             f"regression.{each.name}": each
             for each in KNOWN
             if self._sweep.regressions and math.prod(each.program.mesh.values()) <= self._devices
         }
         numbers = {f"sweep.{number:04}": number for number in range(self._sweep.cases)}
-        self._watcher.progress.begin(self._report, [*known, *numbers])
+        self._watcher.progress.begin(self._machine, [*known, *numbers])
         waiting = iter([*known, *numbers])
 
         async def take_turns() -> None:
@@ -93,14 +104,13 @@ class _Run:
         found = await asyncio.gather(*map(self._bug, bugs.grouped(simple)))
         cut_short = f"interrupted by {self._watcher.cancellation.reason}"
         results = [self._results.get(i) or Result(i, "skip", cut_short) for i in (*known, *numbers)]
-        findings = (*map(self._on_the_same_gpus, found), *self._findings[:1])
-        return replace(self._report, results=tuple(results), findings=findings)
+        return results, [*map(self._on_the_same_gpus, found), *self._findings[:1]]
 
     def _on_the_same_gpus(self, found: Finding) -> Finding:
-        report = self._report
-        if report.platform != "gpu" or len(report.gpus) == self._devices:
+        gpus = self._machine.node.gpus
+        if not self._machine.platform.has_cards or len(gpus) == self._devices:
             return found
-        mask = mask_of(report.gpus[: self._devices], report.environment.get("CUDA_VISIBLE_DEVICES"))
+        mask = mask_of(gpus[: self._devices], self._machine.mask)
         return replace(found, rerun=f"{mask} {found.rerun}")
 
     async def _case(
@@ -133,7 +143,7 @@ class _Run:
 
     async def _bug(self, group: list[Failure]) -> Finding:
         first, program = group[0], group[0].program
-        versions, shown = self._report.versions, self._seen[source_of(program)]
+        versions, shown = self._machine.versions, self._seen[source_of(program)]
         title = f"Fails when sharded, with JAX {versions['jax']}: {program.title}."
         text, remark = source_of(program, title), ""
         # As jaxcomm verify would run it: in a fresh worker, with the operation at fault located.

@@ -3,29 +3,21 @@
 import re
 from dataclasses import dataclass, replace
 
-from jaxcomm.core.causes import NO_VERDICT, finding
+from jaxcomm.core import causes
+from jaxcomm.core.causes import finding
 from jaxcomm.core.events import CaseProgress, Caveat, Comparison, Divergence
+from jaxcomm.core.machine import Machine
 from jaxcomm.core.naming import name_card
-from jaxcomm.core.report import Finding, Report, Result, Status
-from jaxcomm.core.task import Platform, Task
+from jaxcomm.core.platforms import Platform
+from jaxcomm.core.report import Finding, Result, Status
+from jaxcomm.core.task import Task
 from jaxcomm.core.text import clip, count, name_devices, some
 from jaxcomm.core.trial import Breakdown, Outcome, Trial
-from jaxcomm.diagnosis import evidence
+from jaxcomm.diagnosis import evidence, mixed
 from jaxcomm.diagnosis.observations import cause_of
 from jaxcomm.diagnosis.results import result_of
 
 _LEAVES_SHOWN = 3
-_ADVICE = {
-    "compiler-bug": (
-        "No card is at fault. Shard that operation's operands another way, or find a release "
-        "that is right (jaxcomm bisect), and report the case to JAX."
-    ),
-    "wrong-result": (
-        "Run the case with --platform cpu. If it is wrong there too, the compiler is at fault. If "
-        "not, run jaxcomm check, which tells a bad card or link from a bug in the GPU compiler."
-    ),
-    "not-sharded": "Name mesh axes in the shardings of its arguments or of its result.",
-}
 
 
 @dataclass(frozen=True)
@@ -34,12 +26,16 @@ class Judged:
     findings: tuple[Finding, ...] = ()
 
 
-def judge_case(id_: str, outcome: Outcome, seconds: float, platform: Platform | None) -> Judged:
+def judge_case(
+    id_: str, outcome: Outcome, seconds: float, machine: Machine, has_file: bool = True
+) -> Judged:
+    """Without `has_file` the case was generated, and its lines are not quoted."""
     result = result_of(id_, [Trial(Task(id_, ()), (outcome,), seconds)])
     wrong = [each for each in outcome.events_of(Comparison) if each.mismatches]
     if wrong:
         divergence = next(iter(outcome.events_of(Divergence)), None) or _unlocated(outcome)
-        found = [_of_wrong_values(id_, wrong, divergence, platform)]
+        quoted = divergence if has_file else replace(divergence, source="", code="")
+        found = [_of_wrong_values(id_, wrong, quoted, machine.platform)]
         result = replace(result, facts={**result.facts, "wrong leaves": [c.what for c in wrong]})
         if divergence.operation:
             place = {"operation": divergence.operation, "source": divergence.source}
@@ -47,7 +43,7 @@ def judge_case(id_: str, outcome: Outcome, seconds: float, platform: Platform | 
     elif outcome.breakdown:
         stage = next(reversed([stage.name for stage in outcome.events_of(CaseProgress)]), None)
         found = [_of_breakdown(id_, outcome.breakdown, stage)]
-        status: Status = "error" if found[0].cause in NO_VERDICT else "fail"
+        status: Status = "error" if causes.of(found[0].cause).no_verdict else "fail"
         result = replace(result, status=status)
         found = [] if found[0].cause == "interrupted" else found
     else:
@@ -55,8 +51,11 @@ def judge_case(id_: str, outcome: Outcome, seconds: float, platform: Platform | 
         found = [finding(each.cause, f"{id_}: {each.text}", "warn") for each in caveats]
         if caveats and result.status == "pass":
             result = replace(result, status="warn", detail=caveats[0].text)
-    found = [replace(f, checks=(id_,), advice=_ADVICE.get(f.cause, f.advice)) for f in found]
-    return Judged(result, tuple(found))
+    found = [
+        replace(f, checks=(id_,), advice=causes.of(f.cause).advice_for_a_case or f.advice)
+        for f in found
+    ]
+    return Judged(result, tuple(mixed.with_masks(each, machine) for each in found))
 
 
 def _unlocated(outcome: Outcome) -> Divergence:
@@ -65,7 +64,7 @@ def _unlocated(outcome: Outcome) -> Divergence:
 
 
 def _of_wrong_values(
-    id_: str, wrong: list[Comparison], divergence: Divergence, platform: Platform | None
+    id_: str, wrong: list[Comparison], divergence: Divergence, platform: Platform
 ) -> Finding:
     lines = []
     if divergence.operation:
@@ -84,7 +83,7 @@ def _of_wrong_values(
     )
     if divergence.unreduced:
         return finding("missing-reduction", summary, evidence=tuple(lines))
-    cause = "compiler-bug" if platform == "cpu" else "wrong-result"
+    cause = "compiler-bug" if platform.virtual else "wrong-result"
     return finding(cause, summary, evidence=tuple(lines))
 
 
@@ -109,11 +108,12 @@ def _users_frames(stack: str) -> list[str]:
     return list(dict.fromkeys(own))[-2:]
 
 
-def untested(report: Report) -> tuple[str, ...]:
-    devices = len(report.devices)
-    if report.platform == "gpu":
-        spare = [name_card(gpu) for gpu in report.gpus[devices:]]
+def untested(machine: Machine) -> tuple[str, ...]:
+    devices = len(machine.devices)
+    if machine.platform.has_cards:
+        spare = [name_card(gpu) for gpu in machine.node.gpus[devices:]]
         return (f"Left out: {some(spare, 4)}.",) if spare else ()
-    kind = "virtual CPU device" if report.platform == "cpu" else "other accelerator"
+    kind = "virtual CPU device" if machine.platform.virtual else "other accelerator"
     how = f": this run used {count(devices, kind)}" if devices else ""
-    return (f"No GPU was tested{how}.",)
+    missed = "GPU" if machine.platform.virtual or not devices else "NVIDIA GPU"
+    return (f"No {missed} was tested{how}.",)

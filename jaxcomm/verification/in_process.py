@@ -1,22 +1,21 @@
 """jaxcomm.verify. Unlike the commands, it runs in the caller's process, and imports JAX."""
 
+import os
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import jax
 
+from jaxcomm.core import conclusion
+from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.events import CaseProgress, Phase
 from jaxcomm.core.node import Node
 from jaxcomm.core.report import Report
 from jaxcomm.core.trial import Breakdown, Outcome
-from jaxcomm.core.verdict import with_verdict
 from jaxcomm.device import backend
 from jaxcomm.device.supervisor_link import NoSupervisor
-from jaxcomm.diagnosis import mixed
-from jaxcomm.engine.heading import heading
-from jaxcomm.node import host
+from jaxcomm.node.devices import machine_of
 from jaxcomm.verification import cases
 from jaxcomm.verification.programs.examine import examine
 from jaxcomm.verification.programs.traced import VerifyRequest
@@ -38,7 +37,8 @@ def verify(
     `expected(*args)` may give the right answer, which is the only way to hold a shard_map to it.
     """
     started, log = time.monotonic(), NoSupervisor()
-    report = host.describing(heading("verify", strict=False), Node(), backend.describe())
+    invocation = Invocation.now("verify")
+    machine = machine_of(Node(), backend.describe(), os.environ.get("CUDA_VISIBLE_DEVICES"))
     breakdown = None
     try:
         examine(VerifyRequest(fn, args, mesh, in_shardings, out_shardings, expected), log.emit)
@@ -50,12 +50,8 @@ def verify(
         breakdown = Breakdown("raised", f"{type(error).__name__}: {error}", phase)
     seconds = round(time.monotonic() - started, 2)
     id_ = f"verify.{getattr(fn, '__name__', 'fn')}"
-    judged = cases.judge_case(id_, Outcome(tuple(log.events), breakdown), seconds, report.platform)
-    report = replace(
-        report,
-        results=(judged.result,),
-        findings=tuple(mixed.with_masks(found, report) for found in judged.findings),
-        not_tested=cases.untested(report),
-        seconds=seconds,
+    judged = cases.judge_case(id_, Outcome(tuple(log.events), breakdown), seconds, machine)
+    gaps = cases.untested(machine)
+    return conclusion.conclude(
+        invocation, machine, [judged.result], judged.findings, not_tested=gaps, seconds=seconds
     )
-    return with_verdict(report, None)

@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from jaxcomm.core import conclusion
+from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Report, Result
-from jaxcomm.core.verdict import with_verdict
 from jaxcomm.core.wire import Examine
-from jaxcomm.diagnosis import mixed
-from jaxcomm.engine.heading import heading
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.verification import cases
 from jaxcomm.verification.runner import CaseRunner
@@ -37,23 +36,32 @@ def case_ids(paths: Sequence[str]) -> dict[str, str]:
 async def verify_cases(
     paths: dict[str, str], options: Options, watcher: Watcher, runner: CaseRunner | None = None
 ) -> Report:
-    runner = runner or CaseRunner(options, watcher)
+    """`paths` are by the ids of their cases."""
+    invocation, runner = (
+        Invocation.now("verify", options.strict),
+        runner or CaseRunner(options, watcher),
+    )
     try:
-        report = await runner.start(heading("verify", options.strict))
-        watcher.progress.begin(report, list(paths) if runner.backend else ())
-        if runner.backend:
+        refused = await runner.start()
+        watcher.progress.begin(runner.machine, () if refused else list(paths))
+        if refused:
+            results, findings = refused.results, refused.findings
+        else:
             every = [_verify(id_, path, options, runner, watcher) for id_, path in paths.items()]
             judged = await asyncio.gather(*every)
-            report = replace(
-                report,
-                results=tuple(each.result for each in judged),
-                findings=tuple(mixed.with_masks(f, report) for j in judged for f in j.findings),
-            )
+            results = [each.result for each in judged]
+            findings = [found for each in judged for found in each.findings]
     finally:
         runner.close()
-    gaps = cases.untested(report)
-    report = replace(report, not_tested=gaps, seconds=round(watcher.cancellation.elapsed, 2))
-    return with_verdict(report, watcher.cancellation.reason)
+    return conclusion.conclude(
+        invocation,
+        runner.machine,
+        results,
+        findings,
+        watcher.cancellation.reason,
+        not_tested=cases.untested(runner.machine),
+        seconds=watcher.cancellation.elapsed,
+    )
 
 
 async def _verify(

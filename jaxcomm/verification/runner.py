@@ -5,22 +5,19 @@ import os
 import sys
 from dataclasses import replace
 
-from jaxcomm.core.events import Backend, Device, Fact
-from jaxcomm.core.mixed_gpus import like_groups
-from jaxcomm.core.node import Node
+from jaxcomm.core.events import Fact
+from jaxcomm.core.machine import Machine
 from jaxcomm.core.options import MAX_VIRTUAL_DEVICES, Options
-from jaxcomm.core.report import Report
-from jaxcomm.core.task import EnvOverrides
+from jaxcomm.core.task import Devices, EnvOverrides
 from jaxcomm.core.trial import Outcome
 from jaxcomm.core.wire import Examine, Preload
-from jaxcomm.diagnosis import mixed
 from jaxcomm.engine import environment
 from jaxcomm.engine.local import LocalWorkers
 from jaxcomm.engine.pool import Outcomes, Reuse, WorkerPool, WorkerSpec
 from jaxcomm.engine.watch import Watcher
-from jaxcomm.node import host
+from jaxcomm.node.devices import Requirements, limited_to, topology_of
 from jaxcomm.node.rules.vetting import HostResults
-from jaxcomm.node.run import survey
+from jaxcomm.node.run import start_node
 from jaxcomm.verification.cases import Judged, judge_case
 
 _MOST_LANES = 16
@@ -40,52 +37,40 @@ class CaseRunner:
         self._lanes = asyncio.Semaphore(1)
         self._reuse = Reuse(_is_still_sound, _CASES_PER_WORKER)
         self._spec = WorkerSpec(takes_all=True)
-        self.backend: Backend | None = None
+        self.machine = Machine()
 
-    async def start(self, report: Report, one_model: bool = False) -> Report:
-        """Adds the devices to the report; or else why no case can run, as results and findings.
+    async def start(self, one_model: bool = False) -> HostResults | None:
+        """Finds the machine. Returns the host's failures, if they leave no case able to run.
 
         With `one_model`, cases get only the largest group of like GPUs.
         """
-        options = self._options
-        if options.platform == "cpu":
-            surveyed = Outcome()
-        else:
-            surveyed, _ = await asyncio.gather(
-                survey(self._settings, True, self._watcher), self._local.prepare()
-            )
-        startup = await self._pool.discover()
-        backend, node = host.backend_of(startup), host.node_of(surveyed)
-        demands = host.Requirements(options.platform, None)
-        report = host.describing(report, node, backend)
-        vetting = host.judge_start(
-            report.node if surveyed.events else Node(), surveyed, startup, demands
-        )
-        if backend is None or not host.may_run_programs(vetting, backend):
-            return _refused(report, vetting)
-        self.backend = backend
-        if backend.platform == "cpu":
+        needs = Requirements(self._options.platform, None)
+        start = await start_node(self._pool, self._local, self._watcher, needs, not needs.cpu_only)
+        machine = self.machine = start.machine
+        if not start.may_run_programs:
+            results = [r for r in start.judged.results if r.status in ("fail", "error")]
+            ids = {result.id for result in results}
+            return HostResults(results, [f for f in start.judged.findings if f.checks[0] in ids])
+        if machine.platform.virtual:
             lanes = min(environment.usable_cores(), _MOST_LANES)
             self._lanes, self._spec = asyncio.Semaphore(lanes), WorkerSpec()
             self._reuse = replace(self._reuse, most_workers=lanes)
             self._pool.adopt(self._spec)
-        elif not backend.foreign:
-            group = like_groups(mixed.cards_of(report))[0] if one_model else None
-            chosen = tuple(backend.devices[n] for n in group) if group else backend.devices
-            self._limit_to(chosen, host.with_every_gpu(backend, node).devices)
-            report = host.describing(report, node, replace(backend, devices=chosen))
-        return report
+        elif machine.platform.has_cards:
+            topology = topology_of(machine)
+            self._limit_to(topology.like_groups[0] if one_model else topology.devices)
+        return None
 
-    def _limit_to(self, chosen: tuple[Device, ...], visible: tuple[Device, ...]) -> None:
-        others = [device for device in visible if device not in chosen]
+    def _limit_to(self, positions: Devices) -> None:
+        chosen = [self.machine.devices[position] for position in positions]
+        others = [device for device in self.machine.devices if device not in chosen]
         if others or chosen[-1].ordinal >= len(chosen):
-            ordinals = tuple(device.ordinal for device in (*chosen, *others))
             self._spec = WorkerSpec((tuple(range(len(chosen))),))
-            self._pool.adopt(None, ordinals)
+            self._pool.adopt(None, tuple(device.ordinal for device in (*chosen, *others)))
+            self.machine = limited_to(self.machine, chosen)
 
     async def examine(self, id_: str, case: Examine) -> Judged | None:
         """None where the run ended before the case could start."""
-        assert self.backend is not None
         async with self._lanes:
             if self._watcher.cancellation.reason:
                 return None
@@ -93,16 +78,16 @@ class CaseRunner:
             needed = next(
                 (f.value for f in outcome.events_of(Fact) if f.key == "devices needed"), 0
             )
-            if self.backend.platform == "cpu" and 0 < needed <= MAX_VIRTUAL_DEVICES:
+            if self.machine.platform.virtual and 0 < needed <= MAX_VIRTUAL_DEVICES:
                 changes = self._environment(needed).items() - self._settings.items()
                 outcome, seconds = await self._run(case, tuple(changes))
-        return judge_case(id_, outcome, seconds, self.backend.platform)
+        return judge_case(id_, outcome, seconds, self.machine, has_file=case.source is None)
 
     def close(self) -> None:
         self._pool.close()
 
     def _environment(self, devices: int) -> dict[str, str]:
-        return environment.for_workers(os.environ, devices, self._options.platform == "cpu")
+        return environment.for_workers(os.environ, devices, self._options.cpu_only)
 
     async def _run(self, case: Examine, changes: EnvOverrides = ()) -> tuple[Outcome, float]:
         shared = case.exactly and not changes
@@ -116,10 +101,3 @@ def _is_still_sound(outcomes: Outcomes) -> bool:
     """An error from the compiler leaves a worker so."""
     broke = outcomes[0].breakdown
     return not broke or (broke.ending == "raised" and broke.phase.kind != "connect")
-
-
-def _refused(report: Report, vetting: HostResults) -> Report:
-    results = tuple(r for r in vetting.results if r.status in ("fail", "error"))
-    ids = {result.id for result in results}
-    findings = tuple(found for found in vetting.findings if found.checks[0] in ids)
-    return replace(report, results=results, findings=findings)

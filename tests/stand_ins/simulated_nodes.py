@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from jaxcomm.cluster import relay
 from jaxcomm.cluster.run import ClusterRun
-from jaxcomm.core import catalog
+from jaxcomm.core import catalog, platforms
 from jaxcomm.core.events import Comparison, Device, Mismatch, Phase
 from jaxcomm.core.node import Driver, Gpu, GpuPair
 from jaxcomm.core.options import Options
@@ -24,7 +24,7 @@ def node_report(name):
     pairs = [(a, b) for a in positions for b in positions if a < b]
     facts = {"collectives": {"exact train step": ["all-reduce"]}, "mesh": {"data": GPUS}}
     right = Result("", "pass", "", 1.5, positions, {"exact": 2, "calibrated": 2}, 3e-7, 2e-6, facts)
-    quick = [check for check in catalog.CHECKS if check.runs_at("quick", "gpu")]
+    quick = [check for check in catalog.CHECKS if check.runs_at("quick", platforms.CUDA)]
     return Report(
         verdict="pass",
         summary=f"{len(quick)} checks passed",

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from jaxcomm.checks.runner import PRELOAD, TaskRunner
-from jaxcomm.core import catalog, plan
+from jaxcomm.core import catalog, plan, platforms
 from jaxcomm.core.progress import Progress
 from jaxcomm.core.report import Result
 from jaxcomm.core.topology import Topology
@@ -36,7 +36,7 @@ def measure() -> Iterator[Sequence[str]]:
 
 
 async def _results() -> list[Result]:
-    topology = Topology(tuple(range(_DEVICES)), "cpu", "full")
+    topology = Topology(tuple(range(_DEVICES)), platforms.CPU, "full")
     checks = [
         c for c in catalog.select("full", (), _COSTLY) if c.function and c.only_where(topology)
     ]

@@ -42,7 +42,7 @@ def executable(context: CheckContext) -> None:
         context.record(
             "stored words", "bitwise", (device,), oracles.bitwise(stored, {"words": words})
         )
-    if context.platform == "gpu":
+    if not context.platform.virtual:
         # XLA runs kernels to tune a product, so a card that hangs would look like a slow compiler.
         (placed,) = context.place("words", (words,), there)
         first = context.compile("a first kernel", _scramble, (placed,), {"words": there})

@@ -38,7 +38,7 @@ class Peers:
         self._transport: Transport
         if path == "device_put":
             self._transport = DevicePutTransport(context)
-        elif path == "transport" and context.platform == "gpu":
+        elif path == "transport" and context.platform.uses_nccl:
             self._transport = NcclTransport(context)
         else:
             self._transport = XlaTransport(context)
@@ -103,7 +103,7 @@ class PreparedOperation:
         if self.launch is None:
             return 0.0
         context, senders = self.context, _senders(self.context, self.operation)
-        kind: PhaseKind = "connect" if context.platform == "gpu" and not self.has_run else "run"
+        kind: PhaseKind = "connect" if context.platform.uses_nccl and not self.has_run else "run"
         context.phase(f"{self._verb()} {self.operation}", kind, _involved(self.operation))
         self.has_run = True
         with context.faults.acting_on(self.operation, senders) as clock:

@@ -19,7 +19,7 @@ from jaxcomm.device.transport.interface import SEND, ByRank, Operation
 class XlaTransport:
     def __init__(self, context: CheckContext) -> None:
         self._context = context
-        self.name = "gloo" if context.platform == "cpu" and len(context.task.groups) > 1 else "XLA"
+        self.name = "gloo" if context.platform.virtual and len(context.task.groups) > 1 else "XLA"
 
     def connect(self, members: Devices) -> "_Communicator":
         mesh = self._context.mesh(members, {AXIS: len(members)})

@@ -7,6 +7,7 @@ from itertools import combinations
 
 import pynvml
 
+from jaxcomm.core.events import Phase
 from jaxcomm.core.node import Driver, Gpu, Node
 from jaxcomm.node.survey import masks, nvml
 from jaxcomm.node.survey.cuda import CudaView, ask_cuda, cuda_version
@@ -23,7 +24,8 @@ def survey(
     node: Node, environment: Mapping[str, str], use_cuda: bool, announce: nvml.Announce
 ) -> Iterator[Node]:
     """Yields the node each time that more is known, so that a call that hangs loses little."""
-    announce("start NVML")
+    # Without persistence mode, the driver takes seconds to wake each card.
+    announce(Phase("start NVML", "connect"))
     node = replace(node, driver=_start())
     yield node
     if node.driver.state != "ok":
@@ -33,7 +35,7 @@ def survey(
     by_mask, bad_entry = masks.apply_mask(mask, cards)
     yield replace(node, gpus=_numbered(by_mask))
 
-    announce("start CUDA")
+    announce(Phase("start CUDA", "connect"))
     cuda = ask_cuda() if use_cuda and cards else CudaView()
     in_pci_order = environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
     order_matters = mask is None or any(entry.strip()[:1].isdigit() for entry in mask.split(","))
@@ -59,11 +61,11 @@ def survey(
     for position, gpu in enumerate(gpus):
         yield replace(node, driver=driver, gpus=tuple(gpus))
         if gpu.index in handles:
-            gpus[position] = nvml.ask(gpu, handles[gpu.index], nvml.HEALTH, announce)
+            gpus[position] = nvml.ask(gpu, handles[gpu.index], nvml.HEALTH, announce, (position,))
     node = replace(node, driver=driver, gpus=tuple(gpus))
     yield node
 
-    announce("ask NVML about pairs of GPUs")
+    announce(Phase("ask NVML about pairs of GPUs", "run"))
     reachable = sorted({gpu.index for gpu in gpus if gpu.index in handles and not gpu.lost})
     pairs = [nvml.ask_pair((a, b), handles[a], handles[b]) for a, b in combinations(reachable, 2)]
     yield replace(node, pairs=tuple(pairs))
@@ -91,7 +93,7 @@ def _start() -> Driver:
 def _identify(count: int, announce: nvml.Announce) -> tuple[list[Gpu], dict[int, nvml.Handle]]:
     cards, handles = [], {}
     for index in range(count):
-        announce(f"ask NVML for GPU {index}")
+        announce(Phase(f"ask NVML for GPU {index}", "run"))
         try:
             handles[index] = pynvml.nvmlDeviceGetHandleByIndex(index)
         except pynvml.NVMLError_NoPermission:

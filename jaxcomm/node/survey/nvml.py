@@ -10,9 +10,11 @@ from typing import Any
 
 import pynvml
 
+from jaxcomm.core.events import Phase
 from jaxcomm.core.node import Gpu, GpuPair, GpuProcess, MigSlice, Slowdown, pci_address
+from jaxcomm.core.task import Devices
 
-Announce = Callable[[str], None]
+Announce = Callable[[Phase], None]
 Facts = dict[str, Any]
 Handle = Any
 
@@ -188,12 +190,18 @@ def describe_error(error: Exception) -> str:
 
 
 def ask(
-    gpu: Gpu, handle: Handle, questions: dict[str, Callable[[Handle], Facts]], announce: Announce
+    gpu: Gpu,
+    handle: Handle,
+    questions: dict[str, Callable[[Handle], Facts]],
+    announce: Announce,
+    position: Devices = (),
 ) -> Gpu:
+    """`position` is the card's among the visible ones, once that is known."""
     for topic, question in questions.items():
         if gpu.lost:
             break
-        announce(f"ask NVML about the {topic} of {gpu.uuid or f'GPU {gpu.index}'}")
+        card = gpu.uuid or f"GPU {gpu.index}"
+        announce(Phase(f"ask NVML about the {topic} of {card}", "run", position))
         try:
             # Some facts have two questions, and one alarm is enough.
             facts = {n: v for n, v in question(handle).items() if getattr(gpu, n) is not True}

@@ -11,10 +11,6 @@ from jaxcomm.node.survey import host, libnccl
 
 
 def main(channel: Channel) -> None:
-    def announce(name: str) -> None:
-        # Without persistence mode, the driver takes seconds to wake each card.
-        channel.emit(Phase(name, "connect" if name.startswith("start ") else "run"))
-
     request = channel.receive()
     assert isinstance(request, Survey)
     channel.emit(Phase("read the host's settings", "host"))
@@ -25,7 +21,7 @@ def main(channel: Channel) -> None:
     except ImportError as error:
         channel.emit(replace(node, driver=replace(node.driver, error=f"no nvidia-ml-py: {error}")))
     else:
-        for known in gpus.survey(node, os.environ, request.use_cuda, announce):
+        for known in gpus.survey(node, os.environ, request.use_cuda, channel.emit):
             channel.emit(node := known)
     if node.gpus and request.use_cuda:
         channel.emit(Phase("load NCCL", "import"))

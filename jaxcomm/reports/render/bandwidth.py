@@ -15,7 +15,7 @@ _MOST_SIDE_BY_SIDE = 8
 
 
 def tables(report: Report) -> Iterator[Line]:
-    if report.measurements and report.platform == "cpu":
+    if report.measurements and report.machine.platform.virtual:
         yield []
         yield [("These figures are of virtual CPU devices, and say nothing of any GPU.", "yellow")]
     groups: dict[tuple[str, str, tuple[int, ...]], list[Measurement]] = {}

@@ -6,12 +6,11 @@ from typing import Any
 
 import jinja2
 
-from jaxcomm.core.report import Report
+from jaxcomm.core.report import WORST_FIRST, Report
 from jaxcomm.core.text import count, name_devices, printable, some
 from jaxcomm.reports.render import charts
 
 _MARKS = {"pass": "✓", "warn": "!", "fail": "✗", "error": "?", "skip": "-", "info": "i"}
-_WORST_FIRST = ("fail", "error", "warn", "pass", "skip")
 _MOST_ROWS = 300
 _MOST_DEVICE_ROWS = 64
 
@@ -32,8 +31,8 @@ def render(report: Report) -> str:
         lstrip_blocks=True,
     )
     environment.globals.update(count=count, name_devices=name_devices, some=some, marks=_MARKS)
-    results = sorted(report.results, key=lambda result: _WORST_FIRST.index(result.status))
-    nodes = sorted(report.nodes, key=lambda node: _WORST_FIRST.index(node.verdict))
+    results = sorted(report.results, key=lambda result: WORST_FIRST.index(result.status))
+    nodes = sorted(report.nodes, key=lambda node: WORST_FIRST.index(node.verdict))
     changes = report.changes.results if report.changes else ()
     return environment.get_template("report.html").render(
         report=report,

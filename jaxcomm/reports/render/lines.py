@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+import jaxcomm
 from jaxcomm.core.catalog import family_of
-from jaxcomm.core.report import Finding, NodeSummary, Report, Result, Status
+from jaxcomm.core.machine import Machine
+from jaxcomm.core.report import WORST_FIRST, Finding, NodeSummary, Report, Result
 from jaxcomm.core.text import count, name_devices, printable, some
 
 # Pieces of text, each with a style that Rich knows. Text never carries markup.
@@ -18,7 +20,6 @@ _STYLES = {
     "skip": "dim",
     "info": "cyan",
 }
-_WORST_FIRST: tuple[Status, ...] = ("fail", "error", "warn", "pass", "skip")
 _MOST_NAMED = 40
 _VERDICTS = {"pass": "PASS", "warn": "WARN", "fail": "FAIL", "error": "NO VERDICT"}
 
@@ -31,21 +32,25 @@ def as_text(line: Line) -> str:
     return "".join(printable(text) for text, _ in line)
 
 
-def header(report: Report) -> Iterator[Line]:
-    yield plain(", ".join(f"{name} {version}" for name, version in report.versions.items()))
-    if report.nodes:
-        yield plain(
-            f"{count(len(report.nodes), 'node')}: {some(node.name for node in report.nodes)}"
-        )
-    if report.platform == "cpu":
-        untouched = f"; {count(len(report.gpus), 'GPU')} not in use" if report.gpus else ", no GPU"
-        yield plain(count(len(report.devices), "virtual CPU device") + untouched)
-    models = dict.fromkeys(device.model for device in report.devices)
-    driver = f", driver {report.driver.version}" if report.driver.version else ""
-    for model in models if report.platform != "cpu" or len(models) > 1 else ():
-        positions = [n for n, device in enumerate(report.devices) if device.model == model]
+def header(machine: Machine, planted: Sequence[str], nodes: Sequence[str]) -> Iterator[Line]:
+    versions = {"jaxcomm": jaxcomm.__version__, **machine.versions}
+    yield plain(", ".join(f"{name} {version}" for name, version in versions.items()))
+    if nodes:
+        yield plain(f"{count(len(nodes), 'node')}: {some(nodes)}")
+    virtual, gpus, version = (
+        machine.platform.virtual,
+        machine.node.gpus,
+        machine.node.driver.version,
+    )
+    if virtual:
+        untouched = f"; {count(len(gpus), 'GPU')} not in use" if gpus else ", no GPU"
+        yield plain(count(len(machine.devices), "virtual CPU device") + untouched)
+    models = dict.fromkeys(device.model for device in machine.devices)
+    driver = f", driver {version}" if version else ""
+    for model in models if not virtual or len(models) > 1 else ():
+        positions = [n for n, device in enumerate(machine.devices) if device.model == model]
         yield plain(f"{len(positions)} x {model} ({name_devices(positions)}){driver}")
-    for fault in report.planted:
+    for fault in planted:
         yield [(f"planted fault: {fault}", "yellow")]
     yield []
 
@@ -57,9 +62,9 @@ def families(results: Sequence[Result]) -> Iterator[Line]:
 
 def family(name: str, results: Sequence[Result]) -> Line:
     tally = Counter(result.status for result in results)
-    status = next(status for status in _WORST_FIRST if tally[status])
+    status = next(status for status in WORST_FIRST if tally[status])
     parts = []
-    for shown in (status for status in _WORST_FIRST if tally[status]):
+    for shown in (status for status in WORST_FIRST if tally[status]):
         names = some((r.id.partition(".")[2] for r in results if r.status == shown), 8)
         if len(results) > _MOST_NAMED:
             names = f"{tally[shown]:,}"
@@ -99,7 +104,7 @@ def conclusion(report: Report) -> Iterator[Line]:
 
 
 def _nodes(nodes: Sequence[NodeSummary]) -> Iterator[Line]:
-    for verdict in (each for each in _WORST_FIRST if each != "skip"):
+    for verdict in (each for each in WORST_FIRST if each != "skip"):
         if names := [node.name for node in nodes if node.verdict == verdict]:
             label = f"{count(len(names), 'node'):<11}"
             yield [(f"  {verdict:<5} ", _STYLES[verdict]), (label, "bold"), (some(names, 12), "")]

@@ -17,7 +17,7 @@ def render(report: Report) -> str:
         words = (
             f"{found.cause} on {culprit}{remedy}" if culprit else f"{found.cause}: {found.summary}"
         )
-    elif report.platform == "cpu":
+    elif report.machine.platform.virtual:
         words = f"no GPU tested; {words}"
     line = printable(f"jaxcomm {report.verdict.upper()}: {words}").replace("\t", " ")
     return clip(line.encode("ascii", "backslashreplace").decode(), WIDTH) + "\n"

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal, TextIO
 
 from jaxcomm.core.catalog import family_of
 from jaxcomm.core.events import Phase
+from jaxcomm.core.machine import Machine
 from jaxcomm.core.progress import Progress
 from jaxcomm.core.report import Report, Result
 from jaxcomm.core.task import Task
@@ -65,8 +66,14 @@ class Terminal(Progress):
             self._status.update(Text(printable(counter + activity)[:room], "dim"))
             self._status.start()
 
-    def begin(self, report: Report, checks: Sequence[str]) -> None:
-        self.show(lines.header(report))
+    def begin(
+        self,
+        machine: Machine,
+        checks: Sequence[str],
+        planted: Sequence[str] = (),
+        nodes: Sequence[str] = (),
+    ) -> None:
+        self.show(lines.header(machine, planted, nodes))
         self._total = len(checks)
         for check in checks:
             self._unprinted.setdefault(family_of(check), {})[check] = None

@@ -156,7 +156,7 @@ def _compare_leaf(
 
 def _replicas_must_agree(values: Any) -> bool:
     """On GPUs, atomic additions let two copies of one computation round differently."""
-    return jax.default_backend() != "gpu" or not is_inexact(values)
+    return compat.platform().sums_in_one_order or not is_inexact(values)
 
 
 def _divergence(traced: TracedFunction, tolerance: Tolerance, emit: Emit) -> Divergence:

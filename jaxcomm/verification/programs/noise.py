@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxcomm.device import compat
 from jaxcomm.device.compat import Equation
 from jaxcomm.verification.programs.interpreter import OneDevice
 
@@ -137,5 +138,5 @@ def _widens(equation: Equation) -> bool:
 def _may_use_tf32(equation: Equation) -> bool:
     exact = "HIGHEST" in str(equation.params.get("precision"))
     single = equation.invars[0].aval.dtype in (np.float32, np.complex64)
-    on_gpu = jax.default_backend() == "gpu"
-    return equation.primitive.name in _PRODUCTS and single and on_gpu and not exact
+    rounds = compat.platform().rounds_products
+    return equation.primitive.name in _PRODUCTS and single and rounds and not exact

@@ -1,0 +1,117 @@
+"""The whole diagnosis, from the plan to the findings, on a simulated machine."""
+
+import os
+from itertools import combinations
+
+import pytest
+
+from jaxcomm.core.platforms import CPU
+from tests.stand_ins.simulated_machine import Defect, SimulatedMachine
+
+CAUSES = ("wrong-result", "hang", "crash")
+NO_P2P = ("NCCL_P2P_DISABLE", "1")
+
+
+@pytest.fixture(autouse=True)
+def without_the_users_settings(monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("NCCL_", "XLA_"))]:
+        monkeypatch.delenv(name)
+
+
+def blamed(report):
+    return sorted(
+        (finding.cause, part)
+        for finding in report.findings
+        for part in (*((device,) for device in finding.devices), *finding.links)
+    )
+
+
+def parts(size):
+    return [*combinations(range(size), 1), *combinations(range(size), 2)]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 8])
+@pytest.mark.parametrize("level", ["quick", "full"])
+def test_a_healthy_machine_passes_without_an_experiment(size, level):
+    machine = SimulatedMachine(size)
+    report = machine.check(level=level)
+    assert (report.verdict, report.findings) == ("pass", ())
+    assert {task.purpose for task in machine.tasks} == {"check"}
+
+
+@pytest.mark.parametrize("cause", CAUSES)
+@pytest.mark.parametrize("size", [3, 4, 8])
+def test_every_single_device_or_link_is_named_and_nothing_else(size, cause):
+    for part in parts(size):
+        report = SimulatedMachine(size, Defect(cause, part)).check()
+        assert (report.verdict, blamed(report)) == ("fail", [(cause, part)])
+        assert [finding.cure for finding in report.findings] == [None]
+
+
+def test_damage_that_spreads_to_every_device_is_traced_to_its_source():
+    for part in parts(4):
+        report = SimulatedMachine(4, Defect("wrong-result", part, spreads=True)).check()
+        assert blamed(report) == [("wrong-result", part)]
+
+
+@pytest.mark.parametrize("causes", [("hang", "wrong-result"), ("crash", "hang")])
+def test_two_faults_apart_from_each_other_are_both_named(causes):
+    for link in combinations(range(5), 2):
+        for device in set(range(5)) - set(link):
+            faults = [(causes[0], link), (causes[1], (device,))]
+            report = SimulatedMachine(5, *(Defect(*fault) for fault in faults)).check()
+            assert blamed(report) == sorted(faults)
+
+
+def test_a_class_of_links_is_one_finding():
+    links = ((0, 2), (0, 3), (1, 2), (1, 3))
+    (found,) = SimulatedMachine(4, *(Defect("hang", link) for link in links)).check().findings
+    assert found.links == links
+
+
+def test_when_every_device_fails_none_is_accused():
+    report = SimulatedMachine(4, *(Defect("wrong-result", (n,)) for n in range(4))).check()
+    assert (report.verdict, blamed(report)) == ("fail", [])
+
+
+@pytest.mark.parametrize("cause", CAUSES)
+def test_a_cure_is_found_and_verified(cause):
+    (found,) = SimulatedMachine(4, Defect(cause, (1, 2), (NO_P2P,))).check().findings
+    assert (found.cure.env, found.cure.verified) == (dict([NO_P2P]), True)
+
+
+def test_a_cheap_cure_is_preferred_to_one_that_turns_p2p_off():
+    defect = Defect("wrong-result", (0, 1), (NO_P2P, ("NCCL_CUMEM_ENABLE", "0")))
+    (found,) = SimulatedMachine(3, defect).check("*.permute").findings
+    assert found.cure.env == {"NCCL_CUMEM_ENABLE": "0"}
+
+
+@pytest.mark.parametrize("variable", ["NCCL_ALGO"])
+def test_a_setting_of_the_users_can_be_the_cause(monkeypatch, variable):
+    monkeypatch.setenv(variable, "7")
+    report = SimulatedMachine(2, Defect("hang", (0, 1), ((variable, None),))).check("*.permute")
+    cure = report.findings[0].cure
+    assert (cure.env, cure.unset, cure.verified, cure.still_broken) == ({}, (variable,), True, ())
+    assert report.environment[variable] == "7"
+
+
+def test_a_cure_for_only_some_links_of_a_class_is_not_verified():
+    curable = (Defect("wrong-result", link, (NO_P2P,)) for link in ((0, 3), (1, 2)))
+    others = (Defect("wrong-result", link) for link in ((0, 2), (1, 3)))
+    (found,) = SimulatedMachine(4, *curable, *others).check("collective.all-reduce").findings
+    assert len(found.links) == 4 and not (found.cure and found.cure.verified)
+
+
+def test_nccls_settings_are_not_tried_where_there_is_no_nccl():
+    machine = SimulatedMachine(3, Defect("wrong-result", (0, 1)), platform=CPU)
+    (found,) = machine.check().findings
+    assert (found.links, "NCCL" in found.advice) == (((0, 1),), False)
+    assert not any(task.changes for task in machine.tasks)
+
+
+def test_later_checks_keep_off_a_link_that_hangs():
+    machine = SimulatedMachine(4, Defect("hang", (1, 2)))
+    report = machine.check()
+    planned = (task for task in machine.tasks if task.purpose == "check")
+    assert sum({1, 2} <= set(task.devices) for task in planned) == 1
+    assert "pass" not in {result.status for result in report.results if "shard" in result.id}
