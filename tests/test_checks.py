@@ -1,6 +1,7 @@
 """The catalog's functions, driven in this process: each passes when healthy and can fail."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -10,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxcomm.checks.programs import layouts
 from jaxcomm.checks.programs.worker import run_check
 from jaxcomm.core import catalog, plan
-from jaxcomm.core.events import Comparison
+from jaxcomm.core.events import Comparison, Phase
 from jaxcomm.core.faults import VALUE_KINDS, Fault
 from jaxcomm.core.platforms import CPU
 from jaxcomm.core.task import Task
@@ -118,6 +119,37 @@ def test_an_output_in_the_wrong_place_is_refused():
     for wrong in (context.alone(0), NamedSharding(split.mesh, PartitionSpec())):
         with pytest.raises(proof.NotSharded, match="lives on"):
             proof.require_placement("step", {"x": jax.device_put(np.ones(8), wrong)}, {"x": split})
+
+
+def test_programs_of_one_name_are_told_apart_and_each_is_compiled_once():
+    context = CheckContext(machine(), Task("ordinal.executable", ((0,),)), NoSupervisor())
+    there = context.alone(0)
+
+    def build(function, size=2):
+        arguments = context.place("ones", (np.ones(size, np.float32),), there)
+        program = context.compile("step", function, arguments, there)
+        return program, program.executable(*arguments).tolist()
+
+    def times(factor):
+        return lambda x: x * factor
+
+    assert build(lambda x: x + 1)[1] == [2, 2]
+    assert build(lambda x: x * 10)[1] == [10, 10]
+    assert [build(times(factor))[1] for factor in (3, 4)] == [[3, 3], [4, 4]]
+    assert [build(times(np.array([n, 0])))[1] for n in (5, 6)] == [[5, 0], [6, 0]]
+    assert [build(partial(jax.lax.mul, n))[1] for n in (7.0, 8.0)] == [[7, 7], [8, 8]]
+    assert build(times(3), size=3)[1] == [3, 3, 3]
+    assert build(times(3))[0] is build(times(3))[0]
+
+
+@pytest.mark.parametrize("check", QUICK)
+def test_a_check_that_is_repeated_compiles_nothing_again(check):
+    mismatches(check)
+    supervisor = NoSupervisor()
+    for task in plan.tasks_for(catalog.BY_ID[check], Topology(DEVICES, CPU), seed=4):
+        run_check(CheckContext(machine(), task, supervisor))
+    kinds = {event.kind for event in supervisor.events if isinstance(event, Phase)}
+    assert "run" in kinds and "compile" not in kinds
 
 
 def test_collectives_are_read_from_opcodes_and_not_from_names():

@@ -86,7 +86,7 @@ def test_a_cheap_cure_is_preferred_to_one_that_turns_p2p_off():
     assert found.cure.env == {"NCCL_CUMEM_ENABLE": "0"}
 
 
-@pytest.mark.parametrize("variable", ["NCCL_ALGO"])
+@pytest.mark.parametrize("variable", ["NCCL_ALGO", "NCCL_IB_PKEY"])
 def test_a_setting_of_the_users_can_be_the_cause(monkeypatch, variable):
     monkeypatch.setenv(variable, "7")
     report = SimulatedMachine(2, Defect("hang", (0, 1), ((variable, None),))).check("*.permute")
@@ -115,3 +115,10 @@ def test_later_checks_keep_off_a_link_that_hangs():
     planned = (task for task in machine.tasks if task.purpose == "check")
     assert sum({1, 2} <= set(task.devices) for task in planned) == 1
     assert "pass" not in {result.status for result in report.results if "shard" in result.id}
+
+
+@pytest.mark.parametrize("name", ["API_KEY", "APIKEY", "AUTHTOKEN", "PASSWORD", "PASS", "SECRETS"])
+def test_a_secret_stays_out_of_the_report_and_of_the_cures_tried(monkeypatch, name):
+    monkeypatch.setenv(f"NCCL_{name}", "hunter2")
+    text = SimulatedMachine(2, Defect("hang", (0, 1))).check("*.permute").to_json()
+    assert "hunter2" not in text and name not in text

@@ -3,6 +3,10 @@
 import re
 from collections.abc import Collection, Iterable
 
+_SECRET_WORD = re.compile(
+    r"(.*(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL)|(API|ACCESS|AUTH|PRIVATE|SECRET)?KEY)"
+    r"S?[0-9]*|PASS|O?AUTH|AUTHORIZATION"
+)
 _CONTROL = re.compile(
     "[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
@@ -14,9 +18,8 @@ def printable(line: str) -> str:
 
 
 def is_secret(variable: str) -> bool:
-    return any(
-        word in variable for word in ("TOKEN", "SECRET", "PASS", "KEY", "CREDENTIAL", "AUTH")
-    )
+    """By the words of its name: NCCL_API_KEY is a secret, and NCCL_IB_PKEY is not."""
+    return any(_SECRET_WORD.fullmatch(word) for word in variable.split("_"))
 
 
 def clip(text: str, limit: int = 300) -> str:

@@ -92,7 +92,7 @@ COLLECTIVES = {
     "all-gather": Collective(
         lambda x, _: lax.all_gather(x, AXIS),
         lambda data, _: data.stacked,
-        {"all-gather"},
+        ("all-gather",),
         gathers=True,
     ),
     "reduce-scatter": Collective(
@@ -104,12 +104,12 @@ COLLECTIVES = {
     "all-to-all": Collective(
         lambda x, _: lax.all_to_all(x, AXIS, 0, 0),
         _from_each,
-        {"all-to-all"},
+        ("all-to-all",),
     ),
     "permute": Collective(
         lambda x, _: lax.ppermute(x, AXIS, [(n, (n + 1) % len(x)) for n in range(len(x))]),
         lambda data, rank: data.sent((rank - 1) % data.ranks),
-        {"collective-permute"},
+        ("collective-permute",),
     ),
     "broadcast": Collective(_broadcast, lambda data, _: data.sent(data.root), REDUCTIONS),
 }

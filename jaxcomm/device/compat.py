@@ -183,3 +183,9 @@ def definition_of(jaxpr: Jaxpr) -> str:
 def random_bits_depend_on_sharding() -> bool:
     settings: Any = jax.config
     return not getattr(settings, "jax_threefry_partitionable", True)
+
+
+def single_device_sharding(device: Any) -> Any:
+    """JAX 0.12.1 deprecates the class in favour of a function."""
+    make = getattr(jax.sharding, "make_single_device_sharding", None)
+    return (make or jax.sharding.SingleDeviceSharding)(device)

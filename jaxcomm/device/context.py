@@ -1,4 +1,4 @@
-"""The rig on which a check runs. Every step announces itself before it can block."""
+"""How a check uses its devices. Every step is announced to the supervisor before it can block."""
 
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
@@ -15,6 +15,7 @@ from jaxcomm.core.task import Devices, Task
 from jaxcomm.device import compat, fingerprint, oracles, proof, shards
 from jaxcomm.device.backend import WorkerDevices
 from jaxcomm.device.planted import PlantedFaults, Senders
+from jaxcomm.device.program_key import program_key
 from jaxcomm.device.shards import HostShard, ShardsByLeaf
 from jaxcomm.device.supervisor_link import Supervisor
 
@@ -33,6 +34,8 @@ _programs: dict[Hashable, CompiledProgram] = {}  # the least recently used first
 
 
 class CheckContext:
+    """One task, inside one worker. Planted faults act on all that goes through it."""
+
     def __init__(
         self, machine: WorkerDevices, task: Task, supervisor: Supervisor, rank: int = 0
     ) -> None:
@@ -109,17 +112,16 @@ class CheckContext:
         out_shardings: Any,
         needs: Iterable[Collection[str]] = (),
         donate: tuple[int, ...] = (),
-        variant: Hashable = None,
         optimised: bool = False,
     ) -> CompiledProgram:
         """Builds `function` for arguments laid out like these, and checks its collectives.
 
-        A worker builds a program once. `variant` must tell apart those of one name on one mesh.
-        Unless the run is thorough, only an `optimised` program gets a job's machine code.
+        A worker builds each program once. Unless the run is thorough, only an `optimised`
+        program gets the machine code that a job would.
         """
         devices = self.devices_of(out_shardings)
         effort: compat.Effort = "full" if optimised or self.thorough else "least"
-        key = (name, variant, effort, jax.tree.leaves(out_shardings)[0].mesh)
+        key = (name, effort, donate, program_key(function, arguments, out_shardings))
         program = _programs.pop(key, None)
         if program is None:
             self.phase(f"trace {name}", "trace", devices)

@@ -68,9 +68,7 @@ class _Check:
         out = on_mesh(mesh, {"output": rows, "loss": P(), "grads": of_params})
         data = context.place("the block's data", self._data, on_mesh(mesh, in_specs))
         step = functools.partial(_with_gradients, block)
-        program = context.compile(
-            what, step, (data,), out, needs, variant=len(context.task.devices)
-        )
+        program = context.compile(what, step, (data,), out, needs)
         results = context.run(program, data)
         return training.judge(context, what, program.devices, results, self._answer, bound)
 

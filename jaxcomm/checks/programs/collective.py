@@ -53,7 +53,6 @@ def in_one_process(context: CheckContext, operations: Sequence[str], large: bool
             dict.fromkeys(leaves, by_rank),
             [COLLECTIVES[name].opcodes for name in operations],
             donate=(1,),
-            variant=large,
         )
         mismatches: list[Mismatch] = []
         for rank, got in enumerate(context.read_by_device(what, context.run(program, *arguments))):

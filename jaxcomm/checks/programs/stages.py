@@ -91,7 +91,6 @@ class PlacedStage:
                 (params, *inputs),
                 out,
                 [ANY_COLLECTIVE] if name == "backward pass" else (),
-                variant=(model, self._layout),
             )
 
         def like(shape: tuple[int, ...], sharding: Any) -> jax.ShapeDtypeStruct:

@@ -47,7 +47,6 @@ def train(
         (params, moments, x, y),
         on_mesh(mesh, out_specs),
         layout.needs,
-        variant=(problem, layout),
         optimised=not problem.exact,
     )
 

@@ -7,7 +7,7 @@ from typing import Literal
 import jax
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxcomm.device import compat, payloads
 from jaxcomm.device.context import CheckContext
@@ -100,7 +100,9 @@ def _offset(tile: Box, within: Box) -> list[np.int32]:
 
 def _like(array: jax.Array) -> jax.ShapeDtypeStruct:
     (device,) = array.devices()
-    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=SingleDeviceSharding(device))
+    return jax.ShapeDtypeStruct(
+        array.shape, array.dtype, sharding=compat.single_device_sharding(device)
+    )
 
 
 # Each device compiles its own, while the other process waits: hence the least effort.
