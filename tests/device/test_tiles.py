@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxcomm.device.transport import tiles
-from tests.test_planning import seeded
+from tests.core.test_planning import seeded
 
 
 @st.composite

@@ -1,7 +1,6 @@
 """jaxcomm inventory --from."""
 
 import contextlib
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -9,11 +8,11 @@ from hypothesis import strategies as st
 
 from jaxcomm.node.rules import vetting
 from jaxcomm.node.tickets import smi
-from tests.command import inventory, jaxcomm
+from tests.command import ROOT, inventory, jaxcomm
+from tests.core.test_planning import seeded
 from tests.stand_ins.nodes import A100, A800, uuid
-from tests.test_planning import seeded
 
-SAMPLES = {path.name: path for path in (Path(__file__).parent / "samples").iterdir()}
+SAMPLES = {path.name: path for path in (ROOT / "tests" / "samples").iterdir()}
 XML, CSV, LIST = (SAMPLES[name].read_text() for name in ("query.xml", "query.csv", "list.txt"))
 MIXED = ("mixed-gpu-models", [], [])
 
