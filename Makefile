@@ -15,14 +15,21 @@ comma := ,
 EMULATED := $(VENV)-softgpu/jax-$(JAX)-cupy-$(CUPY)
 GPUS := $(shell timeout 30 nvidia-smi -L 2>/dev/null | grep '^GPU')
 
-.PHONY: run test test-gpu test-emulated test-softgpu softgpu lint benchmark clean
+.PHONY: run test test-slow test-all test-gpu test-emulated test-softgpu softgpu lint benchmark clean
 
 run: $(VENV)/.run-$(CUDA)
 	@$(BIN)/python -m jaxcomm.test_install $(ARGS)
 
 # Three for two cores, because many tests wait for a planted hang.
+PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist worksteal
+
 test: $(VENV)/.dev-$(CUDA)
-	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal -m 'not gpu' $(ARGS)
+	$(PYTEST) -m 'not gpu and not slow' $(ARGS)
+
+test-slow: $(VENV)/.dev-$(CUDA)
+	$(PYTEST) -m 'not gpu and slow' $(ARGS)
+
+test-all: test test-slow
 
 ifeq ($(GPUS),)
 test-gpu: test-emulated

@@ -82,6 +82,7 @@ def test_the_prolog_drains_a_bad_node_with_its_reason(tmp_path, fault, drained):
 @pytest.mark.parametrize(
     ("launcher", "submit"), [(cluster.slurm, "sbatch --wait"), (cluster.ray, "sh")]
 )
+@pytest.mark.slow
 def test_a_preflight_lets_the_job_start_on_healthy_nodes_only(tmp_path, launcher, submit):
     (tmp_path / "job.sh").write_text(recipe(f"{launcher.__name__} --deadline"))
     with launcher(tmp_path) as space:

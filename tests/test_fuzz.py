@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -58,6 +59,7 @@ def command(*arguments):
 
 @seeded
 @given(st.data(), st.sampled_from(SAVED))
+@pytest.mark.slow
 def test_reports(tmp_path_factory, data, saved):
     path = tmp_path_factory.getbasetemp() / "damaged.json"
     path.write_text(json.dumps(damaged(data, json.loads(saved.read_text()))))

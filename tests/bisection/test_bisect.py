@@ -50,6 +50,7 @@ def bisect(tmp_path_factory):
     return bisect
 
 
+@pytest.mark.slow
 def test_it_names_the_first_bad_release(bisect):
     done = bisect("9.1", "9.8", broken_in=3)
     assert (done.code, done.report["bisection"]["first_bad"]) == (1, "9.3")
@@ -57,6 +58,7 @@ def test_it_names_the_first_bad_release(bisect):
     assert "jax.9.7" not in done.statuses
 
 
+@pytest.mark.slow
 def test_releases_that_do_not_install_or_run_are_skipped_and_stay_candidates(bisect):
     done = bisect("9.3", "9.6", broken_in=5)
     assert done.report["bisection"] == {
@@ -68,6 +70,7 @@ def test_releases_that_do_not_install_or_run_are_skipped_and_stay_candidates(bis
     assert "cannot run it" in done.results["jax.9.5"]["detail"]
 
 
+@pytest.mark.slow
 def test_an_end_that_is_not_what_it_is_said_to_be_gives_no_verdict(bisect):
     done = bisect("9.1", "9.2", broken_in=3)
     assert (done.code, done.report["summary"]) == (2, "--bad 9.2: the case is right there")

@@ -11,6 +11,7 @@ from jaxcomm.core.faults import VALUE_KINDS
 from tests.command import Background, as_run, check, jaxcomm, site
 
 
+@pytest.mark.slow
 def test_each_damage_on_a_link_is_caught_and_pinned_on_that_link():
     links = [(0, 1), (2, 3), (4, 5), (0, 2), (1, 4), (3, 5), (0, 5)]
     faults = [
@@ -44,6 +45,7 @@ def test_ranks_that_are_about_to_run_different_operations_stop_first(tmp_path):
     assert "the ranks are in different operations" in run.text
 
 
+@pytest.mark.slow
 def test_runs_at_once_do_not_collide_and_keep_to_loopback():
     options = ("--devices", 2, "--only", "p2p.*")
     proxied = {"http_proxy": "http://127.0.0.1:1", "grpc_proxy": "http://127.0.0.1:1"}
@@ -81,6 +83,7 @@ def test_bandwidth_has_the_sizes_columns_and_formulas_of_nccl_tests():
     assert "size count type redop root time algbw busbw #wrong" in " ".join(run.text.split())
 
 
+@pytest.mark.slow
 def test_bandwidth_names_a_slow_link_and_checks_values():
     faults = ("--inject", "slow,link=1-2", "--inject", "bitflip,link=0-3")
     run = bandwidth("--devices", 4, "--only", "p2p.*", "-e", "1M", "-n", 8, *faults)

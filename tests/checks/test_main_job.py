@@ -69,6 +69,7 @@ def test_every_judgement_and_the_proof_of_sharding_ran(healthy):
     assert results["copy.pairs"]["comparisons"] == {"bitwise": 2 * 8 * 7}
 
 
+@pytest.mark.slow
 def test_the_full_level_passes():
     run = check("--level", "full", "--devices", 4)
     assert run.code == 0, run.text
@@ -82,6 +83,7 @@ def test_the_full_level_passes():
 
 
 @pytest.mark.parametrize("devices", [2, 7, 64])
+@pytest.mark.slow
 def test_every_device_takes_part(devices):
     checks = ("--only", "shard.*", "--only", "pipeline.two*" if devices == 64 else "pipeline.*")
     run = check("--devices", devices, *checks)
@@ -102,6 +104,7 @@ def test_a_run_that_tests_nothing_has_no_verdict():
     assert (run.code, run.report["verdict"]) == (2, "error")
 
 
+@pytest.mark.slow
 def test_the_users_settings_and_stray_files_do_no_harm(tmp_path):
     for name in ("jax.py", "models.py", "numpy.py"):
         (tmp_path / name).write_text("raise SystemExit('shadowed')")

@@ -8,11 +8,13 @@ from tests.command import around_programs, check, jaxcomm, site
 
 
 @pytest.mark.parametrize("family", ["ordinal", "shard", "pipeline", "collective", "copy"])
+@pytest.mark.slow
 def test_each_family_alone_names_a_device_that_flips_a_bit(family):
     run = check("--devices", 3, "--only", f"{family}.*", "--inject", "bitflip,device=2")
     assert (run.code, run.blamed) == (1, [("wrong-result", [2], [])])
 
 
+@pytest.mark.slow
 def test_the_reference_device_can_be_the_culprit():
     run = check("--devices", 2, "--only", "shard.data", "--inject", "nan,device=0")
     assert (run.code, run.blamed) == (1, [("wrong-result", [0], [])])
@@ -22,6 +24,7 @@ def test_the_reference_device_can_be_the_culprit():
     ("devices", "kind", "only"),
     [(2, "zeros", "copy.*"), (3, "nan", "collective.all-gather"), (4, "bitflip", "shard.data")],
 )
+@pytest.mark.slow
 def test_a_link_is_named_and_not_its_ends(devices, kind, only):
     run = check("--devices", devices, "--only", only, "--inject", f"{kind},link=0-1")
     assert (run.code, run.blamed) == (1, [("wrong-result", [], [[0, 1]])])
@@ -32,6 +35,7 @@ def test_a_dropped_contribution_is_traced_although_all_replicas_agree():
     assert (run.code, run.blamed) == (1, [("wrong-result", [1], [])])
 
 
+@pytest.mark.slow
 def test_a_failure_says_where_and_how_to_repeat_it():
     run = check("--devices", 3, "--seed", 5, "--inject", "bitflip,device=1")
     (finding,) = run.findings
@@ -52,6 +56,7 @@ def test_unless_lifts_a_fault(value, code):
 
 
 @pytest.mark.parametrize("where", ["devices[0]", "devices[-1]"])
+@pytest.mark.slow
 def test_an_error_that_keeps_its_place_in_the_mesh_blames_no_card(tmp_path, where):
     bug = f"""
         def around(execute, devices):
@@ -77,6 +82,7 @@ def test_a_build_that_is_wrong_on_every_device_blames_none(tmp_path):
     assert set(map(str, run.blamed)) == {str(("compiler-bug", [], []))}
 
 
+@pytest.mark.slow
 def test_a_sole_device_is_accused_only_of_what_no_compiler_could_cause(tmp_path):
     bug = "def around(execute, devices): return spoiled(execute(), devices[0])"
     run = check("--devices", 1, "--only", "ordinal.executable", env=around_programs(tmp_path, bug))
@@ -85,6 +91,7 @@ def test_a_sole_device_is_accused_only_of_what_no_compiler_could_cause(tmp_path)
     assert run.blamed == [("wrong-result", [0], [])]
 
 
+@pytest.mark.slow
 def test_copies_that_all_deliver_zeros_accuse_no_single_part(tmp_path):
     zeros = """
         import jax

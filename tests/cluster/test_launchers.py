@@ -1,10 +1,10 @@
 """check --launcher, through real Ray, Slurm and Open MPI."""
 
 import json
-import os
 import signal
 import time
 
+import psutil
 import pytest
 
 from tests.command import jaxcomm, wait_for
@@ -19,6 +19,7 @@ def two_nodes(request, tmp_path_factory):
         yield space
 
 
+@pytest.mark.slow
 def test_healthy_nodes_pass_alone_and_together(two_nodes):
     done = two_nodes.check("--devices", 2, "--only", "*.nodes*", "--only", "copy.pairs")
     assert (done.code, set(done.statuses.values())) == (0, {"pass"}), done.text
@@ -28,6 +29,7 @@ def test_healthy_nodes_pass_alone_and_together(two_nodes):
 
 
 @pytest.mark.parametrize("fault", ["hang", "crash"])
+@pytest.mark.slow
 def test_a_hung_or_aborted_rank_fails_the_run_and_leaves_nothing(two_nodes, fault):
     done = two_nodes.check(*LINKS, "--inject", f"{fault},link=0-1", "--timeout", 4, "--no-diagnose")
     assert (done.code, done.statuses["p2p.nodes"]) == (1, "fail"), done.text
@@ -37,6 +39,7 @@ def test_a_hung_or_aborted_rank_fails_the_run_and_leaves_nothing(two_nodes, faul
     assert len(done.results["p2p.nodes"]["timelines"]) == 2
 
 
+@pytest.mark.slow
 def test_a_real_drop_rule_names_that_link_and_no_other(tmp_path):
     with cluster.bridged(tmp_path, 4) as (hub, nodes):
         names = list(nodes)
@@ -55,6 +58,7 @@ def test_a_real_drop_rule_names_that_link_and_no_other(tmp_path):
     assert done.results["shard.nodes"]["devices"] == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_nodes_that_never_answer_or_fall_silent_fail_by_name_and_the_rest_is_checked(tmp_path):
     with cluster.bridged(tmp_path, 2) as (hub, nodes):
         (good, _), (frozen, space) = nodes.items()
@@ -75,6 +79,7 @@ def test_nodes_that_never_answer_or_fall_silent_fail_by_name_and_the_rest_is_che
     assert "stopped answering" in silent[frozen]
 
 
+@pytest.mark.slow
 def test_a_planted_fault_is_numbered_across_nodes(tmp_path):
     with cluster.mpi(tmp_path) as space:
         done = space.check(
@@ -84,6 +89,7 @@ def test_a_planted_fault_is_numbered_across_nodes(tmp_path):
     assert done.findings[0]["nodes"] == ["localhost-2"]
 
 
+@pytest.mark.slow
 def test_every_device_meets_its_counterpart(tmp_path):
     with cluster.mpi(tmp_path) as space:
         done = space.check("--devices", 2, "--only", "p2p.nodes", "--inject", "bitflip,link=1-3")
@@ -91,17 +97,19 @@ def test_every_device_meets_its_counterpart(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_ending_the_supervisor_ends_every_node(tmp_path, number):
     with cluster.mpi(tmp_path) as space:
         run = space.start_check()
         wait_for(lambda: len(space.of_jaxcomm("boot.py engine.worker.fork_server")) > 3)
         time.sleep(0.5)
-        os.kill(run.pid, number)
+        psutil.Process(run.pid).children()[0].send_signal(number)
         run.communicate(timeout=30)
         wait_for(lambda: not space.processes(), 15)
     assert run.returncode == {signal.SIGTERM: 2, signal.SIGKILL: -9}[number]
 
 
+@pytest.mark.slow
 def test_a_launcher_that_starts_nothing_blames_no_node(tmp_path):
     with cluster.mpi(tmp_path) as space:
         done = space.check("--launcher-arg=--no-such-option")
@@ -123,6 +131,7 @@ def test_bad_options_get_one_line(options, message):
     assert message in done.stderr
 
 
+@pytest.mark.slow
 def test_slurm_gives_each_node_all_its_gpus_however_the_job_asked(tmp_path):
     with cluster.slurm(tmp_path) as space:
         for number, asked in enumerate(
@@ -137,6 +146,7 @@ def test_slurm_gives_each_node_all_its_gpus_however_the_job_asked(tmp_path):
             assert masks == ["0,1", "0,1"]
 
 
+@pytest.mark.slow
 def test_a_dead_host_does_not_condemn_those_that_were_launched_with_it(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\nif 'check' in sys.orig_argv:\n"

@@ -15,6 +15,7 @@ def planted(*faults):
     return [f"--inject={fault}" for fault in faults]
 
 
+@pytest.mark.slow
 def test_a_hung_link_gets_its_verified_cure():
     fault = "hang,link=1-2,unless=NCCL_P2P_DISABLE=1"
     run = check("--devices", 4, "--timeout", 1.5, *SMALL, *planted(fault))
@@ -27,6 +28,7 @@ def test_a_hung_link_gets_its_verified_cure():
     assert set(run.findings[0]["checks"]) == failed
 
 
+@pytest.mark.slow
 def test_two_faults_are_both_named_and_no_cure_is_made_up():
     run = check("--devices", 5, *SMALL, *planted("crash,link=0-3", "drop-reduce,device=1"))
     assert sorted(run.blamed) == [("crash", [], [[0, 3]]), ("wrong-result", [1], [])]
@@ -35,6 +37,7 @@ def test_two_faults_are_both_named_and_no_cure_is_made_up():
     assert "Leave out devices 1, 3" in run.text
 
 
+@pytest.mark.slow
 def test_a_class_of_links_is_one_finding():
     links = [[0, 2], [0, 3], [1, 2], [1, 3]]
     run = check("--devices", 4, *SMALL, *planted(*(f"zeros,link={a}-{b}" for a, b in links)))
@@ -42,6 +45,7 @@ def test_a_class_of_links_is_one_finding():
     assert "every link between devices 0, 1 and devices 2, 3" in run.text
 
 
+@pytest.mark.slow
 def test_when_every_link_fails_none_is_singled_out():
     faults = (f"nan,link={link},unless=NCCL_SHM_DISABLE=1" for link in ("0-1", "0-2", "1-2"))
     run = check("--devices", 3, *SMALL, *planted(*faults))
@@ -50,6 +54,7 @@ def test_when_every_link_fails_none_is_singled_out():
     assert run.findings[0]["cure"]["env"] == {"NCCL_SHM_DISABLE": "1"}
 
 
+@pytest.mark.slow
 def test_a_cure_for_nccl_lists_the_copies_that_stay_broken(tmp_path):
     bad_copies = """
         import jax
@@ -89,6 +94,7 @@ def test_no_diagnose_runs_no_experiment():
     assert "diagnosing" not in run.text and "cure" not in run.text
 
 
+@pytest.mark.slow
 def test_diagnosis_respects_the_deadline_and_keeps_the_failure(tmp_path):
     # The check itself gives wrong values; the experiments on single devices then hang.
     trap = """
@@ -140,6 +146,7 @@ def test_logs_keep_every_ranks_log_stack_and_events(tmp_path):
     ("number", "cause", "words"),
     [(signal.SIGSTOP, "hang", "was stopped"), (signal.SIGKILL, "crash", "died")],
 )
+@pytest.mark.slow
 def test_a_rank_that_is_stopped_or_killed_from_outside_is_found(tmp_path, number, cause, words):
     pausing = f"""
         import os, time
@@ -167,6 +174,7 @@ def test_a_rank_that_is_stopped_or_killed_from_outside_is_found(tmp_path, number
     assert f"rank 1 (device 1) {words}" in run.text
 
 
+@pytest.mark.slow
 def test_a_cure_for_only_some_links_of_a_class_is_not_verified():
     faults = [f"nan,link={link},unless=NCCL_P2P_DISABLE=1" for link in ("0-3", "1-2")]
     options = ("--devices", 4, "--only", "collective.all-reduce")

@@ -55,6 +55,7 @@ def test_a_broken_worker_fails_its_check_and_no_other(tmp_path, action, cause, w
 
 
 @pytest.mark.parametrize(("kind", "device"), [("hang", 0), ("crash", 2)])
+@pytest.mark.slow
 def test_checks_go_on_without_a_device_that_stalls(kind, device):
     run = check("--devices", 3, "--timeout", 2, *LATER, "--inject", f"{kind},device={device}")
     assert (run.code, run.blamed) == (1, [(kind, [device], [])])
@@ -64,6 +65,7 @@ def test_checks_go_on_without_a_device_that_stalls(kind, device):
     assert f"not run on device {device}" in result["detail"]
 
 
+@pytest.mark.slow
 def test_an_import_that_hangs_is_named_with_its_stack(tmp_path):
     (tmp_path / "jax.py").write_text("import time\ntime.sleep(999)")
     run = check("--timeout", 0.4, env={"PYTHONPATH": tmp_path})
@@ -104,7 +106,7 @@ def test_nothing_outlives_a_killed_supervisor(tmp_path, stopped):
         wait_for(lambda: not job.processes(), seconds=5)
 
 
-def test_the_run_outlasts_the_loss_of_its_template(tmp_path):
+def test_the_run_outlasts_the_loss_of_its_fork_server(tmp_path):
     with Background("--devices", 3, *LATER, env=once(tmp_path, "time.sleep(999)")) as job:
         worker = psutil.Process(int(os.readlink(wait_for(lambda: _link(tmp_path / "pid")))))
         worker.parent().kill()
@@ -126,6 +128,7 @@ def _link(path):
     ],
     ids=["busy", "busy for ever", "idle"],
 )
+@pytest.mark.slow
 def test_a_compilation_gets_longer_while_it_is_busy(tmp_path, action, timeout, words):
     slow_compiler = f"""
         import time, jax

@@ -169,6 +169,7 @@ def test_the_root_cause_comes_first(cause, lines):
     padding=st.sampled_from([0, 3, 3, 3, 1100]),
     seed=st.integers(0, 99),
 )
+@pytest.mark.slow
 def test_the_form_of_a_log_does_not_change_the_answer(
     tmp_path_factory, log, prefixes, coloured, as_json, end, encoding, packed, padding, seed
 ):

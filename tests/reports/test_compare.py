@@ -108,6 +108,7 @@ def test_a_baseline_excuses_what_was_wrong_and_catches_what_is_new(tmp_path):
     assert (known.code, kinds(known)) == (0, {"verify.case": "wrong in both"})
 
 
+@pytest.mark.slow
 def test_two_runs_of_check_are_identical_until_a_device_fails(tmp_path):
     options = ("--only", "shard.moe", "--devices", 2, "--no-diagnose")
     first = check(*options)

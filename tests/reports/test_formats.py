@@ -90,6 +90,7 @@ def odd(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_hang_shows_in_junit_and_prometheus_with_its_cause(hung):
     cases = junit(hung)
     assert cases["ordinal.executable"] == []
@@ -104,6 +105,7 @@ def test_a_hang_shows_in_junit_and_prometheus_with_its_cause(hung):
     ]
 
 
+@pytest.mark.slow
 def test_the_page_of_a_hang_leads_with_the_verdict_and_the_cure(hung):
     page = in_chromium(hung).partition("<body>")[2]
     parts = (
@@ -120,6 +122,7 @@ def test_the_page_of_a_hang_leads_with_the_verdict_and_the_cure(hung):
     assert not re.search(r"<script|<link|\bsrc=|url\(|@import", (hung / "r.html").read_text())
 
 
+@pytest.mark.slow
 def test_a_saved_report_renders_the_same_again(hung, tmp_path):
     done = jaxcomm("report", hung / "r.json", *outputs(tmp_path), "--summary")
     assert (done.returncode, done.stdout) == (
@@ -146,6 +149,7 @@ def test_foreign_text_stays_text_for_machines(odd):
     assert re.fullmatch("[ -~]{1,80}\n", (odd / "summary").read_text())
 
 
+@pytest.mark.slow
 def test_foreign_text_stays_text_in_a_browser(odd):
     page = in_chromium(odd)
     assert '<b id="odd">' not in page

@@ -1,8 +1,9 @@
-"""Real launchers on this machine, in network namespaces that have no way out."""
+"""Real launchers on this machine, in network and PID namespaces that have no way out."""
 
 import contextlib
 import importlib.util
 import os
+import select
 import shutil
 import subprocess
 import sys
@@ -24,6 +25,8 @@ cluster.wait_for_nodes()
 open(sys.argv[1], "w").write(cluster.address)
 time.sleep(3600)
 """
+# Process 1 of a PID namespace. It reaps orphans, and when its input closes, all else dies with it.
+_INIT = "import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN); print(flush=True); input()"
 _SLURM_CONF = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
@@ -48,7 +51,7 @@ PartitionName=all Nodes=ALL Default=YES
 
 
 def require(*programs):
-    missing = [name for name in ("ip", "nsenter", *programs) if not shutil.which(name)]
+    missing = [name for name in ("ip", "nsenter", "unshare", *programs) if not shutil.which(name)]
     if os.geteuid():
         missing.append("root, for network namespaces")
     if missing:
@@ -70,20 +73,26 @@ class Namespace:
         made = subprocess.run(["ip", "netns", "add", self.name], capture_output=True, timeout=LIMIT)
         if made.returncode:
             lacking(f"network namespaces ({made.stderr.decode().strip()})")
+        unshare = ["unshare", "--pid", "--fork", "--mount-proc", "--propagation", "slave"]
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        self._init = subprocess.Popen([*unshare, sys.executable, "-I", "-c", _INIT], **pipes)
+        if not (select.select([self._init.stdout], [], [], LIMIT)[0] and self._init.stdout.read(1)):
+            self.__exit__()
+            lacking("PID namespaces")
         self.run("ip link set lo up")
         return self
 
     def __exit__(self, *_):
-        """Every process in the namespace was started by its test."""
-        for process in self.processes():
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        self._init.communicate(timeout=LIMIT)
         for daemon in self._daemons:
             daemon.wait(LIMIT)
         subprocess.run(["ip", "netns", "delete", self.name], check=True, timeout=LIMIT)
 
     def start(self, *command, env=None, **options):
-        inside = ["nsenter", f"--net=/run/netns/{self.name}", *map(str, command)]
+        """Returns nsenter, whose only child is the command."""
+        of_init = f"/proc/{self._init.pid}/ns"
+        inside = ["nsenter", f"--net=/run/netns/{self.name}", f"--pid={of_init}/pid_for_children"]
+        inside += [f"--mount={of_init}/mnt", f"--wd={os.getcwd()}", *map(str, command)]
         return subprocess.Popen(
             inside, env=environment(**self.env, **(env or {})), text=True, **options
         )
@@ -123,7 +132,8 @@ class Namespace:
         marks, found = marks or ("cluster.agent", "boot.py", "reaper.py", "ray::Parent"), []
         for process in self.processes():
             with contextlib.suppress(psutil.Error):
-                found += [process] * any(mark in " ".join(process.cmdline()) for mark in marks)
+                if any(mark in " ".join(process.cmdline()) for mark in marks):
+                    found.append(process)
         return found
 
 

@@ -53,7 +53,7 @@ def test_programs_cover_the_operations_and_layouts_and_can_be_replayed():
 
 def test_no_program_rounds():
     for number in range(40):
-        case = worker.load("<case>", source_of(draw(2, number, 8)[0]))
+        case = worker.load_case_file("<case>", source_of(draw(2, number, 8)[0]))
         single = jax.tree.leaves(jax.jit(case.expected or case.fn)(*case.args))
         assert all((np.abs(x) < 2**24).all() and (x == np.round(x)).all() for x in single)
 
@@ -78,20 +78,35 @@ def test_failures_are_told_apart_shrunk_grouped_and_saved(tmp_path):
     assert run("verify", saved, env=env).code == 1
 
 
-def test_a_known_bug_of_every_release_is_found_and_its_file_shows_it_with_jax_alone(tmp_path):
+def with_jax_alone(path, first=""):
+    script = f"import jax, runpy\n{first}\nrunpy.run_path({str(path)!r}, run_name='__main__')"
+    env = environment(JAX_PLATFORMS="cpu")
+    command = [sys.executable, "-c", script]
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=LIMIT)
+
+
+@pytest.mark.slow
+def test_a_known_bug_is_found_and_its_file_shows_it_with_jax_alone(tmp_path):
+    done = run("sweep", "--cases", 0, "--save", tmp_path, env=site(tmp_path, FAULTY_COMPILER))
+    assert done.statuses["regression.concatenate-partly-replicated"] == "fail"
+    assert "like the known bug https://github.com/jax-ml/jax/issues/24576" in done.text
+    saved = tmp_path / "case_concatenate.py"
+    assert "jaxcomm" not in saved.read_text()
+    wrong_when_sharded = (
+        "jit = jax.jit; jax.jit = lambda f, **how: jit("
+        "(lambda *x: f(*x) + 1) if f.__name__ == 'fn' and how else f, **how)"
+    )
+    assert "Arrays are not equal" in with_jax_alone(saved, wrong_when_sharded).stderr
+    assert with_jax_alone(saved).returncode == 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.__version_info__ > (0, 12, 1), reason="a later JAX may have fixed it")
+def test_a_real_bug_of_the_releases_so_far_is_found_and_located(tmp_path):
     done = run("sweep", "--cases", 0, "--save", tmp_path)
     assert done.statuses["regression.pool-gradient-overlapping"] == "fail"
     assert "first to diverge: select_and_scatter_add" in done.text
-    saved = tmp_path / "case_gradient_pool.py"
-    assert "jaxcomm" not in saved.read_text()
-    alone = subprocess.run(
-        [sys.executable, saved],
-        env=environment(JAX_PLATFORMS="cpu"),
-        capture_output=True,
-        text=True,
-        timeout=LIMIT,
-    )
-    assert "Arrays are not equal" in alone.stderr
+    assert "Arrays are not equal" in with_jax_alone(tmp_path / "case_gradient_pool.py").stderr
 
 
 def test_one_device_gives_no_verdict():

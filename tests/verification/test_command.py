@@ -1,5 +1,7 @@
 """jaxcomm verify, on case files."""
 
+import pytest
+
 from tests.cases import UNREDUCED, run, write_case
 from tests.command import jaxcomm, site
 
@@ -67,6 +69,7 @@ def test_broken_cases_get_a_clear_message_and_no_verdict(tmp_path):
         assert message in finding["summary"]
 
 
+@pytest.mark.slow
 def test_an_abort_or_a_hang_on_the_mesh_fails_that_case_alone(tmp_path):
     cases = [write_case(tmp_path, f"on{n}", f"MESH = {{'a': {n}}}") for n in (4, 8, 2)]
     done = run("verify", *cases, "--timeout", 2, env=site(tmp_path, ON_THE_MESH))

@@ -35,6 +35,7 @@ def wrong_on_some_devices(x, mesh):
 @pytest.mark.parametrize(
     ("name", "dtype"), [("Transformer", "bfloat16"), ("ReLU network", "float32")]
 )
+@pytest.mark.slow
 def test_a_healthy_step_under_adam_passes(name, dtype):
     arguments = healthy.MODELS[name].arguments(dtype, 3)
     specs = healthy.specs(arguments[0])
@@ -200,6 +201,7 @@ def run_pytest(folder, source, *options):
     )
 
 
+@pytest.mark.slow
 def test_the_plugin_gives_devices_and_a_mesh(tmp_path):
     (tmp_path / "conftest.py").write_text("import jax\njax.devices()\n")
     source = (
