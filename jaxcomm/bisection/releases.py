@@ -31,6 +31,8 @@ class Unavailable(Exception):
 
 
 class Releases:
+    """The releases of JAX, and a cached environment for each that is tried."""
+
     def __init__(
         self,
         cache: Path,

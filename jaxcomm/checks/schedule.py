@@ -31,6 +31,8 @@ EXPERIMENT_WORKERS = 5
 
 @dataclass
 class Schedule:
+    """Runs tasks as devices become free, and follows up each failure."""
+
     runner: Runner
     history: TrialHistory
     cancellation: Cancellation
@@ -98,7 +100,7 @@ class Schedule:
             self.finish(replace(result, tries=tries[check], failures=failures[check]))
 
     async def experiment(self, tasks: list[Task]) -> list[Trial]:
-        """Returns the trials that finished. Those of cures stay out of the case."""
+        """Returns the trials that finished. Those of cures stay out of the history."""
         trials = []
         workers = EXPERIMENT_WORKERS
         async for trial in dispatch(self.runner, deque(tasks), self.cancellation, workers, workers):

@@ -24,9 +24,30 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="largest size (default: 32M; 4M on CPUs)",
     )
-    add("-f", "--stepfactor", type=int, default=8, metavar="N", help="between sizes (default: 8)")
-    add("-n", "--iters", type=int, default=20, metavar="N", help="timed runs (default: 20)")
-    add("-w", "--warmup_iters", type=int, default=1, metavar="N", help="runs before (default: 1)")
+    add(
+        "-f",
+        "--stepfactor",
+        type=int,
+        default=8,
+        metavar="N",
+        help="factor from one size to the next (default: 8)",
+    )
+    add(
+        "-n",
+        "--iters",
+        type=int,
+        default=20,
+        metavar="N",
+        help="timed runs of each size (default: 20)",
+    )
+    add(
+        "-w",
+        "--warmup_iters",
+        type=int,
+        default=1,
+        metavar="N",
+        help="untimed runs before those (default: 1)",
+    )
     check.add_run_options(parser)
     output.add_limits(parser)
     output.add_options(parser)

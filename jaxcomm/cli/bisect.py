@@ -27,7 +27,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="PACKAGE",
         help="install this too, such as flax or 'jax[cuda12]'; may repeat",
     )
-    add("--python", metavar="PATH", help="default: this one, or another where a release needs it")
+    add(
+        "--python",
+        metavar="PATH",
+        help="the Python to use (default: this one, or another if a release needs it)",
+    )
     add("--cache", metavar="DIR", help="where environments are kept (default: ~/.cache/jaxcomm)")
     check.add_device_options(parser, default="cpu")
     output.add_limits(parser, strict=False)

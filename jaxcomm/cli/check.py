@@ -21,13 +21,17 @@ _SPAN = re.compile(r"([0-9]+(?:\.[0-9]+)?)([smhd])")
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--level", choices=("quick", "full"), help="how much to check (default: quick)")
+    add(
+        "--level",
+        choices=("quick", "full"),
+        help="full adds half precision, large messages and every pair (default: quick)",
+    )
     add("--list", action="store_true", help="list the chosen checks and run nothing")
     add(
         "--soak",
         type=_duration,
         metavar="DURATION",
-        help="repeat with fresh seeds, as for 90s or 2h",
+        help="repeat the checks with fresh seeds for this long, such as 90s or 2h",
     )
     add_run_options(parser)
     _add_cluster_options(parser)
@@ -43,12 +47,16 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     add_device_options(parser)
     add("--expect-gpus", type=int, metavar="N", help="fail if JAX sees fewer than N GPUs")
     add("--seed", type=int, metavar="N", help="seed of all test data (default: 0)")
-    add("--allow-mixed", action="store_true", help="only warn of models that cannot share a mesh")
+    add(
+        "--allow-mixed",
+        action="store_true",
+        help="warn, and do not fail, if the GPU models cannot share a mesh",
+    )
     add(
         "--no-diagnose",
         dest="diagnose",
         action="store_false",
-        help="run no experiments on a failure",
+        help="after a failure, do not search for the device or link at fault, or for a cure",
     )
     add("--logs", metavar="DIR", help="keep every worker's log, stack and events there")
     add(
@@ -62,12 +70,23 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
 
 def _add_cluster_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("clusters").add_argument
-    add("--launcher", choices=("local", "ray", "slurm", "mpi"), help="default: this node alone")
     add(
-        "--hosts", type=lambda text: text.split(","), metavar="A,B", help="default: all that it has"
+        "--launcher",
+        choices=("local", "ray", "slurm", "mpi"),
+        help="check several nodes, started by this launcher (default: only this node)",
+    )
+    add(
+        "--hosts",
+        type=lambda text: text.split(","),
+        metavar="A,B",
+        help="the nodes to check (default: all of the allocation or the Ray cluster)",
     )
     add("--interface", metavar="NAME", help="the network between the nodes, such as eth0")
-    add("--ray-address", metavar="HOST:PORT", help="default: the cluster that this node is in")
+    add(
+        "--ray-address",
+        metavar="HOST:PORT",
+        help="the head of the Ray cluster (default: the cluster that this node is in)",
+    )
     add(
         "--launcher-arg",
         dest="launcher_args",
@@ -78,7 +97,10 @@ def _add_cluster_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_device_options(parser: argparse.ArgumentParser, default: str = "auto") -> None:
-    add, meaning = parser.add_argument, f"auto takes GPUs where there are any (default: {default})"
+    add, meaning = (
+        parser.add_argument,
+        f"the devices to use; auto takes GPUs if there are any (default: {default})",
+    )
     add("--platform", choices=("auto", "cpu", "gpu"), default=default, help=meaning)
     add("--devices", type=int, metavar="N", help="number of virtual CPU devices (default: 8)")
 

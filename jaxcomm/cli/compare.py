@@ -11,7 +11,11 @@ SUMMARY = "show what an upgrade or another node changed, from two saved reports"
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("old", metavar="OLD.json", help="a report of check, verify or sweep")
     parser.add_argument("new", metavar="NEW.json", help="a report of the same command")
-    parser.add_argument("--strict", action="store_true", help="exit 1 on slower or bigger too")
+    parser.add_argument(
+        "--strict",
+        action="store_true",
+        help="also exit 1 if a result got slower or needs more memory",
+    )
     output.add_options(parser)
 
 

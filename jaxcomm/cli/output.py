@@ -28,20 +28,27 @@ def add_options(parser: argparse.ArgumentParser, baseline: bool = False) -> None
     add("--json", metavar="FILE", help="write the report as JSON; - is standard output")
     for option, (what, _) in _FORMATS.items():
         add(f"--{option}", metavar="FILE", help=f"write {what}")
-    add("--summary", action="store_true", help="print one short line, and the rest to stderr")
+    add(
+        "--summary",
+        action="store_true",
+        help="print a one-line verdict on standard output, and all else on standard error",
+    )
     if baseline:
         add("--baseline", metavar="OLD.json", help="exit 1 only for a regression since that report")
 
 
 def add_limits(parser: argparse.ArgumentParser, strict: bool = True) -> None:
-    add, patience = parser.add_argument, f"seconds without progress (default: {Options.timeout:g})"
+    add = parser.add_argument
+    patience = f"seconds without progress that count as a hang (default: {Options.timeout:g})"
     add("--timeout", type=float, default=Options.timeout, metavar="S", help=patience)
-    add("--deadline", type=float, metavar="S", help="seconds for the whole run")
+    add("--deadline", type=float, metavar="S", help="end the whole run after this many seconds")
     if strict:
         add("--strict", action="store_true", help="exit 1 on warnings too")
 
 
 class Output:
+    """The files and streams that a command's report goes to. They are checked before the run."""
+
     def __init__(self, arguments: argparse.Namespace, inputs: Iterable[str | None] = ()) -> None:
         given = {option: getattr(arguments, option) for option in ("json", *_FORMATS)}
         given["summary"] = "-" if arguments.summary else None
@@ -72,7 +79,7 @@ class Output:
     def produce(
         self, deadline: float | None, work: Callable[[Cancellation, Terminal], Report]
     ) -> int:
-        """Does a command's work until it ends or is halted, and concludes with its report."""
+        """Does a command's work until it ends or is cancelled, and concludes with its report."""
         cancellation, terminal = Cancellation(deadline), Terminal(self.stream)
         with cancel_on_signals(cancellation):
             try:

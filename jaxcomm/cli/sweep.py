@@ -18,10 +18,20 @@ _MOST_CASES = 100_000
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--cases", type=int, default=_CASES, metavar="N", help=f"how many (default: {_CASES})")
-    add("--seed", type=int, metavar="N", help="decides the programs (default: 0)")
+    add(
+        "--cases",
+        type=int,
+        default=_CASES,
+        metavar="N",
+        help=f"number of programs to generate (default: {_CASES})",
+    )
+    add("--seed", type=int, metavar="N", help="seed of the generated programs (default: 0)")
     add("--save", metavar="DIR", help="write a case file there for each bug")
-    add("--no-regressions", action="store_true", help="leave out the known bugs")
+    add(
+        "--no-regressions",
+        action="store_true",
+        help="do not run the programs that show known bugs of JAX",
+    )
     check.add_device_options(parser)
     output.add_limits(parser)
     output.add_options(parser, baseline=True)

@@ -4,7 +4,7 @@ import argparse
 
 from jaxcomm.cli import check, output
 
-SUMMARY = "hold your own sharded function against one device"
+SUMMARY = "check that your own function gives the same values sharded as on one device"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

@@ -26,7 +26,7 @@ from jaxcomm.engine.pool import Reuse, WorkerPool, WorkerSpec
 from jaxcomm.engine.tool import Tool
 from jaxcomm.engine.watch import Watcher
 
-# In time-outs: to start an agent, as for an import; and for one that has started to show a sign.
+# Multiples of --timeout: for an agent to start, and for the silence of one that has started.
 _PATIENCE_TO_START, _PATIENCE = 6, 3
 _LEAST_SILENCE = 5.0
 _TICK = 0.05

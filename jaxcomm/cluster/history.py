@@ -35,6 +35,8 @@ class UnresponsiveNode:
 
 
 class NodeHistory:
+    """The trials between nodes so far, and the nodes or links that they accuse."""
+
     def __init__(self, nodes: Sequence[NodeSummary], silent: Callable[[], Collection[str]]) -> None:
         self.nodes, self._silent = nodes, silent
         self.trials: list[Trial] = []
@@ -175,7 +177,7 @@ class NodeHistory:
         lines = (
             f"{check}: {evidence.headline(first.evidence)}",
             *(f"  {line}" for line in evidence.details(first.evidence)[:24]),
-            *[f"of the devices, {some(holdings, 4)}"] * bool(first.part),
+            *([f"of the devices, {some(holdings, 4)}"] if first.part else []),
         )
         found = finding(
             cause,

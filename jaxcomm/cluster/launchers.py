@@ -37,6 +37,8 @@ class ClusterNode:
 
 @dataclass(frozen=True)
 class LaunchCommand:
+    """One call of a launcher, and the nodes whose agents it starts."""
+
     command: list[str]
     names: tuple[str, ...]
 
@@ -136,7 +138,7 @@ def _srun(nodes: str, count: int, gpus: int) -> list[str]:
     """One task on each node, with all that the job has there, however the job asked for it."""
     unset = [word for name in _SHAPE_OF_THE_JOB for word in ("-u", f"SLURM_{name}")]
     shape = [f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1", f"--nodelist={nodes}"]
-    shape += [f"--gpus-per-node={gpus}", "--gpu-bind=none"] * bool(gpus)
+    shape += [f"--gpus-per-node={gpus}", "--gpu-bind=none"] if gpus else []
     sharing = ["--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--job-name=jaxcomm"]
     patient = ["--no-kill", "--kill-on-bad-exit=0", "--wait=0"]
     return [_program("env"), *unset, _program("srun"), *shape, *sharing, *patient]

@@ -19,6 +19,8 @@ _REAPER = Path(__file__).parents[1] / "engine" / "reaper.py"
 
 
 class Parent:
+    """The Ray actor that is the parent of one node's agent."""
+
     def __init__(self, reaper_source: str, arguments: list[str]) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         command = [sys.executable, "-I", "-S", "-c", reaper_source, sys.executable, *arguments]

@@ -12,6 +12,8 @@ MAX_LINE_BYTES = 32 << 20
 
 @dataclass(frozen=True)
 class Hello:
+    """An agent's first message."""
+
     token: str
     name: str
     address: str  # at which the other nodes can reach it
@@ -24,6 +26,8 @@ class Beat:
 
 @dataclass(frozen=True)
 class Checked:
+    """An agent has finished its node's own checks."""
+
     report: Report
 
 
@@ -36,6 +40,8 @@ class WorkerOutput:
 
 @dataclass(frozen=True)
 class State:
+    """What an agent sees of one of its workers."""
+
     worker: int
     status: int | None
     hung_up: bool
@@ -58,6 +64,8 @@ class Interrupt:
 
 @dataclass(frozen=True)
 class Command:
+    """What the supervisor wants an agent to do with one of its workers."""
+
     worker: int
     action: Literal["fork", "send", "stack", "kill"]
     line: str = ""

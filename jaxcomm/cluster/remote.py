@@ -71,6 +71,8 @@ class Agent:
 
 
 class RemoteWorker(Worker):
+    """A worker on another node, reached through that node's agent."""
+
     def __init__(self, agent: Agent, number: int) -> None:
         super().__init__()
         self._agent, self._number = agent, number

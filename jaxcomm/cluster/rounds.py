@@ -32,6 +32,8 @@ def link_rounds(nodes: NodeGroup, level: str) -> list[list[NodeGroup]]:
 
 
 class AcrossNodes:
+    """Runs the checks between nodes, and the experiments that follow a failure."""
+
     def __init__(
         self,
         history: NodeHistory,

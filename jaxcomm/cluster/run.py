@@ -156,7 +156,7 @@ class ClusterRun:
 
     def _gaps(self, history: NodeHistory, results: Sequence[Result]) -> list[str]:
         gaps = [f"{r.id}: {r.detail}." for r in results if r.status in ("skip", "warn")]
-        gaps += [f"Nodes left out: {some(self._fleet.left_out)}."] * bool(self._fleet.left_out)
+        gaps += [f"Nodes left out: {some(self._fleet.left_out)}."] if self._fleet.left_out else []
         tried, pairs = history.pairs_tried(catalog.P2P_NODES), math.comb(len(history.nodes), 2)
         if 0 < tried < pairs:
             gaps.append(f"{pairs - tried:,} of {pairs:,} pairs of nodes.")

@@ -94,13 +94,13 @@ class Options:
         for flag, value, usual in zip(
             "befnw", astuple(self.timing or Timing()), astuple(Timing()), strict=True
         ):
-            words += [f"-{flag}", str(value)] * (value != usual)
+            words += [f"-{flag}", str(value)] if value != usual else []
         names = ("level", "platform", "devices", "expect_gpus", "timeout", "seed")
         words += replace(self, seed=seed).flags(*names)
         words += self.flags("launcher", "interface", "ray_address")
-        words += ["--hosts", ",".join(self.hosts)] * bool(self.hosts)
+        words += ["--hosts", ",".join(self.hosts)] if self.hosts else []
         words += [f"--launcher-arg={word}" for word in self.launcher_args]
-        words += ["--allow-mixed"] * self.allow_mixed
+        words += ["--allow-mixed"] if self.allow_mixed else []
         for fault in self.inject:
             words += ["--inject", str(fault)]
         return shlex.join(words)

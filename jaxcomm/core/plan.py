@@ -22,7 +22,7 @@ def make_plan(checks: Iterable[Check], topology: Topology, seed: int) -> Plan:
             plan.tasks += tasks
         else:
             has = max(map(len, topology.like_groups)) if topology.apart else len(topology.devices)
-            kind = " of one model" * topology.apart
+            kind = " of one model" if topology.apart else ""
             plan.skipped[check.id] = f"needs {check.min_devices} devices{kind}; this run has {has}"
     plan.tasks = in_running_order(plan.tasks)
     return plan

@@ -65,6 +65,8 @@ class Result:
 
 @dataclass(frozen=True)
 class Cure:
+    """Environment variables to set, or to unset, with which a failure goes away."""
+
     env: dict[str, str]
     verified: bool
     unset: tuple[str, ...] = ()
@@ -117,6 +119,8 @@ class Change:
 
 @dataclass(frozen=True)
 class Changes:
+    """How two reports differ."""
+
     results: tuple[Change, ...]
     settings: tuple[tuple[str, str | None, str | None], ...]  # a name, its old and its new value
 

@@ -40,6 +40,8 @@ class Timing:
 
 @dataclass(frozen=True)
 class Task:
+    """One check on particular devices, whether planned or an experiment."""
+
     check: str
     groups: Groups  # devices in mesh order, with a group for each pipeline stage or process
     seed: int = 0

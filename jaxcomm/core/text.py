@@ -60,5 +60,6 @@ def name_parts(parts: Collection[tuple[int, ...]]) -> str:
     """A part is one device, the two ends of a link, or a larger group."""
     devices = [device for part in parts if len(part) != 2 for device in part]
     links = [(part[0], part[1]) for part in parts if len(part) == 2]
-    names = [name_devices(devices)] * bool(devices) + [name_links(links)] * bool(links)
+    names = [name_devices(devices)] if devices else []
+    names += [name_links(links)] if links else []
     return " and ".join(names)

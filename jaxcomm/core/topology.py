@@ -47,12 +47,12 @@ def split_evenly(items: tuple[int, ...], parts: int) -> Groups:
 
 def pair_rounds(devices: Devices) -> list[list[Link]]:
     """Every pair once, in rounds of disjoint pairs, as in a round-robin tournament."""
-    seats: list[int | None] = [*devices, *[None] * (len(devices) % 2)]
+    circle: list[int | None] = [*devices, *[None] * (len(devices) % 2)]
     rounds = []
-    for _ in range(len(seats) - 1):
-        facing = zip(seats[: len(seats) // 2], reversed(seats), strict=False)
+    for _ in range(len(circle) - 1):
+        facing = zip(circle[: len(circle) // 2], reversed(circle), strict=False)
         rounds.append([link(a, b) for a, b in facing if a is not None and b is not None])
-        seats.insert(1, seats.pop())
+        circle.insert(1, circle.pop())
     return [pairs for pairs in rounds if pairs]
 
 

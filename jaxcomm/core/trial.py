@@ -48,6 +48,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Trial:
+    """One attempt at a task."""
+
     task: Task
     outcomes: tuple[Outcome, ...]  # one for each process
     seconds: float = 0.0

@@ -55,6 +55,8 @@ class StartBackend:
 
 @dataclass(frozen=True)
 class Assignment:
+    """Asks a worker to run its part of a task."""
+
     task: Task
     rank: int  # which of the task's processes it is
 

@@ -17,8 +17,10 @@ _SHM_MIB = 1000
 
 @dataclass(frozen=True)
 class CureAttempt:
+    """What the search for a cure tried, and what it found."""
+
     tried: tuple[Remedy, ...] = ()
-    remedy: Remedy | None = None  # with which the smallest failing case passed
+    remedy: Remedy | None = None  # with which the smallest failing task passed
     verified: bool = False
     still_broken: tuple[str, ...] = ()  # checks
     cost: tuple[float, float] | None = None  # GB/s without the remedy, and with it
@@ -64,7 +66,7 @@ def _cure(attempt: CureAttempt) -> Cure | None:
 
 def _of_remedies(attempt: CureAttempt) -> Iterator[str]:
     if remedy := attempt.remedy:
-        proof = "the case passes with it and fails again without it"
+        proof = "the failing test passes with it and fails again without it"
         yield f"Cure, verified: {proof}." if attempt.verified else "A partial cure, not verified:"
         yield f"{remedy}  # {remedy.effect}"
         if attempt.still_broken:

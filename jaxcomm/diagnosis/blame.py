@@ -1,4 +1,4 @@
-"""Works out the culprit of each failure, from the sightings alone.
+"""Works out the culprit of each failure, from the observations alone.
 
 A part is accused only against a control: another part that did the same work right. Without
 one, a bug in the software would look the same, so the parts involved are only suspects.
@@ -36,6 +36,8 @@ _FEWEST_LINKS = 4
 
 @dataclass(frozen=True)
 class Attribution:
+    """Failures that share a cause, with the devices or links that are accused or suspected."""
+
     cause: str
     basis: Basis
     failures: tuple[Observation, ...]  # all that it explains, the most telling first
@@ -118,7 +120,7 @@ class _Attributor:
             yield Attribution(self._cause, "no-device", elsewhere)
 
     def _explained_by(self, attribution: Attribution) -> tuple[Observation, ...]:
-        """The open failures that hold a culprit, or that the charge itself lists."""
+        """The open failures that hold a culprit, or that the attribution itself lists."""
         culprits, listed = [set(part) for part in attribution.culprits], set(attribution.failures)
         return tuple(
             failure

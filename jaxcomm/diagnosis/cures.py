@@ -94,10 +94,10 @@ class CureSearch:
     async def _prove(
         self, attempt: CureAttempt, task: Task, attribution: Attribution
     ) -> CureAttempt:
-        """The case must fail again without the remedy, and the failed checks pass with it."""
+        """The task must fail again without the remedy, and the failed checks pass with it."""
         remedy = attempt.remedy
         assert remedy is not None
-        # The case runs with it once more too, as one pass could be luck.
+        # The task runs with it once more too, as one pass could be luck.
         again = [
             replace(each, changes=remedy.changes)
             for each in (task, *self._failed_tasks(attribution))
@@ -128,7 +128,7 @@ class CureSearch:
         )
 
     def _failed_tasks(self, attribution: Attribution) -> list[Task]:
-        """All that the charge broke, and of each family one task that it kept from running."""
+        """All tasks that the fault broke, and of each family one that it kept from running."""
         parts = [set(part) for part in (*attribution.culprits, *attribution.suspects)]
         kept_off = {
             catalog.family_of(task.check): task
@@ -140,7 +140,7 @@ class CureSearch:
         return plan.in_running_order(dict.fromkeys(clear))
 
     def _clear_of_others(self, task: Task, attribution: Attribution) -> list[Task]:
-        """The task, steered around the culprits of other charges, but never around its own."""
+        """The task, steered around the culprits of other failures, but never around its own."""
         others = {part for each in self._history.attributions() for part in each.culprits}
         in_the_way = [p for p in others - set(attribution.culprits) if set(p) <= set(task.devices)]
         if not in_the_way:
@@ -186,6 +186,6 @@ def _on_nccl_alone(task: Task) -> bool:
 
 
 def _awkwardness(failure: Observation) -> tuple[bool, int]:
-    """The best case is small, and on the path that NCCL's settings control."""
+    """The best task to try cures on is small, and on the path that NCCL's settings control."""
     off_path = len(failure.devices) > 1 and not _on_nccl_alone(failure.task)
     return (off_path, len(failure.task.devices))

@@ -27,7 +27,7 @@ class FaultLocator:
         cancellation: Cancellation,
         run: Callable[[list[Task]], Awaitable[object]],
     ) -> None:
-        """`run` runs tasks side by side and adds their trials to the case."""
+        """`run` runs tasks side by side and adds their trials to the history."""
         self._topology, self._history, self._cancellation, self._run = (
             topology,
             history,
@@ -140,14 +140,14 @@ class FaultLocator:
             for attribution in self._history.attributions()
             for part in attribution.culprits
         ]
-        sites = [
+        clear = [
             replace(self._topology, devices=subset)
             for subset in subsets
             if not any(culprit <= set(subset) for culprit in culprits)
         ]
         row = catalog.BY_ID[check]
         return [
-            task for topology in sites for task in plan.tasks_for(row, topology, like.seed, "probe")
+            task for topology in clear for task in plan.tasks_for(row, topology, like.seed, "probe")
         ]
 
     def _look_behind_culprits(self) -> list[Task]:

@@ -14,6 +14,8 @@ from jaxcomm.diagnosis.observations import Observation, grouped, observations_of
 
 @dataclass(frozen=True)
 class Hazards:
+    """Devices and links that are known to hang or crash, and which later tasks avoid."""
+
     parts: frozenset[Devices]
     passed: frozenset[tuple[str, Devices]]  # checks that a part got through all the same
 

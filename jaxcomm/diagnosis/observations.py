@@ -1,4 +1,4 @@
-"""Boils trials down to sightings: these devices did this piece of work right, or did not.
+"""Boils trials down to observations: these devices did this piece of work right, or did not.
 
 Of several ranks that broke down, one stands for the trial. The first to print an error is usually
 a victim.
@@ -32,6 +32,8 @@ _PEER_ERRORS = ("closed by peer", "reset by peer", "remote process exited", "Soc
 
 @dataclass(frozen=True, eq=False)
 class Observation:
+    """Some devices did one piece of work, right or wrong."""
+
     task: Task
     devices: Devices  # that did the work, in mesh order; empty where no device can be at fault
     cause: str | None = None  # None where the work was right
@@ -39,7 +41,7 @@ class Observation:
 
     @property
     def work(self) -> tuple[str, int, int]:
-        """Equal for sightings of the same programs, which may stand as each other's controls."""
+        """Equal where the same programs ran, so that one can be the other's control."""
         return (self.task.check, len(self.task.devices), len(self.devices))
 
     @property

@@ -45,6 +45,8 @@ _DEAD = re.compile(
 
 
 class Clue(NamedTuple):
+    """A line of a log that a rule has matched, and who wrote it."""
+
     file: str
     number: int
     text: str
@@ -132,8 +134,8 @@ class Clues:
         self._counts["clues"] += 1
         at = len(line.text) - len(line.message) + int(where * len(line.message))
         start = 0 if at < _QUOTED * 0.6 else max(min(at - 120, len(line.text) - _QUOTED), 0)
-        cut = "..." * (start + _QUOTED < len(line.text))
-        text = "..." * bool(start) + line.text[start : start + _QUOTED].strip() + cut
+        cut = "..." if start + _QUOTED < len(line.text) else ""
+        text = ("..." if start else "") + line.text[start : start + _QUOTED].strip() + cut
         return Clue(self.file, number, text, *line.whereabouts(), self._counts["clues"])
 
     def _note(self, kind: Kind, cause: str, clue: Clue) -> None:

@@ -242,6 +242,6 @@ def _name_ranks(ranks: Iterable[int]) -> str:
 
 def _in_words(place: Place) -> str:
     parts = [_name_ranks(place.ranks)] if place.ranks else []
-    parts += [f"host {some(place.hosts, 3)}"] * bool(place.hosts)
-    parts += [f"GPU {some(place.gpus, 4)}"] * bool(place.gpus)
+    parts += [f"host {some(place.hosts, 3)}"] if place.hosts else []
+    parts += [f"GPU {some(place.gpus, 4)}"] if place.gpus else []
     return ", ".join(parts)

@@ -7,6 +7,8 @@ from jaxcomm.explain.phrases import Phrase, parse
 
 
 class LogRule(NamedTuple):
+    """The messages that show a cause, one phrase on each line."""
+
     cause: str
     proofs: str = ""
     # Healthy runs print these too. They count only beside a failure that nothing else explains.

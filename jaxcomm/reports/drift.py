@@ -47,9 +47,8 @@ def findings(nodes: Sequence[NodeSummary]) -> list[Finding]:
         camps = sorted(holders.items(), key=lambda camp: len(camp[1]), reverse=True)
         if len(camps) > 1:
             # Without a majority, none is the odd one.
-            odd = [name for _, names in camps[1:] for name in names] * (
-                len(camps[0][1]) > len(camps[1][1])
-            )
+            has_majority = len(camps[0][1]) > len(camps[1][1])
+            odd = [name for _, names in camps[1:] for name in names] if has_majority else []
             values = [
                 f"{clip(value, 80)} on {some(names, 3)}" for value, names in camps[:_VALUES_SHOWN]
             ]

@@ -155,7 +155,7 @@ def _worst(each: Sequence[tuple[NodeSummary, Result]], nodes: int) -> Result:
         (r for _, r in each if r.status == status), key=lambda r: (r.error or 0) / (r.bound or 1)
     )
     where = next(node.name for node, result in each if result is shown)
-    others = f" (and on {count(len(names) - 1, 'other node')})" * (len(names) > 1)
+    others = f" (and on {count(len(names) - 1, 'other node')})" if len(names) > 1 else ""
     detail = f"on {where}{others}: {shown.detail}" if shown.detail else ""
     if status == "pass" and len(names) < nodes:
         detail = f"passed on {len(names)} of {nodes} nodes; the others did not run it"

@@ -16,6 +16,8 @@ _ABORT_ADVICE = "Report the case to JAX. It gives no wrong numbers, but would en
 
 @dataclass(frozen=True)
 class Failure:
+    """A generated or known program that failed."""
+
     id: str
     cause: str
     program: Program  # with only the operations that it needs in order to fail
@@ -75,7 +77,7 @@ def finding_of(group: Sequence[Failure], program: Program, shown: Judged, remark
         f"mesh {program.mesh}; {layouts}; result as {program.out_spec}",
         *seen.evidence,
         *(f"like the known bug {each.upstream}" for each in group if each.upstream),
-        *[remark] * bool(remark),
+        *([remark] if remark else []),
     ]
     summary = f"{program.title} {how} ({count(len(group), 'case')})"
     checks = tuple(each.id for each in group)
@@ -85,4 +87,4 @@ def finding_of(group: Sequence[Failure], program: Program, shown: Judged, remark
 def refusals(results: Sequence[Result]) -> tuple[str, ...]:
     refused = sum("refused" in result.facts for result in results)
     text = f"{count(refused, 'program')} that JAX refused with an error; the JSON report has each."
-    return (text,) * bool(refused)
+    return (text,) if refused else ()

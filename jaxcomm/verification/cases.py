@@ -22,6 +22,8 @@ _LEAVES_SHOWN = 3
 
 @dataclass(frozen=True)
 class Judged:
+    """The result of one case, with its findings."""
+
     result: Result
     findings: tuple[Finding, ...] = ()
 
@@ -60,7 +62,7 @@ def judge_case(
 
 def _unlocated(outcome: Outcome) -> Divergence:
     why = f": {evidence.headline(outcome.breakdown)}" if outcome.breakdown else ""
-    return Divergence(None, remark=f"The operation at fault was not found{why}." * bool(why))
+    return Divergence(None, remark=f"The operation at fault was not found{why}." if why else "")
 
 
 def _of_wrong_values(
@@ -70,8 +72,8 @@ def _of_wrong_values(
     if divergence.operation:
         lines.append(f"first to diverge: {divergence.operation}")
         lines[-1] += f", at {divergence.source}" if divergence.source else ""
-        lines += [f"  {divergence.code}"] * bool(divergence.code)
-    lines += [divergence.remark] * bool(divergence.remark)
+        lines += [f"  {divergence.code}"] if divergence.code else []
+    lines += [divergence.remark] if divergence.remark else []
     for comparison in wrong[:_LEAVES_SHOWN]:
         lines += [evidence.headline(comparison), *(f"  {x}" for x in evidence.details(comparison))]
     if more := wrong[_LEAVES_SHOWN:]:

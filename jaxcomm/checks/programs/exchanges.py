@@ -14,6 +14,8 @@ from jaxcomm.models.problem import Array
 
 @dataclass(frozen=True)
 class Exchange:
+    """An operation between ranks, with what each rank sends and must receive."""
+
     peers: Peers
     operation: Operation
     sent: dict[int, Array]  # by rank

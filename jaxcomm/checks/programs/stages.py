@@ -26,6 +26,8 @@ def boundary(layout: Layout, devices: Devices) -> Placement:
 
 
 class PlacedStage:
+    """A pipeline stage whose state is on its devices and whose programs are compiled."""
+
     def __init__(
         self, context: CheckContext, problem: Problem, layout: Layout, number: int
     ) -> None:

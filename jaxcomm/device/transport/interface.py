@@ -14,6 +14,8 @@ ByRank = dict[int, jax.Array]  # single-device arrays of this process's ranks
 
 @dataclass(frozen=True)
 class Operation:
+    """A send or a collective, described alike by every rank."""
+
     kind: str  # SEND, or the name of a collective
     members: Devices  # the communicator's devices, by rank
     shape: tuple[int, ...]  # of what each sender starts with
@@ -45,6 +47,8 @@ class Operation:
 
 
 class Launch(Protocol):
+    """An operation whose buffers are ready, so that it can be run and timed repeatedly."""
+
     def run(self) -> None:
         """Runs the operation, and returns when this process's ranks have finished it."""
 

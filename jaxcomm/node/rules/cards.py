@@ -52,9 +52,8 @@ def _problems(gpu: Gpu, visible: int) -> Iterator[tuple[str, Severity, str]]:
     if gpu.slowdowns:
         yield "gpu-throttled", "warn", f"runs at a slowed clock: {', '.join(gpu.slowdowns)}"
     if users := occupants(gpu):
-        shut = "; in exclusive mode, no other process can use it" * (
-            gpu.compute_mode == "exclusive"
-        )
+        is_exclusive = gpu.compute_mode == "exclusive"
+        shut = "; in exclusive mode, no other process can use it" if is_exclusive else ""
         yield "gpu-busy", "warn", f"is busy, not broken: {users}{shut}"
     if gpu.mig_enabled:
         slices = count(len(gpu.mig_slices), "slice")
@@ -63,13 +62,18 @@ def _problems(gpu: Gpu, visible: int) -> Iterator[tuple[str, Severity, str]]:
 
 
 def _memory_errors(gpu: Gpu) -> Iterator[tuple[str, Severity, str]]:
-    grave = [
-        f"{count(gpu.ecc_uncorrected or 0, 'uncorrected ECC error')} since the driver was loaded"
-    ] * bool(gpu.ecc_uncorrected)
-    grave += ["a row that could not be remapped"] * bool(gpu.remap_failed)
-    grave += ["memory errors beyond repair"] * bool(gpu.beyond_repair)
-    pending = ["a row remapping that awaits a reset"] * bool(gpu.remap_pending)
-    pending += ["a page retirement that awaits a reset"] * bool(gpu.retirement_pending)
+    uncorrected = count(gpu.ecc_uncorrected or 0, "uncorrected ECC error")
+    grave_signs = {
+        f"{uncorrected} since the driver was loaded": gpu.ecc_uncorrected,
+        "a row that could not be remapped": gpu.remap_failed,
+        "memory errors beyond repair": gpu.beyond_repair,
+    }
+    pending_signs = {
+        "a row remapping that awaits a reset": gpu.remap_pending,
+        "a page retirement that awaits a reset": gpu.retirement_pending,
+    }
+    grave = [text for text, shown in grave_signs.items() if shown]
+    pending = [text for text, shown in pending_signs.items() if shown]
     if grave or pending:
         yield "ecc-error", "fail" if grave else "warn", f"has {' and '.join(grave + pending)}"
     elif lifetime := gpu.ecc_uncorrected_lifetime:

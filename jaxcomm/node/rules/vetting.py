@@ -12,6 +12,8 @@ from jaxcomm.node.rules import cards, driver, links, software
 
 @dataclass
 class HostResults:
+    """The results and findings of the host.* checks."""
+
     results: list[Result] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 

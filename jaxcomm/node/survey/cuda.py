@@ -9,6 +9,8 @@ _NO_DEVICE = 100
 
 @dataclass(frozen=True)
 class CudaView:
+    """The devices that the CUDA driver shows to this process."""
+
     uuids: tuple[str, ...] | None = None  # by ordinal, without "GPU-" or "MIG-"; None on failure
     error: str | None = None
     version: tuple[int, int] | None = None

@@ -26,6 +26,8 @@ class HeatMap:
 
 @dataclass(frozen=True)
 class Margin:
+    """A check's measured error beside the bound that it was allowed."""
+
     check: str
     error: float
     bound: float
@@ -37,6 +39,8 @@ class Margin:
 
 @dataclass(frozen=True)
 class Span:
+    """One phase in a timeline."""
+
     name: str
     start: float  # in percent of the chart
     width: float
@@ -45,6 +49,8 @@ class Span:
 
 @dataclass(frozen=True)
 class Lane:
+    """One worker's row in a timeline."""
+
     label: str
     spans: list[Span]
     ending: str

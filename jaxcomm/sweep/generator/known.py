@@ -7,6 +7,8 @@ from jaxcomm.sweep.generator.program import Argument, Program, ProgramStep, Spec
 
 @dataclass(frozen=True)
 class Known:
+    """A program that shows a known bug."""
+
     name: str
     report: str | None  # upstream
     program: Program

@@ -62,6 +62,8 @@ def holds(jaxpr: Jaxpr, primitive: str) -> bool:
 
 
 class OneDevice:
+    """Evaluates a jaxpr as if on one device."""
+
     def run(self, jaxpr: Jaxpr, arguments: Sequence[Any]) -> list[Any]:
         return walk(jaxpr, arguments, self.apply)
 
