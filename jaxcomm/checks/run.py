@@ -29,7 +29,7 @@ from jaxcomm.engine.journal import Journal
 from jaxcomm.engine.local import LocalWorkers
 from jaxcomm.engine.pool import WorkerPool
 from jaxcomm.engine.watch import Watcher
-from jaxcomm.node.devices import Requirements, topology_of
+from jaxcomm.node.devices import Requirements, less_lost_cards, topology_of
 from jaxcomm.node.rules.vetting import HostResults
 from jaxcomm.node.run import start_node
 
@@ -107,9 +107,14 @@ class CheckRun:
             if check.id not in self._results:
                 self._finish(result_of(check.id, history.trials, unfinished=unfinished))
         results: Sequence[Result] = [self._results[check.id] for check in self._checks]
-        found = judge.findings_of(history, machine, results, options.rerun_command)
+        usable = less_lost_cards(machine, self._host_findings)
+        found = judge.findings_of(history, usable, results, options.rerun_command)
         results, findings = mixed.conclude(
-            machine, results, [*self._host_findings, *found], history.refusal, options.allow_mixed
+            less_lost_cards(usable, found),
+            results,
+            [*self._host_findings, *found],
+            history.refusal,
+            options.allow_mixed,
         )
         gaps = judge.not_tested(
             history, machine, results, None if options.timing else options.level

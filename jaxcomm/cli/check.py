@@ -24,7 +24,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--level",
         choices=("quick", "full"),
-        help="full adds half precision, large messages and every pair (default: quick)",
+        help="full adds half precision, large messages and all pairs of devices (default: quick)",
     )
     add("--list", action="store_true", help="list the chosen checks and run nothing")
     add(
@@ -58,12 +58,17 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help="after a failure, do not search for the device or link at fault, or for a cure",
     )
-    add("--logs", metavar="DIR", help="keep every worker's log, stack and events there")
+    add(
+        "--logs",
+        metavar="DIR",
+        help="save each worker's output, Python stack and steps in this folder",
+    )
     add(
         "--inject",
         action="append",
         metavar="FAULT",
-        help="plant a fault, such as bitflip,device=3 or hang,link=1-2,unless=VAR=VALUE; "
+        help="plant a fault, such as bitflip,device=3 or hang,link=1-2,unless=VAR=VALUE "
+        "(which is absent while that variable has that value); "
         f"may repeat. Kinds: {', '.join(faults.KINDS)}",
     )
 

@@ -1,4 +1,4 @@
-"""All that differs between virtual CPU devices and NVIDIA's GPUs."""
+"""How virtual CPU devices and NVIDIA's GPUs differ."""
 
 from dataclasses import dataclass, replace
 from typing import Literal

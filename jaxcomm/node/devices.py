@@ -1,7 +1,7 @@
 """Matches JAX's devices with the node's cards, and judges whether JAX has all that it should."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from jaxcomm.core.causes import finding
@@ -62,6 +62,12 @@ def limited_to(machine: Machine, devices: list[Device]) -> Machine:
         for device, card in zip(devices, used, strict=True)
     )
     return replace(machine, devices=named, node=replace(machine.node, gpus=gpus), unusable=())
+
+
+def less_lost_cards(machine: Machine, findings: Iterable[Finding]) -> Machine:
+    """For advice: JAX may still list a card that is lost, and no mask must offer it."""
+    lost = {device for found in findings if found.cause == "gpu-lost" for device in found.devices}
+    return replace(machine, unusable=tuple(sorted({*machine.unusable, *lost})))
 
 
 def topology_of(machine: Machine) -> Topology:

@@ -50,7 +50,7 @@ def test_each_check_finds_each_damage_on_each_device_and_nothing_else(check):
     for device in taking_part.get(check, DEVICES):
         for kind in VALUE_KINDS:
             holders = {mismatch.device for mismatch in mismatches(check, Fault(kind, (device,)))}
-            assert holders == {device}, (kind, device)
+            assert holders == {device}, f"{kind} on device {device} was missed or misplaced"
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,9 @@ from itertools import combinations
 
 import pytest
 
+from jaxcomm.core.causes import finding
 from jaxcomm.core.platforms import CPU
+from jaxcomm.node.rules.vetting import HostResults
 from tests.stand_ins.simulated_machine import Defect, SimulatedMachine
 
 CAUSES = ("wrong-result", "hang", "crash")
@@ -107,6 +109,13 @@ def test_nccls_settings_are_not_tried_where_there_is_no_nccl():
     (found,) = machine.check().findings
     assert (found.links, "NCCL" in found.advice) == (((0, 1),), False)
     assert not any(task.changes for task in machine.tasks)
+
+
+def test_the_mask_that_leaves_out_a_bad_card_leaves_out_a_lost_one_too():
+    host = HostResults()
+    host.add("host.gpus", [finding("gpu-lost", "GPU 1 is lost", devices=(1,))])
+    report = SimulatedMachine(4, Defect("wrong-result", (3,))).check(host=host)
+    assert report.findings[1].advice.endswith("export CUDA_VISIBLE_DEVICES=GPU-0,GPU-2")
 
 
 def test_later_checks_keep_off_a_link_that_hangs():

@@ -80,7 +80,7 @@ def test_a_card_that_another_job_holds_gives_no_verdict(held, options):
     run = machine.check(*only("ordinal.executable"), env={"TF_CPP_MIN_LOG_LEVEL": 3})
     assert (run.code, run.blamed) == (2, [("gpu-busy", [0], [])]), run.text
     assert run.results["ordinal.executable"]["devices"] == [1]
-    assert "there is only one" not in run.text
+    assert "No link between GPUs was tested" not in run.text
 
 
 @pytest.mark.parametrize(("held", "options"), [("1G", EXCLUSIVE), ("81900M", [])])

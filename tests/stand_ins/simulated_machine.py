@@ -36,14 +36,14 @@ class SimulatedMachine:
         gpus = tuple(Gpu("H100", f"GPU-{n}", n, n, capability=(9, 0)) for n in range(size))
         self.machine = Machine(platform, devices, Node(gpus=gpus if platform.has_cards else ()))
 
-    def check(self, *only, **settings):
+    def check(self, *only, host=None, **settings):
         options = Options(only=only, **settings)
 
         async def run_all():
             watcher = Watcher(options.timeout, Cancellation(), Progress())
             selected = catalog.select(options.level, options.only, options.skip)
             run = CheckRun(options, selected, watcher)
-            await run.execute(self.machine, HostResults(), self)
+            await run.execute(self.machine, host or HostResults(), self)
             return run.report()
 
         return asyncio.run(run_all())
