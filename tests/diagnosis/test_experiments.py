@@ -165,7 +165,7 @@ def test_a_rank_that_is_stopped_or_killed_from_outside_is_found(tmp_path, number
 
         os.register_at_fork(after_in_child=pause)
     """
-    options = ("--devices", 2, "--only", "p2p.*", "--timeout", 0.5)
+    options = ("--devices", 2, "--only", "p2p.*", "--timeout", 1)
     with Background(*options, env=site(tmp_path, pausing)) as job:
         wait_for((tmp_path / "pid").is_symlink)
         os.kill(int(os.readlink(tmp_path / "pid")), number)

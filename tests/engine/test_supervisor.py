@@ -123,7 +123,7 @@ def _link(path):
     ("action", "timeout", "words"),
     [
         ("while time.monotonic() < start + 8: pass", 1, None),
-        ("while True: pass", 0.5, "made no progress for 15 s"),
+        ("while True: pass", 1, "made no progress for 3[0-2] s"),
         ("time.sleep(999)", 1, "made no progress for [6-8] s"),
     ],
     ids=["busy", "busy for ever", "idle"],
