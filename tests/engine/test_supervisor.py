@@ -122,9 +122,9 @@ def _link(path):
 @pytest.mark.parametrize(
     ("action", "timeout", "words"),
     [
-        ("while time.monotonic() < start + 8: pass", 1, None),
+        ("while time.monotonic() < start + 15: pass", 2, None),
         ("while True: pass", 1, "made no progress for 3[0-2] s"),
-        ("time.sleep(999)", 1, "made no progress for [6-8] s"),
+        ("time.sleep(999)", 2, "made no progress for 1[2-5] s"),
     ],
     ids=["busy", "busy for ever", "idle"],
 )
@@ -143,5 +143,5 @@ def test_a_compilation_gets_longer_while_it_is_busy(tmp_path, action, timeout, w
     """
     options = ("--devices", 1, "--only", "ordinal.executable", "--no-diagnose")
     run = check(*options, "--timeout", timeout, env=site(tmp_path, slow_compiler))
-    assert run.blamed == ([("hang", [], [])] if words else [])
+    assert run.blamed == ([("hang", [], [])] if words else []), run.text
     assert not words or re.search(f"'compile .*{words}", run.text)
