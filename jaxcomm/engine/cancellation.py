@@ -1,6 +1,7 @@
 """Ends a run early: on a signal, or at its deadline."""
 
 import contextlib
+import math
 import signal
 import time
 from collections.abc import Iterator
@@ -20,6 +21,11 @@ class Cancellation:
     @property
     def elapsed(self) -> float:
         return time.monotonic() - self._start
+
+    @property
+    def remaining(self) -> float:
+        """Seconds until the deadline: 0 after it, and infinite without one."""
+        return math.inf if self._deadline is None else max(self._deadline - self.elapsed, 0.0)
 
     @property
     def reason(self) -> str | None:
