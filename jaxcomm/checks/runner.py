@@ -73,8 +73,11 @@ class TaskRunner:
         return [WorkerSpec(ranks, changes)]
 
     def _held(self, task: Task) -> Devices:
-        """A check holds every GPU that a job could. Experiments hold few, to run side by side."""
-        if task.purpose != "check":
+        """A check holds every GPU that a job could. So do repeats, to spare restarts.
+
+        Other experiments hold few, to run side by side.
+        """
+        if task.purpose != "check" and not task.repeat:
             return tuple(sorted(task.devices))
         check = catalog.BY_ID[task.check]
         if check.moves_only and check.crosses_models:  # it compiles nothing

@@ -1,6 +1,7 @@
 """Runs planned checks, diagnoses their failures, and hands out each result once it is complete."""
 
 import asyncio
+import math
 import time
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Hashable, Iterable
@@ -51,14 +52,8 @@ class Schedule:
         diagnosis, queue = self._diagnosis(topology), deque(planned.tasks)
         while queue and not self.cancellation.reason:
             queue = self._steer_clear(queue, topology)
-            # A hang or crash is diagnosed at once, so that later checks need not meet it again.
             async for trial in dispatch(
-                self.runner,
-                queue,
-                self.cancellation,
-                CHECK_WORKERS,
-                CHECK_WORKERS,
-                lambda t: t.breakdowns,
+                self.runner, queue, self.cancellation, CHECK_WORKERS, CHECK_WORKERS, self._is_urgent
             ):
                 self._add(trial)
                 self._tick_off(trial.task.check)
@@ -99,14 +94,32 @@ class Schedule:
             result = result_of(check, self.history.trials, self._avoided.get(check))
             self.finish(replace(result, tries=tries[check], failures=failures[check]))
 
-    async def experiment(self, tasks: list[Task]) -> list[Trial]:
+    async def experiment(self, tasks: list[Task], until: float = math.inf) -> list[Trial]:
         """Returns the trials that finished. Those of cures stay out of the history."""
         trials = []
         workers = EXPERIMENT_WORKERS
-        async for trial in dispatch(self.runner, deque(tasks), self.cancellation, workers, workers):
+        async for trial in dispatch(
+            self.runner,
+            deque(tasks),
+            self.cancellation,
+            workers,
+            workers,
+            lambda _: time.monotonic() >= until,
+        ):
             self._add(trial)
             trials += [] if _was_cut_short(trial) else [trial]
         return trials
+
+    @property
+    def _has_deadline(self) -> bool:
+        return math.isfinite(self.cancellation.remaining)
+
+    def _is_urgent(self, trial: Trial) -> bool:
+        """A hang or crash is diagnosed at once, so that later checks need not meet it again.
+
+        Under a deadline any failure is, as its culprit says more than further failures would.
+        """
+        return bool(trial.breakdowns or (self._has_deadline and failures_in(trial)))
 
     def _add(self, trial: Trial) -> None:
         self.journal.keep(trial.task.check, trial.outcomes, trial.task)
@@ -135,7 +148,7 @@ class Schedule:
             self._avoided.setdefault(task.check, reason)
             self._waiting[task.check] += len(smaller)
             self._tick_off(task.check)
-        return deque(plan.in_running_order(clear))
+        return deque(plan.in_running_order(clear, self._has_deadline))
 
     def _tick_off(self, check: str) -> None:
         self._waiting[check] -= 1

@@ -25,6 +25,8 @@ class Check:
     min_devices: int = 2
     level: Literal["quick", "quick on GPUs", "full"] = "quick"
     moves_only: bool = False  # it moves data from one device to another and computes nothing
+    # It computes what the plain train step does not, and on one device it runs just its reference.
+    reference_alone: bool = False
     crosses_models: bool = False  # it runs as it is where XLA refuses a mesh of mixed models
     # Each group of devices gets a process, and they talk over the transport or over XLA.
     between: Between | None = None
@@ -43,6 +45,18 @@ class Check:
     @property
     def family(self) -> str:
         return family_of(self.id)
+
+    @property
+    def computes(self) -> bool:
+        """As opposed to moving data, or summing it in a bare collective."""
+        return not self.moves_only and self.family != "collective"
+
+    @property
+    def like_work_alone(self) -> str:
+        """The check that gives a single device the most similar work."""
+        if self.reference_alone or self.family == "ordinal":
+            return self.id
+        return TRAINING_PROBE if self.computes else LARGE_PROBE
 
     @property
     def of_mixed_models(self) -> bool:
@@ -96,6 +110,7 @@ def _over_transport(
 
 
 def _shard(name: str, proves: str, arguments: dict[str, Any], **rest: Any) -> Check:
+    rest["reference_alone"] = arguments.keys() != {"layout"}
     return Check(f"shard.{name}", proves, "shard.train_step", arguments, **rest)
 
 
@@ -182,6 +197,15 @@ CHECKS = (
         nccl="none",
     ),
     Check(
+        "ordinal.large",
+        "each device stores large arrays, and gets a product right that occupies all its cores",
+        "ordinal.large",
+        device_plan=topology.each_device,
+        min_devices=1,
+        level="quick on GPUs",
+        nccl="none",
+    ),
+    Check(
         "ordinal.train-step",
         "the train step is right on a single device (at the full level, on each)",
         "ordinal.train_step",
@@ -227,12 +251,14 @@ CHECKS = (
         "blocks.attention_block",
         device_plan=_GRID,
         level="full",
+        reference_alone=True,
     ),
     Check(
         "shard.moe",
         "a mixture-of-experts layer and its gradients are right, with all-to-all",
         "blocks.experts_layer",
         level="full",
+        reference_alone=True,
     ),
     _pipeline("two-stages", 2),
     _pipeline("three-stages", 3, level="full"),
@@ -280,7 +306,7 @@ CHECKS = (
     ),
     Check(
         "copy.pairs",
-        "device_put delivers every bit, over every ordered pair of devices",
+        "device_put delivers every bit, over every ordered pair of devices (8 MiB on GPUs)",
         "copy.both_ways",
         device_plan=topology.every_pair,
         moves_only=True,
@@ -383,9 +409,12 @@ ACROSS_NODES = (
 BY_ID = {check.id: check for check in (*CHECKS, *TIMED, *ACROSS_NODES)}
 # The cheap checks with which a failure is followed up: on each device alone, then on pairs.
 DEVICE_PROBE = "ordinal.executable"
+TRAINING_PROBE, LARGE_PROBE = "ordinal.train-step", "ordinal.large"
 LINK_PROBES = ("copy.pairs", "collective.all-reduce")
 NCCL_PROBE = "collective.large-all-reduce"  # on GPUs, where those may bypass NCCL
 COST_PROBE = "p2p.timed-transport"  # measures what a cure costs
+# Under a deadline these go first, in this order: they try every card and link at little cost.
+MOST_TELLING = (DEVICE_PROBE, *LINK_PROBES, LARGE_PROBE, NCCL_PROBE, "shard.data", "p2p.pairs")
 # Checks that have a part of their own in a run.
 JAX_STARTS, DEVICES_FOUND, DRIVER = "host.jax", "host.devices", "host.driver"
 ONE_MODEL, MIXED_MESH = "mixed.models", "mixed.mesh"

@@ -28,14 +28,20 @@ def make_plan(checks: Iterable[Check], topology: Topology, seed: int) -> Plan:
     return plan
 
 
-def in_running_order(tasks: Iterable[Task]) -> list[Task]:
-    """Tasks that need the same workers go together, the largest workers first."""
+def in_running_order(tasks: Iterable[Task], telling_first: bool = False) -> list[Task]:
+    """Tasks that need the same workers go together, the largest workers first.
 
-    def workers(task: Task) -> tuple[int, int]:
-        several = catalog.between(task)
-        return (len(task.groups), -max(map(len, task.groups))) if several else (0, 0)
+    Putting the most telling checks first costs one more start of workers.
+    """
+    first = catalog.MOST_TELLING if telling_first else ()
 
-    return sorted(tasks, key=workers)
+    def order(task: Task) -> tuple[int, int, int]:
+        urgency = first.index(task.check) if task.check in first else len(first)
+        if not catalog.between(task):
+            return (urgency, 0, 0)
+        return (urgency, len(task.groups), -max(map(len, task.groups)))
+
+    return sorted(tasks, key=order)
 
 
 def tasks_for(

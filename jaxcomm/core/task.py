@@ -50,6 +50,7 @@ class Task:
     timing: Timing | None = None
     changes: EnvOverrides = ()
     split: bool = False  # each group gets a process, as their compute capabilities differ
+    repeat: bool = False  # one of a series of experiments, which one worker serves
 
     @property
     def devices(self) -> Devices:

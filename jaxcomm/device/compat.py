@@ -76,21 +76,26 @@ _CPU_OPTIONS: dict[Effort, dict[str, Any]] = {
     "least": {"xla_cpu_use_fusion_emitters": False},
 }
 
+_UNTUNED_GPU_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
-def compiled(lowered: jax.stages.Lowered, effort: Effort = "full") -> jax.stages.Compiled:
-    """On GPUs it is always compiled as a job's program would be."""
-    options: dict[str, Any] = {}
+
+def compiled(
+    lowered: jax.stages.Lowered, effort: Effort = "full", tuned: bool = True
+) -> jax.stages.Compiled:
+    """On GPUs a `tuned` program is compiled as a job's would be, whatever the effort."""
+    options: dict[str, Any] = {} if tuned or platform().virtual else dict(_UNTUNED_GPU_OPTIONS)
     for level, own in _CPU_OPTIONS.items() if platform().virtual else ():
-        options.update({name: value for name, value in own.items() if name not in _unknown_options})
+        options.update(own)
         if level == effort:
             break
+    options = {name: value for name, value in options.items() if name not in _unknown_options}
     try:
         return lowered.compile(options or None)
     except Exception as error:
         if not (unknown := {name for name in options if name in str(error)}):
             raise
         _unknown_options.update(unknown)
-        return compiled(lowered, effort)
+        return compiled(lowered, effort, tuned)
 
 
 def under_mesh(mesh: Mesh) -> contextlib.AbstractContextManager[Any]:

@@ -14,7 +14,7 @@ from jaxcomm.core.events import Comparison, Fact, Method, Mismatch, Phase, Phase
 from jaxcomm.core.task import Devices, Task
 from jaxcomm.device import compat, fingerprint, oracles, proof, shards
 from jaxcomm.device.backend import WorkerDevices
-from jaxcomm.device.planted import PlantedFaults, Senders
+from jaxcomm.device.planted import PlantedFaults, Senders, largest_share
 from jaxcomm.device.program_key import program_key
 from jaxcomm.device.shards import HostShard, ShardsByLeaf
 from jaxcomm.device.supervisor_link import Supervisor
@@ -113,15 +113,17 @@ class CheckContext:
         needs: Iterable[Collection[str]] = (),
         donate: tuple[int, ...] = (),
         optimised: bool = False,
+        tuned: bool = True,
     ) -> CompiledProgram:
         """Builds `function` for arguments laid out like these, and checks its collectives.
 
         A worker builds each program once. Unless the run is thorough, only an `optimised`
-        program gets the machine code that a job would.
+        program gets the machine code that a job would. Products that are not `tuned` go to the
+        GPU's library as they are.
         """
         devices = self.devices_of(out_shardings)
         effort: compat.Effort = "full" if optimised or self.thorough else "least"
-        key = (name, effort, donate, program_key(function, arguments, out_shardings))
+        key = (name, effort, tuned, donate, program_key(function, arguments, out_shardings))
         program = _programs.pop(key, None)
         if program is None:
             self.phase(f"trace {name}", "trace", devices)
@@ -133,7 +135,7 @@ class CheckContext:
                 keep_unused=True,
             ).lower(*arguments)
             self.phase(f"compile {name}", "compile", devices)
-            executable = compat.compiled(lowered, effort)
+            executable = compat.compiled(lowered, effort, tuned)
             hlo = executable.as_text() if len(devices) > 1 else None
             program = CompiledProgram(
                 name, devices, executable, out_shardings, proof.collectives_in(hlo)
@@ -151,28 +153,31 @@ class CheckContext:
         """Runs to the end: queuing programs without waiting can deadlock virtual devices."""
         peers = program.devices if program.collectives else ()
         senders = dict.fromkeys(program.devices, peers)
-        if program.collectives & proof.REDUCTIONS:
-            arguments = self.faults.drop_contributions(arguments, senders)
+        strike = self.faults.strike(program.name, senders, lambda: largest_share(arguments))
+        if program.collectives:
+            reduces = bool(program.collectives & proof.REDUCTIONS)
+            arguments = strike.before_collectives(arguments, reduces)
         # On GPUs, a program's first collective also creates its communicator.
         kind: PhaseKind = "run"
         if peers and self.platform.uses_nccl and id(program) not in self._have_run:
             kind = "connect"
         self._have_run.add(id(program))
         self.phase(f"run {program.name}", kind, program.devices)
-        with self.faults.acting_on(program.name, senders):
+        with strike.running():
             results = jax.block_until_ready(program.executable(*arguments))
         proof.require_placement(program.name, results, program.out_shardings)
-        return self.faults.damage(program.name, results, senders)
+        return strike.after(results)
 
     def copy(self, what: str, array: Any, target: NamedSharding) -> jax.Array:
         """jax.device_put from the host, or from other devices."""
         sources = self.devices_of(array.sharding) if isinstance(array, jax.Array) else ()
-        senders = self._senders(array, target)
+        senders = {**dict.fromkeys(sources, ()), **self._senders(array, target)}
+        strike = self.faults.strike(what, senders, lambda: largest_share(array))
         self.phase(f"copy {what}", "run", sources + self.devices_of(target))
-        with self.faults.acting_on(what, {**dict.fromkeys(sources, ()), **senders}):
+        with strike.running():
             copied = jax.block_until_ready(jax.device_put(array, target))
         proof.require_placement(what, {"copy": copied}, {"copy": target})
-        arrived: jax.Array = self.faults.damage(what, copied, senders)
+        arrived: jax.Array = strike.after(copied)
         return arrived
 
     def read(self, what: str, results: Any) -> ShardsByLeaf:

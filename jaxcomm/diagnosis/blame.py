@@ -8,12 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
-from typing import Any, Literal
+from typing import Literal
 
 from jaxcomm.core import catalog, causes
-from jaxcomm.core.events import Comparison
 from jaxcomm.core.task import Devices, Groups
-from jaxcomm.diagnosis.observations import Observation, grouped
+from jaxcomm.diagnosis import rotation
+from jaxcomm.diagnosis.counts import DECIDED, Counts
+from jaxcomm.diagnosis.observations import Observation, Work, grouped
 
 Basis = Literal[
     "alone",  # the device fails by itself
@@ -21,6 +22,7 @@ Basis = Literal[
     "follows-card",  # the wrong values stay on the device when the mesh is rotated
     "link",  # the pair fails, and both its ends work with others
     "link-class",  # all links between some groups of devices fail, and none within them
+    "counts",  # the failures come and go, and keep to this part beyond all chance
     "every-link",  # all pairs fail, and no device fails alone
     "follows-place",  # the wrong values stay at their place in the mesh
     "undecided",
@@ -28,7 +30,8 @@ Basis = Literal[
 ]
 # With two, the device cannot be told from two bad links.
 _LINKS_TO_ACCUSE_A_DEVICE = 3
-_FAILURES_OF_A_FLAKY_LINK = 3
+# Fewer cards might share a flaw, and be wrong in the very same way.
+_DEVICES_TO_ACCUSE_THE_COMPILER = 3
 _MOST_COMPARED = 32
 # Fewer could be two separate faults, or one device.
 _FEWEST_LINKS = 4
@@ -43,6 +46,8 @@ class Attribution:
     failures: tuple[Observation, ...]  # all that it explains, the most telling first
     culprits: tuple[Devices, ...] = ()  # devices as 1-tuples, links as pairs
     suspects: tuple[Devices, ...] = ()
+    comes_and_goes: bool = False  # one of the failures has also been a pass
+    tentative: bool = False  # the culprit has failed too seldom for the counts to decide
 
     @property
     def blames_a_card(self) -> bool:
@@ -53,6 +58,11 @@ class Attribution:
     def is_settled(self) -> bool:
         """Whether more experiments could add nothing."""
         return self.basis not in ("undecided", "every-link")
+
+    @property
+    def needs_counts(self) -> bool:
+        """Whether repeating experiments could name a culprit, or clear one."""
+        return self.comes_and_goes and (self.tentative or not self.is_settled)
 
 
 def blame(
@@ -96,7 +106,9 @@ class _Attributor:
         self._cause, self._device_count, self._alike = cause, devices, alike
         self._all = sorted(failures, key=lambda s: (len(s.devices), s.task.purpose != "check"))
         self._open = [failure for failure in self._all if failure.devices]
-        passes = grouped((s for s in everything if not s.cause), lambda s: s.work)
+        self._passes = [observation for observation in everything if not observation.cause]
+        passes, passed = grouped(self._passes, lambda s: s.work), {s.attempt for s in self._passes}
+        self._flaky = {failure for failure in self._open if failure.attempt in passed}
         self._passed = defaultdict(set, {w: {s.part for s in ss} for w, ss in passes.items()})
         self._failed = {(s.work, s.part) for s in everything if s.cause}
 
@@ -105,6 +117,7 @@ class _Attributor:
             self._bad_alone,
             self._bad_with_all,
             self._bad_links,
+            self._by_counts,
             *[self._by_rotation] * rotated,
         )
         for rule in rules:
@@ -112,12 +125,17 @@ class _Attributor:
                 if explained := self._explained_by(attribution):
                     closed = set(explained)
                     self._open = [failure for failure in self._open if failure not in closed]
-                    yield replace(attribution, failures=explained)
+                    yield self._with(attribution, explained)
         if self._open:
             basis: Basis = "every-link" if self._all_links_fail() else "undecided"
-            yield Attribution(self._cause, basis, tuple(self._open), suspects=self._suspects())
+            undecided = Attribution(self._cause, basis, (), suspects=self._suspects())
+            yield self._with(undecided, tuple(self._open))
         if elsewhere := tuple(failure for failure in self._all if not failure.devices):
             yield Attribution(self._cause, "no-device", elsewhere)
+
+    def _with(self, attribution: Attribution, failures: tuple[Observation, ...]) -> Attribution:
+        flaky = not self._flaky.isdisjoint(failures)
+        return replace(attribution, failures=failures, comes_and_goes=flaky)
 
     def _explained_by(self, attribution: Attribution) -> tuple[Observation, ...]:
         """The open failures that hold a culprit, or that the attribution itself lists."""
@@ -128,7 +146,7 @@ class _Attributor:
             if failure in listed or any(c <= set(failure.devices) for c in culprits)
         )
 
-    def _controls(self, work: tuple[str, int, int]) -> set[Devices]:
+    def _controls(self, work: Work) -> set[Devices]:
         """The parts that did this work right every time."""
         return {part for part in self._passed[work] if (work, part) not in self._failed}
 
@@ -143,22 +161,38 @@ class _Attributor:
                 holding[device].add(failure)
         return [f for f in sized if len(set.intersection(*map(holding.__getitem__, f.devices))) > 1]
 
+    def _flaky_devices(self) -> set[int]:
+        """Those in a failure that comes and goes. On them, one pass or failure proves little."""
+        return {device for each in self._open if each in self._flaky for device in each.devices}
+
     def _bad_alone(self) -> Iterator[Attribution]:
-        for failure in self._firm(1):
+        alone = [failure for failure in self._open if len(failure.devices) == 1]
+        failing, flaky = {failure.part for failure in alone}, not self._flaky.isdisjoint(alone)
+        counts = Counts(self._passes if flaky else (), alone)
+        for part, failures in grouped(self._firm(1), lambda failure: failure.part).items():
+            controls = {each for failure in failures for each in self._controls_alone(failure)}
+            controls -= failing
             # A sole device has no control, but data that it merely stores involves no compiler.
-            stored = (
-                isinstance(failure.evidence, Comparison) and failure.evidence.method == "bitwise"
-            )
-            controls = self._controls(failure.work)
-            # A bug in the compiler may spoil the code for one capability only.
-            if self._alike and not stored and not causes.of(self._cause).dead_card:
-                twins = next((g for g in self._alike if failure.devices[0] in g), ())
-                controls = {part for part in controls if part[0] in twins}
-            if controls or (stored and self._device_count == 1):
-                yield Attribution(self._cause, "alone", (), (failure.part,))
+            stored = self._device_count == 1 and any(each.moved_data for each in failures)
+            if stored or (controls and not flaky):
+                yield Attribution(self._cause, "alone", (), (part,))
+            elif controls:
+                tentative = counts.chance(part.__eq__, controls.__contains__) > DECIDED
+                # Software that fails now and then would soon fail on a second device.
+                if not tentative or len(failing) == 1:
+                    yield Attribution(self._cause, "alone", (), (part,), tentative=tentative)
+
+    def _controls_alone(self, failure: Observation) -> set[Devices]:
+        controls = self._controls(failure.work)
+        if not self._alike or failure.moved_data or causes.of(self._cause).dead_card:
+            return controls
+        # A bug in the compiler may spoil the code for one capability only.
+        twins = next((group for group in self._alike if failure.devices[0] in group), ())
+        return {part for part in controls if part[0] in twins}
 
     def _bad_with_all(self) -> Iterator[Attribution]:
-        pairs = (failure for failure in self._open if len(failure.devices) == 2)
+        flaky = self._flaky_devices()
+        pairs = (f for f in self._open if len(f.devices) == 2 and flaky.isdisjoint(f.devices))
         for work, failures in grouped(pairs, lambda failure: failure.work).items():
             if cleared := {end for pair in self._controls(work) for end in pair}:
                 bad = {failure.part for failure in failures}
@@ -168,21 +202,37 @@ class _Attributor:
 
     def _bad_links(self) -> Iterator[Attribution]:
         links: dict[Devices, None] = {}
+        flaky = self._flaky_devices()
         for work, failures in grouped(self._firm(2), lambda failure: failure.work).items():
             cleared = {end for pair in self._controls(work) for end in pair}
-            by_pair = grouped(failures, lambda failure: failure.part)
-            flaky = sorted({f.part for f in self._open if f.work == work} & self._passed[work])
-            for pair, seen in by_pair.items():
-                # A device that fails now and then shows as flaky links that share it.
-                near_flaky = [other for other in flaky if not set(other).isdisjoint(pair)]
-                if near_flaky and (near_flaky != [pair] or len(seen) < _FAILURES_OF_A_FLAKY_LINK):
-                    continue
-                if cleared >= set(pair) or self._is_sole_link_at_fault(seen[0]):
+            for pair, seen in grouped(failures, lambda failure: failure.part).items():
+                controlled = cleared >= set(pair) or self._is_sole_link_at_fault(seen[0])
+                if controlled and flaky.isdisjoint(pair):
                     links[pair] = None
         if link_sides(list(links)):
             yield Attribution(self._cause, "link-class", (), tuple(sorted(links)))
         else:
             yield from (Attribution(self._cause, "link", (), (pair,)) for pair in links)
+
+    def _by_counts(self) -> Iterator[Attribution]:
+        """Of pairs that fail now and then: is it one device, or the link between two?"""
+        if self._flaky.isdisjoint(self._open):
+            return
+        small = [failure for failure in self._open if len(failure.devices) <= 2]
+        counts = Counts(self._passes, small)
+        pairs = grouped((f for f in small if len(f.devices) == 2), lambda failure: failure.part)
+        for device in sorted(set(range(self._device_count)).intersection(*pairs) if pairs else ()):
+            many = len(pairs) >= _LINKS_TO_ACCUSE_A_DEVICE
+            if many and counts.chance_of_device(device) <= DECIDED:
+                yield Attribution(self._cause, "counts", (), ((device,),))
+        for pair, failures in pairs.items():
+            if self._device_count > 2:
+                decided = counts.chance_of_link(pair) <= DECIDED
+            else:
+                sole = any(map(self._is_sole_link_at_fault, failures))
+                decided = sole and counts.chance_of_sole_link(pair) <= DECIDED
+            if decided:
+                yield Attribution(self._cause, "counts", (), (pair,))
 
     def _all_links_fail(self) -> bool:
         pairs = grouped((f for f in self._open if len(f.devices) == 2), lambda f: f.work)
@@ -195,39 +245,48 @@ class _Attributor:
     def _is_sole_link_at_fault(self, failure: Observation) -> bool:
         """Two devices have no other link for a control. A plain copy involves no compiler."""
         check = catalog.BY_ID[failure.task.check]
-        alone = (parts for work, parts in self._passed.items() if work[2] == 1)
+        if self._cause == "wrong-result":
+            telling = check.moves_only
+        else:  # between processes, it may as well lie in how they find each other
+            telling = not check.computes and not check.between and self._cause != "crash"
+        alone = self._controls((check.like_work_alone, 1, 1)) | self._controls((check.id, 2, 1))
         return (
             self._device_count == 2
-            and check.moves_only
-            # Between processes, a hang may as well lie in how they find each other.
-            and (self._cause == "wrong-result" or (self._cause == "hang" and not check.between))
-            and set().union(*alone) >= {(end,) for end in failure.part}
+            and telling
+            and alone >= {(end,) for end in failure.part}
+            and all(len(other.devices) > 1 for other in self._open)
         )
 
     def _by_rotation(self) -> Iterator[Attribution]:
         if self._cause != "wrong-result":
             return
         for work, failures in grouped(self._open, lambda failure: failure.work).items():
-            for first, second in combinations(failures[:_MOST_COMPARED], 2):
-                if any(a == b for a, b in zip(first.devices, second.devices, strict=True)):
-                    continue
-                if _follows_card(first, second):
+            distinct = list({failure.devices: failure for failure in failures}.values())
+            for first, second in combinations(distinct[:_MOST_COMPARED], 2):
+                if rotation.follows_card(first, second):
                     yield Attribution(self._cause, "follows-card", (), (first.wrong_devices,))
                     break
-                if _follows_place(first, second) and self._may_be_the_compiler(work):
+                if rotation.follows_place(first, second) and self._may_be_the_compiler(failures):
                     same_check = tuple(f for f in self._open if f.task.check == work[0])
                     yield Attribution("compiler-bug", "follows-place", same_check)
                     break
 
-    def _may_be_the_compiler(self, work: tuple[str, int, int]) -> bool:
-        """Links that all fail alike would also stay in place, so plain transfers must work."""
-        check = catalog.BY_ID[work[0]]
-        if check.moves_only or check.between or self._passed[work]:
+    def _may_be_the_compiler(self, failures: list[Observation]) -> bool:
+        """Every card must be cleared, and the links too: if all fail alike, that stays in place."""
+        work, check = failures[0].work, catalog.BY_ID[failures[0].task.check]
+        if check.moves_only or check.between or self._passed[work] or self._flaky_devices():
             return False
+        devices = {(device,) for failure in failures for device in failure.devices}
+        if work[2] == 1:
+            alike = all(rotation.same_damage(failures[0], other) for other in failures)
+            return alike and len(devices) >= _DEVICES_TO_ACCUSE_THE_COMPILER
+        alone = {catalog.DEVICE_PROBE, check.like_work_alone}
         probes = [(probe, 2, 2) for probe in (*catalog.LINK_PROBES, catalog.NCCL_PROBE)]
-        broken = {failure.work for failure in self._open}
-        cleared = all(self._passed[probe] for probe in probes[:-1]) and broken.isdisjoint(probes)
-        return work[2] == 1 or cleared
+        return (
+            all(self._controls((each, 1, 1)) >= devices for each in alone)
+            and all(self._passed[probe] for probe in probes[:-1])
+            and not any(each.work in probes or each.work[2] == 1 for each in self._open)
+        )
 
     def _suspects(self) -> tuple[Devices, ...]:
         """The parts that the smallest open failures have in common, or else all that they hold."""
@@ -236,24 +295,6 @@ class _Attributor:
         devices = set.intersection(*held) or set.union(*held)
         links = sorted({failure.part for failure in smallest if len(failure.part) == 2})
         return (*((device,) for device in sorted(devices)), *links)
-
-
-def _follows_card(first: Observation, second: Observation) -> bool:
-    on_one_device = len(first.wrong_devices) == 1 < len(first.devices)
-    return (
-        on_one_device and first.part == second.part and first.wrong_devices == second.wrong_devices
-    )
-
-
-def _follows_place(first: Observation, second: Observation) -> bool:
-    def places(observation: Observation) -> dict[int, Any]:
-        assert isinstance(observation.evidence, Comparison)
-        wrong = observation.evidence.mismatches
-        return {observation.devices.index(m.device): (m.leaf, m.index, m.got) for m in wrong}
-
-    here, there = places(first), places(second)
-    # Where every device is wrong, a bad card may have spread it; then the values would differ.
-    return here == there or (here.keys() == there.keys() and len(here) < len(first.devices))
 
 
 def link_sides(links: Sequence[Devices]) -> list[Devices] | None:

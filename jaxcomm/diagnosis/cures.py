@@ -50,7 +50,7 @@ class CureSearch:
         if not on_devices and not cause.curable_on_the_host:
             return None
         smallest = min(attribution.failures, key=_awkwardness)
-        if self._history.is_intermittent(smallest):
+        if attribution.comes_and_goes or self._history.is_intermittent(smallest):
             return CureAttempt(intermittent=True)
         task = next(iter(self._clear_of_others(smallest.task, attribution)), None)
         if task is None:
@@ -144,7 +144,7 @@ class CureSearch:
         others = {part for each in self._history.attributions() for part in each.culprits}
         in_the_way = [p for p in others - set(attribution.culprits) if set(p) <= set(task.devices)]
         if not in_the_way:
-            return [replace(task, purpose="cure")]
+            return [replace(task, purpose="cure", repeat=False)]
         narrowed = plan.narrowed(task, in_the_way, self._topology)
         own = [set(part) for part in attribution.culprits] or [set()]
         return [

@@ -1,39 +1,37 @@
 """Follows a failure up with experiments, the cheapest first, until one names its culprit."""
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import cycle, islice
 
 from jaxcomm.core import catalog, causes, plan
 from jaxcomm.core.task import Devices, Link, Task, link
 from jaxcomm.core.topology import Topology, pair_rounds
+from jaxcomm.diagnosis.blame import Attribution
 from jaxcomm.diagnosis.history import TrialHistory
 from jaxcomm.diagnosis.observations import Observation
+from jaxcomm.diagnosis.probes import Probes
+from jaxcomm.diagnosis.repeats import Repeats, RunUntil
 from jaxcomm.engine.cancellation import Cancellation
 
 # The failed check itself is compiled anew for each pair, which is too slow for more.
 _MOST_DEVICES_FOR_COSTLY_PAIRS = 16
 # Where many parts fail alike with no culprit, looking into more of them adds nothing.
 _MOST_EXAMINED_PER_CHECK = 3
-_CONTROLS = 3
+_CONTROLS, _TRIES_OF_CONTROLS = 3, 6
 
 
 class FaultLocator:
     """Chooses the experiments that tell a bad device from a bad link, and both from software."""
 
     def __init__(
-        self,
-        topology: Topology,
-        history: TrialHistory,
-        cancellation: Cancellation,
-        run: Callable[[list[Task]], Awaitable[object]],
+        self, topology: Topology, history: TrialHistory, cancellation: Cancellation, run: RunUntil
     ) -> None:
-        """`run` runs tasks side by side and adds their trials to the history."""
-        self._topology, self._history, self._cancellation, self._run = (
-            topology,
-            history,
-            cancellation,
-            run,
-        )
+        self._topology, self._history, self._cancellation = topology, history, cancellation
+        self._run_until = run
+        self._probes = Probes(topology, history)
+        self._repeats = Repeats(topology, history, cancellation, run)
         self._examined: dict[tuple[str | None, str], set[Devices]] = {}
         self._searched_causes: set[str | None] = set()
         self._confirmed: set[tuple[str, tuple[Devices, ...]]] = set()
@@ -44,6 +42,8 @@ class FaultLocator:
         while not self._cancellation.reason:
             if tasks := self._confirm_culprits():
                 await self._run(tasks)
+                continue
+            if await self._repeats.go_on():
                 continue
             announce()
             if failure := self._next_failure():
@@ -71,55 +71,79 @@ class FaultLocator:
 
     async def _examine(self, failure: Observation) -> None:
         self._examined_like(failure).add(failure.part)
+        could_repeat = not self._attribution_of(failure).needs_counts
         for tasks in self._experiments(failure):
             await self._run_new(tasks)
-            if self._cancellation.reason or self._is_settled(failure):
+            attribution = self._attribution_of(failure)
+            if self._cancellation.reason or attribution.is_settled:
                 return
-        await self._run([replace(failure.task, purpose="probe")] * _retries(failure))
+            if could_repeat and attribution.needs_counts:
+                self._examined_like(failure).remove(failure.part)  # until the repeats are over
+                return
+        smallest = self._attribution_of(failure).failures[0]
+        await self._run(_again(smallest, 1 if failure.cause == "hang" else 2))
+
+    def _attribution_of(self, failure: Observation) -> Attribution:
+        return next(each for each in self._history.attributions() if failure in each.failures)
 
     def _confirm_culprits(self) -> list[Task]:
-        """Repeats each new culprit's failure, and has the ends of a link retry their others.
-
-        A device that fails now and then can look like one bad link.
-        """
         tasks: list[Task] = []
         for attribution in self._history.attributions():
-            if (
-                attribution.culprits
-                and (attribution.cause, attribution.culprits) not in self._confirmed
-            ):
-                self._confirmed.add((attribution.cause, attribution.culprits))
-                failure = attribution.failures[0]
-                if failure.cause != "hang":
-                    tasks += [replace(failure.task, purpose="probe")] * _retries(failure)
-                others = [d for d in self._topology.devices if d not in failure.part][:_CONTROLS]
-                around = [link(end, other) for end in failure.part for other in others]
-                if attribution.basis == "link":
-                    tasks += self._probes(failure.task.check, around, failure.task) * 2
+            named = (attribution.cause, attribution.culprits)
+            if attribution.culprits and named not in self._confirmed:
+                self._confirmed.add(named)
+                tasks += [] if attribution.comes_and_goes else self._confirmation(attribution)
         return tasks
 
-    def _is_settled(self, failure: Observation) -> bool:
-        return any(c.is_settled and failure in c.failures for c in self._history.attributions())
+    def _confirmation(self, attribution: Attribution) -> list[Task]:
+        """Repeats a culprit's failure, and its controls.
+
+        After one try each, a device that fails now and then looks like a bad link, and software
+        that does looks like a bad device.
+        """
+        failure, cause = attribution.failures[0], causes.of(attribution.cause)
+        like, alone = failure.task, catalog.BY_ID[failure.task.check].like_work_alone
+        others = [d for d in self._topology.devices if d not in failure.part][:_CONTROLS]
+        controls: list[Task] = []
+        if attribution.basis == "link":
+            for end in failure.part:
+                around = self._probes.on(like.check, [link(end, n) for n in others], like)
+                controls += islice(cycle(around), _TRIES_OF_CONTROLS)
+            controls += self._untried(self._probes.alone(alone, failure.part, like))
+        elif attribution.basis == "alone" and not cause.dead_card:
+            controls += islice(cycle(self._probes.alone(alone, others, like)), _TRIES_OF_CONTROLS)
+        if failure.cause == "hang":  # each costs a time-out, and it has come back once already
+            times = 2 if attribution.basis == "link" else 0
+        else:
+            times = 3 if controls else 2
+        tasks = [*_again(failure, times), *controls]
+        return [replace(task, repeat=not cause.dead_card) for task in tasks]
 
     def _experiments(self, failure: Observation) -> Iterator[list[Task]]:
-        task, involved = failure.task, set(failure.devices)
-        singles = [(device,) for device in self._topology.devices]
+        task, involved, everyone = failure.task, set(failure.devices), self._topology.devices
+        alone = catalog.BY_ID[task.check].like_work_alone
+        is_wrong = causes.of(failure.cause).wrong_values
         # A lone pair is judged against the other links of its ends.
         pairs = [
             pair
-            for pairs in pair_rounds(self._topology.devices)
+            for pairs in pair_rounds(everyone)
             for pair in pairs
             if len(involved) > 1 and len(involved & set(pair)) >= (1 if len(involved) == 2 else 2)
         ]
-        yield self._probes(catalog.DEVICE_PROBE, singles, task)
-        over_nccl = (catalog.NCCL_PROBE,) if self._topology.platform.uses_nccl else ()
-        for probe in (*catalog.LINK_PROBES, *over_nccl):
+        yield self._probes.alone(catalog.DEVICE_PROBE, everyone, task)
+        # Wrong values more often come from a card, and hangs from a link.
+        if is_wrong:
+            yield self._probes.alone(alone, everyone, task)
+        for probe in self._probes.of_links:
             yield from self._on_pairs(probe, pairs, task)
-        if failure.cause == "wrong-result" and len(task.devices) > 1:
+        yield self._probes.alone(alone, everyone, task)
+        if is_wrong and len(task.devices) > 1:
             yield [plan.rotated(task)]
+        # What follows is costly, and one try of each tells little of a failure that comes and goes.
+        yield [replace(each, repeat=True) for each in _again(failure, 1)]
         if failure.cause not in self._searched_causes:
             self._searched_causes.add(failure.cause)
-            yield self._probes(task.check, singles, task)
+            yield self._probes.on(task.check, [(device,) for device in everyone], task)
             if len(involved) <= _MOST_DEVICES_FOR_COSTLY_PAIRS:
                 yield from self._on_pairs(task.check, pairs, task)
 
@@ -128,27 +152,11 @@ class FaultLocator:
         neighbours = sorted((p for p in pairs if p[1] == p[0] + 1), key=lambda p: p[0] % 2)
         if len(neighbours) > 2:
             known = len(self._history.observations)
-            yield self._probes(check, neighbours, like)
+            yield self._probes.on(check, neighbours, like)
             seen = [s for s in self._history.observations[known:] if len(s.devices) == 2]
             if len(seen) == len(neighbours) and all(causes.of(s.cause).stall for s in seen):
                 return
-        yield self._probes(check, pairs, like)
-
-    def _probes(self, check: str, subsets: Sequence[Devices], like: Task) -> list[Task]:
-        culprits = [
-            set(part)
-            for attribution in self._history.attributions()
-            for part in attribution.culprits
-        ]
-        clear = [
-            replace(self._topology, devices=subset)
-            for subset in subsets
-            if not any(culprit <= set(subset) for culprit in culprits)
-        ]
-        row = catalog.BY_ID[check]
-        return [
-            task for topology in clear for task in plan.tasks_for(row, topology, like.seed, "probe")
-        ]
+        yield self._probes.on(check, pairs, like)
 
     def _look_behind_culprits(self) -> list[Task]:
         """One fault can hide another, so a failed mesh runs again without the known culprits."""
@@ -169,14 +177,18 @@ class FaultLocator:
             t for task in hidden.values() for t in plan.narrowed(task, culprits, self._topology)
         ]
 
+    async def _run(self, tasks: list[Task]) -> None:
+        await self._run_until(tasks, math.inf)
+
     async def _run_new(self, tasks: list[Task]) -> None:
         """Leaves out what has been tried, and what is known to hang or crash."""
-        tried = {(trial.task.check, trial.task.groups) for trial in self._history.trials}
         known = self._history.hazards()
-        await self._run(
-            [t for t in tasks if (t.check, t.groups) not in tried and not known.in_the_way(t)]
-        )
+        await self._run([task for task in self._untried(tasks) if not known.in_the_way(task)])
+
+    def _untried(self, tasks: list[Task]) -> list[Task]:
+        tried = {(t.task.check, t.task.groups, t.task.seed) for t in self._history.trials}
+        return [t for t in tasks if t.repeat or (t.check, t.groups, t.seed) not in tried]
 
 
-def _retries(failure: Observation) -> int:
-    return 1 if failure.cause == "hang" else 2  # each hang costs a time-out
+def _again(failure: Observation, times: int) -> list[Task]:
+    return [replace(failure.task, purpose="probe")] * times

@@ -23,6 +23,7 @@ _BASES = {
     "all-its-links": "every pair that holds it fails, while other pairs pass",
     "follows-card": "the wrong values follow it when the order of devices is rotated",
     "link": "this pair fails, while each end works without the other",
+    "counts": "it fails now and then, and in many tries nothing fails without it",
     "follows-place": "the error keeps its place in the mesh when the devices change places",
 }
 
@@ -45,13 +46,14 @@ def of_attribution(
     # The user's own check comes first, then the experiment that narrowed it down.
     telling = list(dict.fromkeys([*planned[:1], attribution.failures[0]]))
     lines = [line for failure in telling for line in _evidence(failure, failure is telling[0])]
+    soak = " --soak 2m" if attribution.comes_and_goes and not telling[0].task.timing else ""
     found = finding(
         attribution.cause,
         summary_of(attribution, machine),
         **_parts(attribution),
-        evidence=(*lines, *_tries(attribution.failures[0], history), *_soaked(checks, results)),
+        evidence=(*lines, *_tries(attribution, history), *_soaked(checks, results)),
         checks=checks,
-        rerun=rerun_command(checks[0], telling[0].task.seed),
+        rerun=rerun_command(checks[0], telling[0].task.seed) + soak,
     )
     attempt = history.cure_attempts.get(attribution, CureAttempt())
     return add_cure_advice(
@@ -132,12 +134,21 @@ def _evidence(failure: Observation, in_full: bool) -> list[str]:
     return [f"{source}: {evidence.headline(failure.evidence)}", *(f"  {d}" for d in details)]
 
 
-def _tries(failure: Observation, history: TrialHistory) -> list[str]:
+def _tries(attribution: Attribution, history: TrialHistory) -> list[str]:
+    failure = attribution.failures[0]
     failed, tried = history.tries(failure)
     if tried < 2 or not failure.devices:
         return []
-    intermittent = ": it is intermittent" if failed < tried else ""
-    return [f"{failed} of {tried} tries on {name_devices(failure.part)} failed{intermittent}"]
+    line = f"{failed} of {tried} tries on {name_devices(failure.part)} failed"
+    if failed == tried:
+        return [line]
+    lines = [f"{line}: it is intermittent"]
+    for culprit in attribution.culprits[:1]:
+        failed, tried = history.tries_without(culprit, failure)
+        lines += [f"{failed} of {tried} tries without {name_parts([culprit])} failed"] * bool(tried)
+    if attribution.tentative:
+        lines.append("These are too few failures to rule out chance; --soak gathers more.")
+    return lines
 
 
 def _soaked(checks: Sequence[str], results: Sequence[Result]) -> list[str]:

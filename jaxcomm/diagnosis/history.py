@@ -59,6 +59,11 @@ class TrialHistory:
         same = [s for s in self.observations if (s.work, s.part) == (failure.work, failure.part)]
         return sum(bool(observation.cause) for observation in same), len(same)
 
+    def tries_without(self, part: Devices, failure: Observation) -> tuple[int, int]:
+        """The same, for devices that do not include this part."""
+        same = [s for s in self.observations if s.work == failure.work and set(part) - set(s.part)]
+        return sum(bool(observation.cause) for observation in same), len(same)
+
     def is_intermittent(self, failure: Observation) -> bool:
         failed, tried = self.tries(failure)
         return failed < tried

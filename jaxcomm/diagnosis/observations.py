@@ -6,16 +6,19 @@ a victim.
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TypeVar
 
 from jaxcomm.core import causes
 from jaxcomm.core.events import Comparison
-from jaxcomm.core.task import Devices, Task
+from jaxcomm.core.task import Devices, Groups, Task
 from jaxcomm.core.text import name_devices
 from jaxcomm.core.trial import Breakdown, Trial
 from jaxcomm.engine import worker_logs
 
 K = TypeVar("K")
+# A check, the number of devices in its task, and the number that had a hand in the result.
+Work = tuple[str, int, int]
 _CAUSE_BY_ENDING = {
     "hang": "hang",
     "stopped": "hang",
@@ -39,14 +42,24 @@ class Observation:
     cause: str | None = None  # None where the work was right
     evidence: Comparison | Breakdown | None = None
 
-    @property
-    def work(self) -> tuple[str, int, int]:
+    @cached_property
+    def work(self) -> Work:
         """Equal where the same programs ran, so that one can be the other's control."""
         return (self.task.check, len(self.task.devices), len(self.devices))
 
     @property
+    def attempt(self) -> tuple[str, Groups, Devices]:
+        """Equal where the same devices did the same work in the same places."""
+        return (self.task.check, self.task.groups, self.part)
+
+    @cached_property
     def part(self) -> Devices:
         return tuple(sorted(self.devices))
+
+    @property
+    def moved_data(self) -> bool:
+        """Whether the wrong values had been stored or sent, and not computed."""
+        return isinstance(self.evidence, Comparison) and self.evidence.method == "bitwise"
 
     @property
     def wrong_devices(self) -> Devices:

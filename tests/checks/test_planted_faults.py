@@ -30,6 +30,44 @@ def test_a_link_is_named_and_not_its_ends(devices, kind, only):
     assert (run.code, run.blamed) == (1, [("wrong-result", [], [[0, 1]])])
 
 
+@pytest.mark.slow
+def test_a_card_whose_nan_reaches_every_replica_is_not_cleared(tmp_path):
+    """It is right in all but the train step, where its share of the targets is NaN."""
+    fault = """
+        import jax
+
+        def call(self, *arguments, original=jax.stages.Compiled.__call__):
+            if len(arguments) == 4:
+                y = arguments[3]
+                parts = [s.data * float("nan") if s.device.id == 2 else s.data
+                         for s in y.addressable_shards]
+                y = jax.make_array_from_single_device_arrays(y.shape, y.sharding, parts)
+                arguments = (*arguments[:3], y)
+            return original(self, *arguments)
+
+        jax.stages.Compiled.__call__ = call
+    """
+    run = check("--devices", 4, "--only", "shard.*", env=site(tmp_path, fault))
+    assert (run.code, run.blamed) == (1, [("wrong-result", [2], [])])
+
+
+@pytest.mark.slow
+def test_a_card_that_is_wrong_in_three_runs_of_a_hundred_is_named():
+    fault = "bitflip,device=1,rate=0.03"
+    run = check("--devices", 3, "--only", "*.all-reduce", "--soak", "8s", "--inject", fault)
+    assert (run.code, run.blamed) == (1, [("wrong-result", [1], [])])
+    assert run.report["planted"] == [fault]
+    assert "it is intermittent" in run.text and "--soak" in run.findings[0]["rerun"]
+
+
+@pytest.mark.slow
+def test_a_card_that_is_wrong_only_in_large_work_is_named_and_not_its_link():
+    fault = "zeros,device=1,min-size=1M"
+    run = check("--devices", 2, "--only", "copy.*", "--level", "full", "--inject", fault)
+    assert (run.code, run.blamed) == (1, [("wrong-result", [1], [])])
+    assert (run.statuses["copy.pairs"], run.statuses["copy.large"]) == ("pass", "fail")
+
+
 def test_a_dropped_contribution_is_traced_although_all_replicas_agree():
     run = check("--devices", 4, "--only", "shard.data", "--inject", "drop-reduce,device=1")
     assert (run.code, run.blamed) == (1, [("wrong-result", [1], [])])

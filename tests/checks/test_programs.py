@@ -44,13 +44,56 @@ def mismatches(check, *faults, devices=DEVICES):
 
 
 @pytest.mark.parametrize("check", QUICK)
-def test_each_check_finds_each_damage_on_each_device_and_nothing_else(check):
+def test_each_check_passes_when_healthy_and_finds_each_damage_on_each_device(check):
     assert not mismatches(check)
     taking_part = {"ordinal.train-step": DEVICES[:1], "collective.subgroups": DEVICES[1:]}
     for device in taking_part.get(check, DEVICES):
         for kind in VALUE_KINDS:
-            holders = {mismatch.device for mismatch in mismatches(check, Fault(kind, (device,)))}
-            assert holders == {device}, f"{kind} on device {device} was missed or misplaced"
+            assert mismatches(check, Fault(kind, (device,))), (
+                f"{kind} on device {device} was missed"
+            )
+
+
+@pytest.mark.parametrize("check", ["ordinal.executable", "ordinal.large", "copy.pairs"])
+def test_without_a_collective_the_damage_stays_on_its_device(check):
+    for kind in VALUE_KINDS:
+        assert {mismatch.device for mismatch in mismatches(check, Fault(kind, (2,)))} == {2}
+
+
+@pytest.mark.parametrize("check", [*SHARD, "collective.all-reduce", "collective.all-gather"])
+def test_collectives_spread_the_damage_to_every_device(check):
+    for kind in set(VALUE_KINDS) - {"bf16"}:  # which cannot spoil a train step's small integers
+        holders = {mismatch.device for mismatch in mismatches(check, Fault(kind, (2,)))}
+        assert holders == set(DEVICES), kind
+
+
+def test_a_fault_with_a_least_size_spares_smaller_operations():
+    def is_caught(check, size):
+        return bool(mismatches(check, Fault("nan", (1,), min_size=size), devices=(0, 1)))
+
+    assert (is_caught("copy.pairs", 4096), is_caught("copy.pairs", 4097)) == (True, False)
+    assert (is_caught("ordinal.executable", 1 << 20), is_caught("ordinal.large", 1 << 20)) == (
+        False,
+        True,
+    )
+
+
+def test_a_fault_with_a_rate_acts_on_that_share_of_runs_of_one_task():
+    fault = Fault("nan", (0,), rate=0.25)
+    caught = sum(bool(mismatches("ordinal.executable", fault, devices=(0,))) for _ in range(200))
+    assert 15 < caught < 90  # six standard deviations to either side
+
+
+@pytest.mark.parametrize("check", ["shard.bfloat16", "shard.attention", "shard.moe"])
+def test_a_device_can_do_a_sharded_checks_work_alone(check):
+    def is_wrong(*faults):
+        supervisor, task = NoSupervisor(), Task(catalog.BY_ID[check].like_work_alone, ((2,),))
+        run_check(CheckContext(machine(*faults), task, supervisor))
+        (comparison,) = [event for event in supervisor.events if isinstance(event, Comparison)]
+        assert (task.check, comparison.devices) == (check, (2,))
+        return bool(comparison.mismatches)
+
+    assert (is_wrong(), is_wrong(Fault("nan", (2,)))) == (False, True)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +147,7 @@ def test_a_link_fault_hits_both_directions_and_no_other_pair():
 )
 def test_zeros_stale_and_misrouted_data_are_told_apart(kind, patterns):
     wrong = mismatches("collective.all-gather", Fault(kind, (2,)))
-    assert [mismatch.pattern.partition(":")[0] for mismatch in wrong] == patterns
+    assert [m.pattern.partition(":")[0] for m in wrong if m.device == 0] == patterns
 
 
 def test_a_step_that_was_not_sharded_is_refused(monkeypatch):

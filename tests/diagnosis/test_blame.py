@@ -2,14 +2,17 @@
 
 from itertools import combinations
 
+import pytest
+
 from jaxcomm.core.causes import finding
-from jaxcomm.core.events import Device
+from jaxcomm.core.events import Comparison, Device, Mismatch
 from jaxcomm.core.machine import Machine
 from jaxcomm.core.node import Gpu, Host, Node, PciGpu
 from jaxcomm.core.platforms import CUDA
 from jaxcomm.core.task import Task
 from jaxcomm.diagnosis.advice import CureAttempt, add_cure_advice
 from jaxcomm.diagnosis.blame import blame
+from jaxcomm.diagnosis.counts import Counts
 from jaxcomm.diagnosis.observations import Observation
 from jaxcomm.diagnosis.remedies import remedies
 
@@ -32,10 +35,69 @@ def test_one_crash_accuses_nobody_and_a_second_does():
     assert culprits([*history, on(1, 2, cause="crash")]) == [(1, 2)]
 
 
-def test_a_flaky_link_is_accused_only_after_three_failures():
-    history = [*pairs(4), on(1, 2, cause="crash"), on(1, 2, cause="crash")]
+def test_a_flaky_link_is_accused_only_when_the_counts_decide():
+    def history(crashes):
+        return [*pairs(4) * 100, *(on(1, 2, cause="crash") for _ in range(crashes))]
+
+    # Each end has two other links, so a failure falls on this one by a chance of about a third.
+    assert culprits(history(6)) == []
+    assert culprits(history(7)) == [(1, 2)]
+
+
+def test_the_chance_is_that_of_fishers_exact_test():
+    failures = [on(0, cause="crash") for _ in range(2)]
+    counts = Counts([on(0), *[on(1)] * 4], failures)
+    assert counts.chance((0,).__eq__, (1,).__eq__) == pytest.approx((3 / 7) * (2 / 6))
+    assert counts.chance((1,).__eq__, (0,).__eq__) == 1
+
+
+def test_one_failure_alone_accuses_its_device_for_now_and_one_on_a_second_device_clears_it():
+    history = [*(on(n) for n in range(4) for _ in range(20)), on(1, cause="wrong-result")]
+    (attribution,) = blame(history, 4)
+    assert (attribution.culprits, attribution.needs_counts) == (((1,),), True)
+    assert culprits([*history, on(2, cause="wrong-result")]) == []
+
+
+def wrong(check, devices, holders, got="7", method="exact"):
+    mismatches = tuple(Mismatch("x", device, 1, 8, (0,), got, "1") for device in holders)
+    evidence = Comparison("it", method, devices, mismatches)
+    return Observation(Task(check, (devices,)), devices, "wrong-result", evidence)
+
+
+def passes(check, *parts):
+    return [Observation(Task(check, (part,)), part) for part in parts]
+
+
+@pytest.mark.parametrize(
+    ("got", "trained_alone", "cause"),
+    [
+        ("7", (0, 1, 2), "compiler-bug"),
+        ("7", (0, 1), "wrong-result"),
+        ("nan", (0, 1, 2), "wrong-result"),
+        ("0", (0, 1, 2), "wrong-result"),
+    ],
+)
+def test_the_compiler_is_accused_only_when_every_card_is_cleared(got, trained_alone, cause):
+    history = [
+        *(wrong("shard.data", order, order, got) for order in ((0, 1, 2), (1, 2, 0))),
+        *passes("ordinal.executable", (0,), (1,), (2,)),
+        *passes("ordinal.train-step", *((device,) for device in trained_alone)),
+        *passes("copy.pairs", *combinations(range(3), 2)),
+        *pairs(3),
+    ]
+    assert [(each.cause, each.culprits) for each in blame(history, 3)] == [(cause, ())]
+
+
+@pytest.mark.parametrize(("count", "cause"), [(2, "wrong-result"), (3, "compiler-bug")])
+def test_two_cards_that_are_wrong_alike_are_too_few_to_accuse_the_compiler(count, cause):
+    history = [wrong("ordinal.executable", (n,), (n,)) for n in range(count)]
+    assert [(each.cause, each.culprits) for each in blame(history, count)] == [(cause, ())]
+
+
+def test_a_receiver_is_not_accused_of_what_its_sender_spoiled():
+    orders = ((0, 1, 2, 3), (1, 2, 3, 0))  # in a ring, 3 receives from 2 both times
+    history = [wrong("collective.permute", order, (3,), method="bitwise") for order in orders]
     assert culprits(history) == []
-    assert culprits([*history, on(1, 2, cause="crash")]) == [(1, 2)]
 
 
 def test_flaky_links_that_share_a_device_are_not_accused():

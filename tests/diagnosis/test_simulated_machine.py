@@ -56,6 +56,59 @@ def test_damage_that_spreads_to_every_device_is_traced_to_its_source():
         assert blamed(report) == [("wrong-result", part)]
 
 
+@pytest.mark.parametrize("got", ["nan", "7"])
+@pytest.mark.parametrize(
+    "checks", [("shard.*", "ordinal.train-step"), ("shard.bfloat16",), ("*large*",)]
+)
+def test_a_card_that_spoils_one_kind_of_work_is_named_and_not_the_compiler(checks, got):
+    defect = Defect("wrong-result", (2,), spreads=True, checks=checks, got=got)
+    chosen = ("shard.data", "shard.bfloat16", "collective.large-all-reduce")
+    assert blamed(SimulatedMachine(4, defect).check(*chosen)) == [("wrong-result", (2,))]
+
+
+def test_of_two_cards_the_one_that_spoils_large_work_is_named_and_not_their_link():
+    defect = Defect("wrong-result", (1,), checks=("p2p.*", "ordinal.large"))
+    assert blamed(SimulatedMachine(2, defect).check("p2p.*")) == [("wrong-result", (1,))]
+
+
+def first_caught(size, defect, seed):
+    """The report of the first run that the defect shows in."""
+    machine = SimulatedMachine(size, defect, seed=seed)
+    return next(r for r in (machine.check() for _ in range(200)) if r.verdict == "fail")
+
+
+@pytest.mark.parametrize("cause", CAUSES)
+@pytest.mark.parametrize("rate", [0.03, 0.3, 0.8])
+@pytest.mark.parametrize(("part", "fewest"), [((1,), 1), ((2,), 2), ((0, 3), 2)])
+def test_a_part_that_fails_now_and_then_is_named(part, fewest, rate, cause):
+    defect = Defect(cause, part, spreads=True, rate=rate, fewest_devices=fewest)
+    report = first_caught(4, defect, seed=0)
+    assert blamed(report) == [(cause, part)]
+    assert not report.findings[0].cure
+
+
+@pytest.mark.parametrize("rate", [0.03, 0.3, 0.9])
+@pytest.mark.parametrize("fewest", [1, 2])
+def test_software_that_fails_now_and_then_gets_no_part_accused(fewest, rate):
+    defect = Defect("wrong-result", (), spreads=True, rate=rate, fewest_devices=fewest)
+    assert blamed(first_caught(4, defect, seed=0)) == []
+
+
+def test_under_a_deadline_every_card_and_link_is_tried_before_the_other_train_steps():
+    machine = SimulatedMachine(4)
+    assert machine.check(deadline=500).verdict == "pass"
+    order = list(dict.fromkeys(task.check for task in machine.tasks))
+    assert order[:3] == ["ordinal.executable", "copy.pairs", "collective.all-reduce"]
+    assert order.index("p2p.pairs") < order.index("shard.tensor")
+
+
+def test_under_a_deadline_the_first_wrong_value_is_diagnosed_at_once():
+    machine = SimulatedMachine(4, Defect("wrong-result", (1, 2)))
+    machine.check(deadline=500)
+    first_probe = next(n for n, task in enumerate(machine.tasks) if task.purpose == "probe")
+    assert not any("shard" in task.check for task in machine.tasks[:first_probe])
+
+
 @pytest.mark.parametrize("causes", [("hang", "wrong-result"), ("crash", "hang")])
 def test_two_faults_apart_from_each_other_are_both_named(causes):
     for link in combinations(range(5), 2):

@@ -50,15 +50,16 @@ class _Check:
         self, single: Block, sharded: Block, mesh: Mesh, params: P, rows: P, need: Collection[str]
     ) -> None:
         context, devices = self._context, self._context.task.devices
-        context.note("mesh", dict(mesh.shape))
         ceiling = oracles.single_device_bound("float32")
         for device in devices[: training.REFERENCE_CANDIDATES]:
             alone = context.alone(device).mesh
             error = self._judge(f"{self._what} on one device", single, alone, P(), P(), (), ceiling)
             if math.isfinite(error):
                 break
-        bound = oracles.sharded_bound("float32", error, len(devices))
-        self._judge(self._what, sharded, mesh, params, rows, (need,), bound)
+        if len(devices) > 1:
+            context.note("mesh", dict(mesh.shape))
+            bound = oracles.sharded_bound("float32", error, len(devices))
+            self._judge(self._what, sharded, mesh, params, rows, (need,), bound)
 
     def _judge(
         self, what: str, block: Block, mesh: Any, params: P, rows: P, needs: Any, bound: float

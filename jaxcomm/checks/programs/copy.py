@@ -11,12 +11,24 @@ from jaxcomm.device import oracles, payloads
 from jaxcomm.device.context import CheckContext
 from jaxcomm.models.problem import Array
 
+# On cards, small and large copies take different paths.
+_WORDS_BETWEEN_CARDS = 2 << 20
+
 
 def both_ways(context: CheckContext, large: bool = False) -> None:
+    if large:
+        _both_ways(context, payloads.large_words(context.platform, 2))
+        return
+    _both_ways(context, payloads.SMALL_WORDS)
+    if not context.platform.virtual:
+        _both_ways(context, _WORDS_BETWEEN_CARDS)
+
+
+def _both_ways(context: CheckContext, words: int) -> None:
     first, second = context.task.devices
-    words = payloads.large_words(context.platform, 2) if large else payloads.SMALL_WORDS
     for sender, receiver in ((first, second), (second, first)):
         # Each receiver gets a payload of its own, so another pair's leftovers cannot pass for it.
+        context.phase("make a payload", "host")
         payload = payloads.bits(context.task.seed, sender, receiver, words)
         source = context.copy(f"the host to device {sender}", payload, context.alone(sender))
         if not _arrived(context, f"upload to device {sender}", (sender,), source, payload):

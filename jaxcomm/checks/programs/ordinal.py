@@ -4,6 +4,8 @@ It catches an executable that is built for one device and refused by another, an
 computes wrongly. A pass says nothing of the links between devices.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,9 +13,11 @@ import numpy as np
 from jaxcomm.checks.programs import training
 from jaxcomm.device import oracles, payloads
 from jaxcomm.device.context import CheckContext
-from jaxcomm.models.problem import Problem, Tree
+from jaxcomm.models.problem import Array, Problem, Tree
 
 _SIDE = 128
+_DEPTH = 64  # of the large product, which needs many tiles and not long sums
+_ARRAYS_STORED = 2
 _ODD_MULTIPLIER = np.uint32(0x9E3779B1)
 
 
@@ -21,8 +25,12 @@ def _scramble(words: jax.Array) -> Tree:
     return {"words": words * _ODD_MULTIPLIER}
 
 
+def _multiply(a: jax.Array, b: jax.Array) -> Tree:
+    return {"product": jnp.matmul(a, b, precision="high")}
+
+
 def _compute(a: jax.Array, b: jax.Array, words: jax.Array) -> Tree:
-    return {"product": jnp.matmul(a, b, precision="high"), **_scramble(words)}
+    return {**_multiply(a, b), **_scramble(words)}
 
 
 def executable(context: CheckContext) -> None:
@@ -36,12 +44,7 @@ def executable(context: CheckContext) -> None:
     there = context.alone(device)
     if len(context.devices) == 1:
         # With no other device for a control, only this can tell the card from the software.
-        stored = context.read(
-            "stored words", {"words": context.copy("words to the device", words, there)}
-        )
-        context.record(
-            "stored words", "bitwise", (device,), oracles.bitwise(stored, {"words": words})
-        )
+        _store(context, words)
     if not context.platform.virtual:
         # XLA runs kernels to tune a product, so a card that hangs would look like a slow compiler.
         (placed,) = context.place("words", (words,), there)
@@ -52,6 +55,39 @@ def executable(context: CheckContext) -> None:
     program = context.compile("a matrix product", _compute, arguments, dict.fromkeys(want, there))
     got = context.read(program.name, context.run(program, *arguments))
     context.record(program.name, "exact", (device,), oracles.exact(got, want))
+
+
+def large(context: CheckContext) -> None:
+    """Large arrays are stored, and an exact product is large enough to occupy every core.
+
+    On a GPU the product has 512 tiles of 128 x 256, for some 100 to 200 multiprocessors.
+    """
+    (device,), seed = context.task.devices, context.task.seed
+    words = payloads.large_words(context.platform, 2)
+    # They are kept until the end, so that each takes memory of its own.
+    kept = []
+    for number in range(_ARRAYS_STORED):
+        context.phase("make words to store", "host")
+        kept.append(_store(context, payloads.bits(seed, device, number, words)))
+    kept.clear()
+
+    side, there = math.isqrt(words), context.alone(device)
+    a, b = np.random.default_rng(seed).integers(-127, 128, (2, side, _DEPTH)).astype(np.float32)
+    arguments = context.place("the operands", (a, b.T.copy()), there)
+    # It tests the card and not the compiler, so tuning it would only cost time.
+    program = context.compile(
+        "a large product", _multiply, arguments, {"product": there}, tuned=False
+    )
+    got = context.read(program.name, context.run(program, *arguments))
+    context.record(program.name, "exact", (device,), oracles.exact(got, {"product": a @ b.T}))
+
+
+def _store(context: CheckContext, words: Array) -> jax.Array:
+    (device,) = context.task.devices
+    stored = context.copy("words to the device", words, context.alone(device))
+    mismatches = oracles.bitwise(context.read("stored words", {"words": stored}), {"words": words})
+    context.record("stored words", "bitwise", (device,), mismatches)
+    return stored
 
 
 def train_step(context: CheckContext) -> None:

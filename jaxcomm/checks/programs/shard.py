@@ -18,13 +18,14 @@ def train_step(
     always_calibrate: bool = False,
 ) -> None:
     devices, rules = context.task.devices, LAYOUTS[layout]
-    context.note("mesh", rules.mesh_shape(len(devices)))
+    if len(devices) > 1:
+        context.note("mesh", rules.mesh_shape(len(devices)))
     can_be_exact = (dtype, optimizer, steps) == ("float32", "sgd", 1)
     calibrated = always_calibrate or context.thorough or not can_be_exact
     for exact in [True] * can_be_exact + [False] * calibrated:
         problem = fitted([(rules, len(devices))], exact=exact, dtype=dtype, optimizer=optimizer)
         bound = training.calibrate(context, problem, devices, steps)
-        runs = training.train(context, problem, rules, devices, steps)
+        runs = training.train(context, problem, rules, devices, steps) if devices[1:] else ()
         for number, (results, answer) in enumerate(runs, 1):
             what = training.describe(problem) + (f" {number}" if steps > 1 else "")
             training.judge(context, what, devices, results, answer, bound)

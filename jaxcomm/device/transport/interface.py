@@ -1,9 +1,11 @@
 """What a transport must do. A rank is one device; a process may drive several."""
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
 import jax
+import numpy as np
 
 from jaxcomm.core.task import Devices
 from jaxcomm.core.text import name_devices, some
@@ -30,6 +32,10 @@ class Operation:
             return f"{data} from device {some(hops, 4)}"
         root = f" from rank {self.root}" if self.kind == "broadcast" else ""
         return f"{self.kind} of {data}{root} on {name_devices(self.members)}"
+
+    @property
+    def sent_bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
     @property
     def result_shape(self) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from jaxcomm.core.events import PhaseKind
 from jaxcomm.core.task import Devices
 from jaxcomm.device.collectives import COLLECTIVES
 from jaxcomm.device.context import CheckContext
-from jaxcomm.device.planted import Senders
+from jaxcomm.device.planted import Senders, Strike
 from jaxcomm.device.transport.device_put import DevicePutTransport
 from jaxcomm.device.transport.interface import (
     SEND,
@@ -62,21 +62,23 @@ class Peers:
         context, members = self.context, operation.members
         own = tuple(device for device in _involved(operation) if device in context.own)
         context.phase(f"get ready for {operation}", "run", own)
-        context.faults.disturb(dict.fromkeys(own, ()))
+        buffer, senders = (operation.kind, operation.routes), _senders(context, operation)
+        strike = context.faults.strike(buffer, senders, lambda: operation.sent_bytes)
+        strike.disturb(of_links=False)
         # Mismatched collectives can return wrong values with no error, so the ranks compare first.
         self._agree(repr(operation))
         if members not in self._communicators:
             self._communicators[members] = self._transport.connect(members)
         launch = None
         if context.own.intersection(members):
-            if operation.kind != SEND and COLLECTIVES[operation.kind].reduces:
-                sent = context.faults.drop_addends(sent, _senders(context, operation))
+            if operation.kind not in (SEND, "broadcast"):  # in which a rank may send nothing
+                sent = strike.before_collectives(sent, COLLECTIVES[operation.kind].reduces)
             context.phase(f"set up {operation}", "compile", own)
             launch = self._communicators[members].prepare(operation, sent)
         context.gather(f"start {operation}", "")
         # NCCL connects ranks in their first operation of a kind.
         route = (members, operation.kind, operation.routes)
-        ready = PreparedOperation(context, operation, launch, has_run=route in self._routes_used)
+        ready = PreparedOperation(context, operation, launch, strike, route in self._routes_used)
         self._routes_used.add(route)
         return ready
 
@@ -96,27 +98,25 @@ class PreparedOperation:
     context: CheckContext
     operation: Operation
     launch: Launch | None  # None in a process that holds none of the ranks
+    strike: Strike
     has_run: bool = False
 
     def run(self) -> float:
         """Returns the seconds that it took."""
         if self.launch is None:
             return 0.0
-        context, senders = self.context, _senders(self.context, self.operation)
+        context = self.context
         kind: PhaseKind = "connect" if context.platform.uses_nccl and not self.has_run else "run"
         context.phase(f"{self._verb()} {self.operation}", kind, _involved(self.operation))
         self.has_run = True
-        with context.faults.acting_on(self.operation, senders) as clock:
+        with self.strike.running() as clock:
             self.launch.run()
         return clock.seconds
 
     def results(self) -> ByRank:
         if self.launch is None:
             return {}
-        operation = self.operation
-        buffer = f"{operation.kind} {operation.routes}"
-        senders = _senders(self.context, operation)
-        received: ByRank = self.context.faults.damage(buffer, self.launch.results(), senders)
+        received: ByRank = self.strike.after(self.launch.results())
         return received
 
     def _verb(self) -> str:
