@@ -1,6 +1,7 @@
 """Runs planned checks, diagnoses their failures, and hands out each result once it is complete."""
 
 import asyncio
+import functools
 import math
 import time
 from collections import Counter, deque
@@ -60,7 +61,10 @@ class Schedule:
             await self._follow_up(diagnosis)
 
     async def soak(self, checks: list[Check], topology: Topology, seed: int, until: float) -> None:
-        """Repeats the checks with fresh seeds. Only failures of a new kind are kept."""
+        """Repeats the checks with fresh seeds. Only failures of a new kind are kept.
+
+        The time that their diagnosis takes is made up for.
+        """
         done = [trial for trial in self.history.trials if trial.task.purpose == "check"]
         tries = Counter({trial.task.check for trial in done})
         failures = Counter({trial.task.check for trial in done if _kinds_of_failure(trial)})
@@ -79,7 +83,7 @@ class Schedule:
                 self.cancellation,
                 CHECK_WORKERS,
                 EXPERIMENT_WORKERS,
-                lambda trial: trial.breakdowns or time.monotonic() >= until,
+                functools.partial(_ends_a_round, until),
             ):
                 check, found = trial.task.check, _kinds_of_failure(trial)
                 if not found <= seen:
@@ -89,7 +93,9 @@ class Schedule:
                     failed[check] = failed.get(check, False) or bool(found)
             tries.update(failed.keys())
             failures.update(check for check, went_wrong in failed.items() if went_wrong)
+            paused = time.monotonic()
             await self._follow_up(diagnosis)
+            until += time.monotonic() - paused
         for check in (check for check in tries if not self._waiting[check]):
             result = result_of(check, self.history.trials, self._avoided.get(check))
             self.finish(replace(result, tries=tries[check], failures=failures[check]))
@@ -159,6 +165,10 @@ class Schedule:
 def _kinds_of_failure(trial: Trial) -> set[Hashable]:
     failures = (each for each in failures_in(trial) if each.cause != "interrupted")
     return {(each.task.check, each.cause, each.part, each.wrong_devices) for each in failures}
+
+
+def _ends_a_round(until: float, trial: Trial) -> bool:
+    return bool(trial.breakdowns) or time.monotonic() >= until
 
 
 def _was_cut_short(trial: Trial) -> bool:

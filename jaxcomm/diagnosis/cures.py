@@ -105,11 +105,12 @@ class CureSearch:
         everything = await self._run([task, *again])
         without = [trial for trial in everything if not trial.task.changes]
         trials = [trial for trial in everything if trial.task.changes]
-        if without and self._is_cured(without[0], attribution):
-            return CureAttempt(tried=attempt.tried, intermittent=True)
         broken = [trial.task for trial in trials if not self._is_cured(trial, attribution)]
+        # One task has then both passed and failed under the same settings.
+        if again[0] in broken or (without and self._is_cured(without[0], attribution)):
+            return CureAttempt(tried=attempt.tried, intermittent=True)
         controlled = [each for each in broken if not remedy.is_nccls or _on_nccl_alone(each)]
-        verified = len(everything) > len(again) and not controlled and again[0] not in broken
+        verified = len(everything) > len(again) and not controlled
         return replace(
             attempt,
             verified=verified,

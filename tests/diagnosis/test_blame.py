@@ -16,9 +16,11 @@ from jaxcomm.diagnosis.counts import Counts
 from jaxcomm.diagnosis.observations import Observation
 from jaxcomm.diagnosis.remedies import remedies
 
+ALL_REDUCE = "collective.all-reduce"
+
 
 def on(*devices, cause=None):
-    return Observation(Task("collective.all-reduce", (devices,)), devices, cause)
+    return Observation(Task(ALL_REDUCE, (devices,)), devices, cause)
 
 
 def pairs(count, but=()):
@@ -52,10 +54,10 @@ def test_the_chance_is_that_of_fishers_exact_test():
 
 
 def test_one_failure_alone_accuses_its_device_for_now_and_one_on_a_second_device_clears_it():
-    history = [*(on(n) for n in range(4) for _ in range(20)), on(1, cause="wrong-result")]
+    history = [*(on(n) for n in range(4) for _ in range(20)), wrong(ALL_REDUCE, (1,), (1,))]
     (attribution,) = blame(history, 4)
     assert (attribution.culprits, attribution.needs_counts) == (((1,),), True)
-    assert culprits([*history, on(2, cause="wrong-result")]) == []
+    assert culprits([*history, wrong(ALL_REDUCE, (2,), (2,))]) == []
 
 
 def wrong(check, devices, holders, got="7", method="exact"):

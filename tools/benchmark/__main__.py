@@ -9,6 +9,7 @@ PARTS = (
     "detection",
     "false_alarms",
     "blame",
+    "emulated",
     "cure",
     "verify",
     "sweep",

@@ -1,105 +1,94 @@
-"""Plants seeded faults, and scores what the real command makes of them."""
+"""Plants seeded faults inside the computation, and scores what the real command makes of them."""
 
-import json
 import random
 import statistics
-import subprocess
 import sys
-import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
-from jaxcomm.core.faults import KINDS, Fault
+from jaxcomm.core.faults import VALUE_KINDS, Fault
+from tools.benchmark.scoring import Blame, blame_of
 
-_FAULTS = 100
-_LIMIT_SECONDS = 600
-# One check of each kind of evidence; the rest of the quick level would only add time.
-_CHECKS = ("ordinal.executable", "shard.data", "collective.all-reduce", "copy.pairs")
-_CHECK = ("check", "--timeout=1", *(f"--only={check}" for check in _CHECKS))
-_BANDWIDTH = ("bandwidth", "--only=copy.*", "-n", "8")
+_KINDS = (*VALUE_KINDS, "drop-reduce")
+_TRAIN_STEPS = ("shard.data", "shard.tensor", "shard.fsdp", "shard.2d", "pipeline.two-stages")
+_CHEAP = ("ordinal.executable", "shard.data", "collective.all-reduce", "copy.pairs")
+_LARGE = ("ordinal.large", "collective.large-all-reduce")  # which GPUs get at the quick level
+_RATES = (0.003, 0.01, 0.03, 0.1, 0.3)
+_SIZES = (16 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20)
 
 
 @dataclass(frozen=True)
-class _Score:
-    faults: int
-    caught: int
-    exact: int  # named as culprits
-    listed: int  # named as suspects, where no experiment can do better
-    accused: int  # healthy parts named as culprits
-    seconds: float
+class _Case:
+    devices: int
+    faults: tuple[Fault, ...]
+    checks: tuple[str, ...]
+    options: tuple[str, ...] = ()
+
+    def run(self) -> Blame:
+        words = ["--platform=cpu", f"--devices={self.devices}", *self.options]
+        words += [*(f"--only={c}" for c in self.checks), *(f"--inject={f}" for f in self.faults)]
+        blame = blame_of([sys.executable, "-m", "jaxcomm", "check", *words])
+        if blame.culprits != {fault.target for fault in self.faults}:
+            print("not exact:", *words, blame, file=sys.stderr, flush=True)
+        return blame
 
 
-def _draw(rng: random.Random, number: int) -> tuple[int, list[Fault]]:
-    """Kinds take turns. Every other case has a second fault, which the first must not contain."""
-
-    def fault(kind: str, devices: int) -> Fault:
-        return Fault(kind, tuple(sorted(rng.sample(range(devices), rng.choice((1, 2))))))
-
-    kind = KINDS[number % len(KINDS)]
-    paired = number % 2 and kind != "slow"
-    # A slow link shows only beside another link.
-    devices = rng.randint(4 if paired else 3 if kind == "slow" else 2, 8)
-    faults = [fault(kind, devices)]
-    while paired and len(faults) < 2:
-        second = fault(rng.choice([each for each in KINDS if each != "slow"]), devices)
-        one, other = set(faults[0].target), set(second.target)
-        faults += [] if one <= other or other <= one else [second]
-    return devices, faults
+def _fault(rng: random.Random, devices: int, kinds: Sequence[str] = _KINDS) -> Fault:
+    """Two in three are of a device."""
+    target = rng.sample(range(devices), rng.choice((1, 1, 2)))
+    return Fault(rng.choice(kinds), tuple(sorted(target)))
 
 
-def _score(devices: int, faults: list[Fault]) -> _Score:
-    command = [
-        sys.executable,
-        "-m",
-        "jaxcomm",
-        *(_BANDWIDTH if faults[0].kind == "slow" else _CHECK),
-    ]
-    command += ["--platform=cpu", f"--devices={devices}", "--json=-"]
-    command += [f"--inject={fault}" for fault in faults]
-    start = time.perf_counter()
-    done = subprocess.run(command, capture_output=True, timeout=_LIMIT_SECONDS)
-    seconds, findings = time.perf_counter() - start, json.loads(done.stdout)["findings"]
-    culprits = {_part(p) for found in findings for p in (*found["devices"], *found["links"])}
-    suspects = {_part(part) for found in findings for part in found["suspects"]}
-    targets = {fault.target for fault in faults}
-    # A device that works alone cannot be told from its links while it has only one or two.
-    usable = devices - sum(len(target) == 1 for target in targets & culprits)
-    listed = (targets - culprits) & suspects if usable <= 3 else set()
-    caught = targets & (culprits | suspects)
-    if len(targets & culprits) + len(listed) < len(targets) or culprits - targets:
-        print("missed:", *command[3:], file=sys.stderr)
-    counts = map(len, (targets, caught, targets & culprits, listed, culprits - targets))
-    return _Score(*counts, seconds=seconds)  # type: ignore[misc]
+def _cases(rng: random.Random) -> Iterator[tuple[str, list[_Case]]]:
+    def one(checks: tuple[str, ...], *options: str, kinds: Sequence[str] = _KINDS) -> _Case:
+        devices = rng.randint(2, 8)
+        return _Case(devices, (_fault(rng, devices, kinds),), checks, options)
 
+    def two() -> _Case:
+        devices = rng.randint(4, 8)
+        while True:
+            first, second = _fault(rng, devices), _fault(rng, devices)
+            # No experiment can show a bad link of a bad device.
+            if not (
+                set(first.target) <= set(second.target) or set(second.target) <= set(first.target)
+            ):
+                return _Case(devices, (first, second), _CHEAP)
 
-def _part(part: Any) -> tuple[int, ...]:
-    return tuple(part) if isinstance(part, list) else (part,)
+    def changed(case: _Case, rate: float = 1.0, min_size: int = 0) -> _Case:
+        return replace(case, faults=(replace(case.faults[0], rate=rate, min_size=min_size),))
+
+    yield "Steady, seen in one train step", [one((rng.choice(_TRAIN_STEPS),)) for _ in range(30)]
+    yield "Steady, two at once", [two() for _ in range(18)]
+    yield (
+        "Intermittent, with `--soak 10s`",
+        [changed(one(_CHEAP, "--soak=10s"), rate=rate) for rate in _RATES * 4],
+    )
+    yield "Size-dependent", [changed(one(_CHEAP + _LARGE), min_size=size) for size in _SIZES * 3]
+    yield (
+        "Hangs and crashes",
+        [one(_CHEAP, "--timeout=1", kinds=("hang", "crash")) for _ in range(8)],
+    )
 
 
 def measure() -> Iterator[Sequence[str]]:
-    rng = random.Random(0)
-    scores: list[_Score] = []
-    while sum(score.faults for score in scores) < _FAULTS:
-        scores.append(_score(*_draw(rng, len(scores))))
     yield (
-        "Runs",
         "Faults",
+        "Planted",
         "Caught",
         "Blamed exactly",
-        "Of those, as suspects",
         "Healthy parts accused",
-        "Time to verdict, median and longest",
+        "Called a compiler bug",
+        "Time to blame, median and longest",
     )
-    for name, size in (("with one fault", 1), ("with two faults", 2)):
-        own = [score for score in scores if score.faults == size]
-        faults, times = size * len(own), [score.seconds for score in own]
-        yield (
-            f"{len(own)} {name}",
-            str(faults),
-            f"{sum(score.caught for score in own) / faults:.0%}",
-            f"{sum(score.exact + score.listed for score in own) / faults:.0%}",
-            str(sum(score.listed for score in own)),
-            str(sum(score.accused for score in own)),
-            f"{statistics.median(times):.0f} s, {max(times):.0f} s",
+    for name, cases in _cases(random.Random(0)):
+        runs = [({fault.target for fault in case.faults}, case.run()) for case in cases]
+        failed = [(targets, blame) for targets, blame in runs if blame.verdict == "fail"]
+        times = [blame.seconds for _, blame in failed]
+        counts = (
+            sum(len(targets) for targets, _ in runs),
+            sum(len(targets) for targets, _ in failed),
+            sum(len(targets & blame.culprits) for targets, blame in runs),
+            sum(len(blame.culprits - targets) for targets, blame in runs),
+            sum("compiler-bug" in blame.causes for _, blame in runs),
         )
+        yield (name, *map(str, counts), f"{statistics.median(times):.0f} s, {max(times):.0f} s")
