@@ -44,6 +44,7 @@ class Schedule:
     after_diagnosis: Callable[[], None]
     _waiting: Counter[str] = field(default_factory=Counter)  # unfinished tasks, by check
     _avoided: dict[str, str] = field(default_factory=dict)  # what was left out and why, by check
+    _locators: dict[Topology, FaultLocator] = field(default_factory=dict)
 
     async def run(self, checks: Iterable[Check], topology: Topology, seed: int) -> None:
         planned = plan.make_plan(checks, topology, seed)
@@ -59,6 +60,15 @@ class Schedule:
                 self._add(trial)
                 self._tick_off(trial.task.check)
             await self._follow_up(diagnosis)
+
+    async def run_also(self, tasks: list[Task], topology: Topology) -> None:
+        """For tasks that a verdict needs, whatever was chosen. Those already done are left out."""
+        known = self.history.hazards()
+        done = {(trial.task.check, trial.task.groups) for trial in self.history.trials}
+        await self.experiment(
+            [t for t in tasks if (t.check, t.groups) not in done and not known.in_the_way(t)]
+        )
+        await self._follow_up(self._diagnosis(topology))
 
     async def soak(self, checks: list[Check], topology: Topology, seed: int, until: float) -> None:
         """Repeats the checks with fresh seeds. Only failures of a new kind are kept.
@@ -133,7 +143,11 @@ class Schedule:
             self.history.add(trial)
 
     def _diagnosis(self, topology: Topology) -> FaultLocator:
-        return FaultLocator(topology, self.history, self.cancellation, self.experiment)
+        """It remembers what it has tried, and how long it has spent on repeats."""
+        if topology not in self._locators:
+            locator = FaultLocator(topology, self.history, self.cancellation, self.experiment)
+            self._locators[topology] = locator
+        return self._locators[topology]
 
     async def _follow_up(self, diagnosis: FaultLocator) -> None:
         if self.diagnose:

@@ -6,14 +6,14 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from jaxcomm.checks.schedule import Schedule
-from jaxcomm.core import catalog, causes
+from jaxcomm.core import catalog, causes, plan
 from jaxcomm.core.catalog import Check
 from jaxcomm.core.machine import Machine
 from jaxcomm.core.options import Options
 from jaxcomm.core.task import Task
 from jaxcomm.core.topology import Topology
 from jaxcomm.core.trial import Trial
-from jaxcomm.diagnosis import speed
+from jaxcomm.diagnosis import mixed, speed
 from jaxcomm.diagnosis.blame import Attribution
 from jaxcomm.diagnosis.cures import CureSearch
 from jaxcomm.diagnosis.observations import failures_in
@@ -37,6 +37,8 @@ async def run_programs(
     apart = history.refusal is not None if mesh else len(topology.models) > 1
     topology, checks = replace(topology, apart=apart), [c for c in checks if c not in mesh]
     await schedule.run(checks, topology, options.seed)
+    if history.refusal and mixed.may_be_a_bad_link(history.refusal):
+        await schedule.run_also(_on_every_link(topology, options.seed), topology)
     for _ in range(_REMEASUREMENTS):
         slow = [each.task for each in speed.link_speeds(history.trials, machine) if each.is_slow]
         await schedule.experiment([replace(task, purpose="narrowed") for task in slow])
@@ -56,6 +58,14 @@ async def run_programs(
             if trial and not trial.breakdowns:
                 attempt = replace(attempt, wrong_on_cpu=bool(failures_in(trial)))
         history.cure_attempts[attribution] = attempt
+
+
+def _on_every_link(topology: Topology, seed: int) -> list[Task]:
+    every_pair = replace(topology, level="full")
+    checks = (catalog.BY_ID[check] for check in catalog.PAIR_CHECKS)
+    return [
+        task for check in checks for task in plan.tasks_for(check, every_pair, seed, "narrowed")
+    ]
 
 
 def _may_be_the_backend(attribution: Attribution, machine: Machine) -> bool:

@@ -24,6 +24,11 @@ def is_refusal(trial: Trial) -> bool:
     return trial.task.check == MIXED_MESH and any(c.stall or c.refuses_a_mix for c in found)
 
 
+def may_be_a_bad_link(refusal: Breakdown) -> bool:
+    """Without XLA's own words, a refusal looks just like a link that hangs or fails."""
+    return not causes.of(cause_of(refusal)).refuses_a_mix
+
+
 def with_masks(found: Finding, machine: Machine) -> Finding:
     """Where XLA refused a program for its mix of models, says which cards go together."""
     if found.cause != "mixed-gpu-models" or len(like_groups(machine.models)) < 2:
@@ -59,7 +64,7 @@ def conclude(
     if not named and _has_other_culprit(findings, cause_of(refusal)):
         return results, adding("are unlikely to share one mesh", "warn")
     answers.append(f"XLA says: {clip(named[1], 400)}" if named else evidence.headline(refusal))
-    allowed = allow_mixed and _all_else_passed(results)
+    allowed = allow_mixed and _all_else_passed(results, findings)
     by_id[MIXED_MESH] = replace(by_id[MIXED_MESH], status="warn" if allowed else "fail")
     severity: Severity = "warn" if allowed else "fail"
     return list(by_id.values()), adding("cannot share one mesh", severity, MIXED_MESH)
@@ -69,7 +74,8 @@ def _has_other_culprit(findings: Sequence[Finding], cause: str) -> bool:
     return any(found.cause == cause and (found.devices or found.links) for found in findings)
 
 
-def _all_else_passed(results: Sequence[Result]) -> bool:
+def _all_else_passed(results: Sequence[Result], findings: Sequence[Finding]) -> bool:
     others = [result for result in results if result.id != MIXED_MESH]
     answered = all(result.status == "pass" for result in others if result.id in _QUESTIONS)
-    return answered and not any(result.status in ("fail", "error") for result in others)
+    failed = any(result.status in ("fail", "error") for result in others)
+    return answered and not failed and all(found.severity != "fail" for found in findings)
