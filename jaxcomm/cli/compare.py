@@ -3,6 +3,7 @@
 import argparse
 
 from jaxcomm.cli import output
+from jaxcomm.core.redaction import redacted
 from jaxcomm.reports.render.terminal import Terminal
 
 SUMMARY = "show what an upgrade or another node changed, from two saved reports"
@@ -25,4 +26,4 @@ def run(arguments: argparse.Namespace) -> int:
 
     destination = output.Output(arguments, inputs=[arguments.old, arguments.new])
     report = compare(read_report(arguments.old), read_report(arguments.new), arguments.strict)
-    return destination.conclude(report, Terminal(destination.stream))
+    return destination.conclude(redacted(report), Terminal(destination.stream))

@@ -1,56 +1,134 @@
-"""Writes a report's files: each whole or not at all."""
+"""Writes a report's files: each whole or not at all. A stream is written to, and never replaced."""
 
 import contextlib
+import errno
+import fcntl
 import os
+import re
+import select
+import stat
 import tempfile
+import time
 from pathlib import Path
 
 from jaxcomm.core.errors import UsageError
+
+_DESCRIPTOR = re.compile(r"(?P<process>/proc/\d+)(?:/task/\d+)?/fd/(?P<number>\d{1,9})")
+_MOST_LINKS = 40
+_READER_SECONDS, _STALL_SECONDS = 2.0, 10.0
 
 
 def unwritable(path: str, reason: str | None) -> UsageError:
     return UsageError(f"cannot write the report to {path!r}: {reason}")
 
 
-def mistaken_input(path: str, option: str) -> UsageError:
-    return unwritable(path, f"it looks like one of the inputs; give --{option} a name of its own")
+def identity(path: str) -> object:
+    """Equal for all names of one file, also if it does not exist yet."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return os.path.realpath(path)
+    return status.st_dev, status.st_ino
 
 
-def _is_stream(path: str) -> bool:
-    """A pipe or a device such as /dev/null must be written to, not replaced."""
-    return os.path.exists(path) and not os.path.isfile(path)
+def descriptor(path: str) -> int | None:
+    """Which of this process's descriptors it names: as /dev/stdout does, or after `>>path`."""
+    if named := _through_proc(path):
+        is_own = named["process"] == os.path.realpath("/proc/self")
+        return int(named["number"]) if is_own else None
+    for number in (1, 2) if os.path.isfile(path) else ():
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(number), os.stat(path)):
+                return number
+    return None
+
+
+def _through_proc(path: str) -> re.Match[str] | None:
+    """Follows links one by one, since the last would lead on to the file behind a descriptor."""
+    for _ in range(_MOST_LINKS):
+        folder = os.path.realpath(os.path.dirname(path))
+        path = os.path.join(folder, os.path.basename(path))
+        if (named := _DESCRIPTOR.fullmatch(path)) or not os.path.islink(path):
+            return named
+        path = os.path.join(folder, os.readlink(path))
+    return None
+
+
+def is_stream(path: str) -> bool:
+    special = os.path.exists(path) and not os.path.isfile(path)
+    return special or bool(_through_proc(path)) or descriptor(path) is not None
 
 
 def require_writable(path: str) -> None:
     if not os.path.basename(path) or os.path.isdir(path):
         raise unwritable(path, "it names a folder, not a file")
     try:
-        with contextlib.suppress(FileNotFoundError):
-            os.stat(path)
+        if (number := descriptor(path)) is not None:
+            if fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+                raise unwritable(path, "it is open for reading only")
+            return
+        try:
+            if stat.S_ISBLK(os.stat(path).st_mode):
+                raise unwritable(path, "it is a disk")
             if not os.access(path, os.W_OK):
                 raise unwritable(path, "Permission denied")
-        if not _is_stream(path):
+        except FileNotFoundError:
             tempfile.NamedTemporaryFile(dir=Path(path).resolve().parent, prefix=".jaxcomm").close()
     except OSError as error:
         raise unwritable(path, error.strerror) from None
 
 
-def write_atomically(path: str, text: str) -> None:
-    if _is_stream(path):
-        # Without O_NONBLOCK, opening a pipe that nobody reads would wait for ever.
-        with open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "w", encoding="utf-8") as stream:
-            os.set_blocking(stream.fileno(), True)
-            stream.write(text)
-        return
-    target = Path(path).resolve()
+def save(path: str, text: str) -> None:
+    data = text.encode()
+    if (number := descriptor(path)) is not None:
+        _send(number, data)  # opened anew, it would lose the shell's position in the file
+    elif is_stream(path):
+        with open(_open_stream(path), "wb") as stream:
+            _send(stream.fileno(), data)
+    else:
+        try:
+            _replace(Path(path).resolve(), data)
+        except OSError as error:
+            # A mount point such as /dev/termination-log, or a file in a folder that is read-only.
+            if error.errno not in (errno.EBUSY, errno.EACCES, errno.EPERM, errno.EROFS):
+                raise
+            Path(path).write_bytes(data)
+
+
+def _open_stream(path: str) -> int:
+    give_up = time.monotonic() + _READER_SECONDS
+    while True:
+        try:
+            # Without O_NONBLOCK, opening a pipe that nobody reads would wait for ever.
+            return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY)
+        except OSError as error:
+            if error.errno != errno.ENXIO or not Path(path).is_fifo():
+                raise
+            if time.monotonic() > give_up:
+                raise OSError(errno.ENXIO, "nothing reads this pipe") from None
+            time.sleep(0.02)
+
+
+def _send(number: int, data: bytes) -> None:
+    room, rest = select.poll(), memoryview(data)
+    room.register(number, select.POLLOUT)
+    while rest:
+        if not room.poll(_STALL_SECONDS * 1000):
+            raise OSError(errno.ETIMEDOUT, f"its reader took nothing for {_STALL_SECONDS:g} s")
+        with contextlib.suppress(BlockingIOError):
+            rest = rest[os.write(number, rest[: select.PIPE_BUF]) :]
+
+
+def _replace(target: Path, data: bytes) -> None:
     draft = target.with_name(f".jaxcomm-{os.urandom(6).hex()}")
     try:
-        with open(draft, "x", encoding="utf-8") as file:
+        with open(draft, "xb") as file:
             if target.exists():
                 os.fchmod(file.fileno(), target.stat().st_mode)
-            file.write(text)
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
     finally:
-        draft.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            draft.unlink()

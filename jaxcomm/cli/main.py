@@ -1,7 +1,7 @@
 """The jaxcomm command."""
 
+import contextlib
 import sys
-import traceback
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -9,9 +9,20 @@ from absl import flags
 from absl.flags import argparse_flags
 
 import jaxcomm
-from jaxcomm.cli import bandwidth, bisect, check, compare, explain, inventory, report, sweep, verify
+from jaxcomm.cli import (
+    bandwidth,
+    bisect,
+    check,
+    compare,
+    explain,
+    inventory,
+    no_report,
+    report,
+    sweep,
+    verify,
+)
+from jaxcomm.cli.output import NotSaved
 from jaxcomm.core.errors import UsageError
-from jaxcomm.core.text import printable
 from jaxcomm.reports.render.terminal import write
 
 _COMMANDS = {
@@ -55,19 +66,25 @@ def _parser() -> _Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
     try:
-        try:
-            arguments = _parser().parse_args(list(sys.argv[1:] if argv is None else argv))
-        except (flags.Error, UnicodeError) as error:
-            raise UsageError(f"--flagfile: {error}") from None
-        if arguments.command is None:
-            raise UsageError(f"name a command: {', '.join(_COMMANDS)}")
-        return int(_COMMANDS[arguments.command].run(arguments))
-    except UsageError as error:
-        write(sys.stderr, f"jaxcomm: {printable(str(error))}\n")
-    except KeyboardInterrupt:
-        write(sys.stderr, "jaxcomm: interrupted\n")
-    except Exception:
-        # Python's own exit status for this is 1, which would read as a failed check.
-        write(sys.stderr, f"{traceback.format_exc()}jaxcomm: this is a bug in jaxcomm\n")
+        return _run(words)
+    except (Exception, KeyboardInterrupt) as error:
+        # Python's own exit status for these is 1, which would read as a failed check.
+        write(sys.stderr, no_report.message(error))
+        if isinstance(error, NotSaved):
+            return _NO_VERDICT
+    with contextlib.suppress(UsageError, OSError, MemoryError):
+        no_report.withdraw_metrics(next(filter(_COMMANDS.__contains__, words), "check"), words)
     return _NO_VERDICT
+
+
+def _run(words: list[str]) -> int:
+    try:
+        arguments = _parser().parse_args(words)
+    except (flags.Error, UnicodeError) as error:
+        raise UsageError(f"--flagfile: {error}") from None
+    if arguments.command is None:
+        raise UsageError(f"name a command: {', '.join(_COMMANDS)}")
+    arguments.words = words
+    return int(_COMMANDS[arguments.command].run(arguments))

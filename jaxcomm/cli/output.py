@@ -1,13 +1,15 @@
 """Where a command's report goes. A bad path is refused before any work starts."""
 
 import argparse
+import contextlib
 import importlib
 import os
+import stat
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TextIO
 
-from jaxcomm.cli import files
+from jaxcomm.cli import files, overwriting
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Report
@@ -20,7 +22,10 @@ _FORMATS = {
     "junitxml": ("the results as JUnit XML", "junit"),
     "prometheus": ("a textfile for the node exporter", "prometheus"),
 }
-_SUFFIXES = {"json": ".json", "html": ".html", "junitxml": ".xml", "prometheus": ".prom"}
+
+
+class NotSaved(UsageError):
+    """The run has a report, but one of its outputs could not be written."""
 
 
 def add_options(parser: argparse.ArgumentParser, baseline: bool = False) -> None:
@@ -54,20 +59,11 @@ class Output:
         given["summary"] = "-" if arguments.summary else None
         self._paths = {option: path for option, path in given.items() if path is not None}
         baseline, named = getattr(arguments, "baseline", None), [path for path in inputs if path]
-        taken = dict.fromkeys(
-            map(os.path.realpath, filter(None, [*named, baseline])), "it is the input"
-        )
-        for option, path in self._paths.items():
-            place = "standard output" if path == "-" else os.path.realpath(path)
-            if path != "-":
-                files.require_writable(path)
-            if place in taken and place != os.devnull:
-                raise files.unwritable(path, taken[place])
-            if _is_like_an_input(path, option, named):
-                raise files.mistaken_input(path, option)
-            taken[place] = f"--{option} goes there too"
+        self.command_line = overwriting.CommandLine(arguments.command, arguments.words, named)
+        self._require_free([*named, *filter(None, [baseline]), *_flagfiles(arguments.words)])
         # With a report on standard output, words for people go to standard error.
-        self.stream: TextIO = sys.stderr if "-" in self._paths.values() else sys.stdout
+        is_taken = any(p == "-" or files.descriptor(p) == 1 for p in self._paths.values())
+        self.stream: TextIO = sys.stderr if is_taken else sys.stdout
         self._baseline: Report | None = None
         if baseline is not None:
             from jaxcomm.reports import compare
@@ -75,6 +71,19 @@ class Output:
 
             self._baseline = read_report(baseline)
             compare.require_baseline(self._baseline, arguments.command)
+
+    def _require_free(self, inputs: Iterable[str]) -> None:
+        read = ("/dev/stdin" if path == "-" else path for path in inputs)
+        taken = dict.fromkeys(map(files.identity, filter(_holds_data, read)), "it is the input")
+        for option, path in self._paths.items():
+            place = "standard output" if path == "-" else files.identity(path)
+            if place in taken and place != files.identity(os.devnull):
+                raise files.unwritable(path, taken[place])
+            if path != "-":
+                files.require_writable(path)
+                if overwriting.may_be_an_input(path, option, self.command_line):
+                    raise overwriting.refusal(path, option)
+            taken[place] = f"--{option} goes there too"
 
     def produce(
         self, deadline: float | None, work: Callable[[Cancellation, Terminal], Report]
@@ -104,7 +113,7 @@ class Output:
         finally:
             terminal.conclude(report)
         if problems:
-            raise problems[0]
+            raise NotSaved(problems[0])
         return report.exit_code
 
     def save(self, text: str, option: str = "json") -> None:
@@ -112,16 +121,23 @@ class Output:
             write(sys.stdout, text)
         elif path is not None:
             try:
-                files.write_atomically(path, text)
+                files.save(path, text)
             except OSError as error:
                 raise files.unwritable(path, error.strerror) from None
 
 
-def _is_like_an_input(path: str, option: str, inputs: Iterable[str]) -> bool:
-    """As in `--html *.json`, where the shell hands the first input to the option."""
-    suffix = os.path.splitext(path)[1]
-    alike = any(os.path.splitext(each)[1] == suffix for each in inputs)
-    return alike and suffix not in ("", _SUFFIXES.get(option)) and os.path.isfile(path)
+def _flagfiles(words: Sequence[str]) -> Iterator[str]:
+    for word, following in zip(words, [*words[1:], ""], strict=True):
+        flag, _, path = word.partition("=")
+        if flag in ("--flagfile", "-flagfile"):
+            yield os.path.expanduser(path or following)
+
+
+def _holds_data(path: str) -> bool:
+    """A terminal or a socket may be both the input and the output."""
+    with contextlib.suppress(OSError):
+        return stat.S_IFMT(os.stat(path).st_mode) not in (stat.S_IFCHR, stat.S_IFSOCK)
+    return True
 
 
 def _rendered(report: Report, option: str) -> str:

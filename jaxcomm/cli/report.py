@@ -3,13 +3,12 @@
 import argparse
 import os
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import replace
 
-from jaxcomm.cli import files, output
+from jaxcomm.cli import output, overwriting
 from jaxcomm.core.errors import UsageError
+from jaxcomm.core.redaction import redacted
 from jaxcomm.core.report import Report
-from jaxcomm.core.text import some
 from jaxcomm.reports.render import lines
 from jaxcomm.reports.render.terminal import Terminal
 
@@ -25,40 +24,29 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from jaxcomm.reports import standing
     from jaxcomm.reports.saved import read_report
 
     destination = output.Output(arguments, inputs=arguments.reports)
-    saved = {path: read_report(path) for path in arguments.reports}
-    if len(saved) > 1 and _holds_another_node(arguments.json, saved.values()):
-        raise files.mistaken_input(arguments.json, "json")
-    reports = {path: _no_better_than_its_results(report) for path, report in saved.items()}
-    report = _merged(reports) if len(reports) > 1 else reports[arguments.reports[0]]
+    saved, repeats = standing.without_repeats([(p, read_report(p)) for p in arguments.reports])
+    report = _merged(saved) if len(saved) > 1 else standing.alone(saved[arguments.reports[0]])
+    if repeats:
+        report = replace(report, findings=(*report.findings, *repeats))
+        if not report.exit_code:
+            summary = f"{report.summary}; a report was given twice"
+            report = replace(report, verdict="warn", summary=summary)
     if arguments.strict and report.verdict == "warn":
         summary = f"{report.summary}; --strict forbids warnings"
         report = replace(report, verdict="fail", summary=summary, strict=True)
+    report = redacted(report)  # an earlier release may have saved a secret
+    if old := overwriting.report_in(arguments.json):
+        leads = destination.command_line.leads_the_inputs(arguments.json)
+        if overwriting.loses_a_report(old, report, list(saved.values()), leads):
+            raise overwriting.refusal(arguments.json, "json")
     terminal = Terminal(destination.stream)
     header = lines.header(report.machine, report.planted, [node.name for node in report.nodes])
     terminal.show([*header, *lines.families(report.results)])
     return destination.conclude(report, terminal)
-
-
-def _holds_another_node(path: str | None, inputs: Iterable[Report]) -> bool:
-    """As in `--json *.json`, which would lose the first node's report and its verdict."""
-    from jaxcomm.reports.saved import read_report
-
-    try:
-        old = read_report(path) if path and path != "-" and os.path.isfile(path) else None
-    except UsageError:
-        return False
-    return old is not None and not old.nodes and old not in inputs
-
-
-def _no_better_than_its_results(report: Report) -> Report:
-    """Only a baseline can excuse a failed result."""
-    failed = [result.id for result in report.results if result.status == "fail"]
-    if failed and not report.exit_code and not report.changes:
-        return replace(report, verdict="fail", summary=f"{some(failed)} failed")
-    return report
 
 
 def _merged(by_path: dict[str, Report]) -> Report:

@@ -11,9 +11,10 @@ from typing import Any
 import jaxcomm
 from jaxcomm.core import catalog, causes
 from jaxcomm.core.machine import Machine
+from jaxcomm.core.redaction import is_secret, redacted
 from jaxcomm.core.report import Finding, Report, Result, Verdict
 from jaxcomm.core.task import Level
-from jaxcomm.core.text import count, is_secret
+from jaxcomm.core.text import count
 
 _SEVERITIES = ("fail", "warn", "info")
 # Only the settings that bear on the result, as reports get attached to public tickets.
@@ -81,7 +82,7 @@ def build(
 ) -> Report:
     """For a command that reaches its verdict in its own way. `sections` are other keys."""
     node = machine.node
-    return Report(
+    report = Report(
         **vars(invocation),
         verdict=verdict,
         summary=summary,
@@ -99,6 +100,7 @@ def build(
         seconds=round(seconds, 2),
         **sections,
     )
+    return redacted(report)
 
 
 def root_cause_first(found: Iterable[Finding]) -> tuple[Finding, ...]:
@@ -130,7 +132,7 @@ def _verdict(
     if tally["error"] or not all(map(_has_verdict, findings)):
         return "error", f"only {tally['pass'] + tally['warn']} {of_all} could finish"
     # The host's rules alone are no answer to someone who asked for programs to be run.
-    asked = [result for result in results if noun == "case" or _is_program(result.id)]
+    asked = [result for result in results if noun == "case" or is_program(result.id)]
     if all(result.status == "skip" for result in asked or results):
         return "error", "nothing was tested"
     passed = f"{count(tally['pass'], noun)} passed"
@@ -145,5 +147,5 @@ def _verdict(
     return "pass", passed
 
 
-def _is_program(check: str) -> bool:
+def is_program(check: str) -> bool:
     return check not in catalog.BY_ID or bool(catalog.BY_ID[check].function)

@@ -10,7 +10,7 @@ from jaxcomm.core.naming import mask_of
 from jaxcomm.core.node import Gpu, Node
 from jaxcomm.core.report import Finding, Severity
 from jaxcomm.core.task import Groups
-from jaxcomm.core.text import count
+from jaxcomm.core.text import count, printable
 
 ONE_CAPABILITY_PER_PROCESS = (
     "One process cannot drive GPUs of different compute capabilities: JAX 0.11.2 and later compile "
@@ -54,7 +54,7 @@ def advice_for(gpus: Sequence[Gpu], user_mask: str | None) -> str:
     if _capabilities_differ(gpus):
         lines.append(ONE_CAPABILITY_PER_PROCESS)
     for group in ([gpus[position] for position in group] for group in like_groups(gpus)):
-        lines += [f"# {len(group)} x {group[0].name}", mask_of(group, user_mask)]
+        lines += [f"# {len(group)} x {printable(group[0].name)}", mask_of(group, user_mask)]
     return "\n".join(lines)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from jaxcomm.core.causes import finding
 from jaxcomm.core.node import Gpu
 from jaxcomm.core.report import Finding, Severity
+from jaxcomm.core.text import assignment
 
 
 def name_card(gpu: Gpu) -> str:
@@ -30,10 +31,13 @@ def mask_of(gpus: Iterable[Gpu], user_mask: str | None = None) -> str:
     """The setting that shows just these. UUIDs mean the same under any order of devices."""
     gpus = list(gpus)
     if all(gpu.uuid for gpu in gpus):
-        return "CUDA_VISIBLE_DEVICES=" + ",".join(str(gpu.uuid) for gpu in gpus)
+        return _mask(gpu.uuid for gpu in gpus)
     ordinals = [gpu.ordinal for gpu in gpus if gpu.ordinal is not None]
     if len(ordinals) < len(gpus):
-        indices = ",".join(str(gpu.index) for gpu in gpus)
-        return f"CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES={indices}"
+        return f"CUDA_DEVICE_ORDER=PCI_BUS_ID {_mask(gpu.index for gpu in gpus)}"
     entries = dict(enumerate(user_mask.split(","))) if user_mask else {}
-    return "CUDA_VISIBLE_DEVICES=" + ",".join(entries.get(n, str(n)).strip() for n in ordinals)
+    return _mask(entries.get(n, str(n)).strip() for n in ordinals)
+
+
+def _mask(entries: Iterable[object]) -> str:
+    return assignment("CUDA_VISIBLE_DEVICES", ",".join(map(str, entries)))

@@ -1,12 +1,12 @@
 """Small helpers for the words in findings and results."""
 
 import re
+import shlex
 from collections.abc import Collection, Iterable
 
-_SECRET_WORD = re.compile(
-    r"(.*(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL)|(API|ACCESS|AUTH|PRIVATE|SECRET)?KEY)"
-    r"S?[0-9]*|PASS|O?AUTH|AUTHORIZATION"
-)
+from jaxcomm.core.redaction import excerpt
+from jaxcomm.core.redaction import is_secret as is_secret
+
 _CONTROL = re.compile(
     "[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
@@ -17,13 +17,14 @@ def printable(line: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], line)
 
 
-def is_secret(variable: str) -> bool:
-    """By the words of its name: NCCL_API_KEY is a secret, and NCCL_IB_PKEY is not."""
-    return any(_SECRET_WORD.fullmatch(word) for word in variable.split("_"))
-
-
 def clip(text: str, limit: int = 300) -> str:
-    return text if len(text) <= limit else text[: limit - 3] + "..."
+    """A secret goes first, as what a cut leaves of it could not be recognised later."""
+    return text if len(text) <= limit else excerpt(text, 0, limit - 3)[: limit - 3] + "..."
+
+
+def assignment(name: str, value: str) -> str:
+    """NAME=value, fit to paste into a shell."""
+    return f"{shlex.quote(name)}={shlex.quote(value)}"
 
 
 def count(number: int, noun: str) -> str:

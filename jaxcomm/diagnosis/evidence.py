@@ -1,8 +1,11 @@
 """Puts wrong values and breakdowns into words."""
 
+import os
 import re
 
+import jaxcomm
 from jaxcomm.core.events import Comparison, Mismatch
+from jaxcomm.core.redaction import redact
 from jaxcomm.core.text import clip, count, name_devices
 from jaxcomm.core.trial import Breakdown
 from jaxcomm.engine import worker_logs
@@ -11,6 +14,10 @@ _DEVICES_SHOWN = 2
 _FRAMES_SHOWN = 6
 _LOG_LINES_SHOWN = 6
 _NATIVE_FRAME = re.compile(r" +@ +0x|\*\*\* Check failure stack trace")
+_PACKAGE = os.path.dirname(jaxcomm.__file__)
+_FOLDERS = "|".join(map(re.escape, (_PACKAGE, os.path.realpath(_PACKAGE))))
+# With the lines of source that a traceback quotes under it.
+_OWN_FRAME = re.compile(rf'^  File "(?:{_FOLDERS})/.*\n?(?:    .*\n?)*', re.M)
 
 
 def headline(evidence: Comparison | Breakdown) -> str:
@@ -52,18 +59,22 @@ def _mismatch(wrong: Mismatch) -> str:
 
 
 def _stack(breakdown: Breakdown) -> list[str]:
-    """The innermost frames of the thread that ran the check. The report holds the whole stack."""
+    """The innermost frames of the thread that ran the check, less jaxcomm's own.
+
+    The report holds the whole stack.
+    """
     if breakdown.ending == "raised":
         frames = _frames(breakdown.stack)[::-1]
     else:
         # faulthandler separates threads by blank lines, and lists the main thread last.
         frames = next(filter(None, map(_frames, reversed(breakdown.stack.split("\n\n")))), [])
-    shown = [f"  {clip(frame)}" for frame in frames[:_FRAMES_SHOWN]]
+    foreign = [frame.strip() for frame in frames if not _OWN_FRAME.match(frame)]
+    shown = [f"  {clip(frame)}" for frame in foreign[:_FRAMES_SHOWN]]
     return ["stack, innermost call first:", *shown] if shown else []
 
 
 def _frames(stack: str) -> list[str]:
-    return [line.strip() for line in stack.splitlines() if line.startswith('  File "')]
+    return [line for line in stack.splitlines() if line.startswith('  File "')]
 
 
 def log_lines(log: str) -> list[str]:
@@ -73,6 +84,7 @@ def log_lines(log: str) -> list[str]:
             *(f"  {clip(line)}" for line in warnings[:_LOG_LINES_SHOWN]),
         ]
     # XLA follows its reason for an abort with dozens of native frames.
-    said = [line for line in log.splitlines() if line.strip() and not _NATIVE_FRAME.match(line)]
+    said = _OWN_FRAME.sub("", redact(log)).splitlines()
+    said = [line for line in said if line.strip() and not _NATIVE_FRAME.match(line)]
     lines = [f"  {clip(line)}" for line in said]
     return ["end of the worker's log:", *lines[-_LOG_LINES_SHOWN:]] if lines else []

@@ -7,8 +7,9 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+from jaxcomm.core.redaction import is_secret
 from jaxcomm.core.task import EnvOverrides
-from jaxcomm.core.text import is_secret
+from jaxcomm.core.text import assignment, printable
 
 # NCCL_P2P_LEVEL is the longest path on which P2P is still used. Each excludes the one before it.
 _P2P_LEVELS = {
@@ -57,7 +58,7 @@ class Remedy:
     def __str__(self) -> str:
         """As a line for a shell."""
         return "; ".join(
-            f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}"
+            f"unset {shlex.quote(name)}" if value is None else f"export {assignment(name, value)}"
             for name, value in self.changes
         )
 
@@ -86,9 +87,10 @@ def remedies(user: Mapping[str, str], distance: str | None, warnings: str = "") 
 def _dropping(user: Mapping[str, str]) -> Iterator[Remedy]:
     for name, value in sorted(user.items()):
         if name.startswith("NCCL_") and not name.startswith(_HARMLESS) and not is_secret(name):
-            yield Remedy(((name, None),), f"without your {name}={value}")
+            # The effect is printed as a comment, which a line break would end.
+            yield Remedy(((name, None),), printable(f"without your {assignment(name, value)}"))
     flags = user.get("XLA_FLAGS", "").split()
     for flag in flags:
         if flag.startswith("--") and "device_count" not in flag:
             rest = " ".join(other for other in flags if other != flag)
-            yield Remedy((("XLA_FLAGS", rest or None),), f"without your {flag}")
+            yield Remedy((("XLA_FLAGS", rest or None),), f"without your {shlex.quote(flag)}")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from jaxcomm.core import codec
 from jaxcomm.core.errors import UsageError
+from jaxcomm.core.redaction import redact, redacted
 from jaxcomm.core.report import Report
 from jaxcomm.core.task import Task
 from jaxcomm.core.trial import Outcome
@@ -35,9 +36,10 @@ class Journal:
             name = f"{self._entries:04}-{title}-rank{rank}"
             events = [{"type": type(e).__name__, **codec.encode(e)} for e in outcome.events]
             entry = {"name": name, "task": task, "phases": outcome.phases, "events": events}
-            self._append("events.jsonl", json.dumps(codec.encode(entry)) + "\n")
-            self._append(f"{name}.log", outcome.log)
-            self._append(f"{name}.stack", outcome.breakdown.stack if outcome.breakdown else "")
+            self._append("events.jsonl", json.dumps(redacted(codec.encode(entry))) + "\n")
+            self._append(f"{name}.log", redact(outcome.log))
+            if outcome.breakdown:
+                self._append(f"{name}.stack", redact(outcome.breakdown.stack))
 
     def close(self, report: Report) -> Report:
         """Keeps the report too, and returns it with the place of the logs."""

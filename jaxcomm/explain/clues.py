@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from jaxcomm.core.redaction import excerpt
 from jaxcomm.explain import errors, lines, rules
 from jaxcomm.explain.lines import LogLine
 from jaxcomm.explain.phrases import squash
@@ -135,7 +136,9 @@ class Clues:
         at = len(line.text) - len(line.message) + int(where * len(line.message))
         start = 0 if at < _QUOTED * 0.6 else max(min(at - 120, len(line.text) - _QUOTED), 0)
         cut = "..." if start + _QUOTED < len(line.text) else ""
-        text = ("..." if start else "") + line.text[start : start + _QUOTED].strip() + cut
+        # A whole line loses its secrets with the report, if it gets that far.
+        quoted = excerpt(line.text, start, start + _QUOTED) if start or cut else line.text
+        text = ("..." if start else "") + quoted.strip() + cut
         return Clue(self.file, number, text, *line.whereabouts(), self._counts["clues"])
 
     def _note(self, kind: Kind, cause: str, clue: Clue) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from jaxcomm.core import catalog, causes
 from jaxcomm.core.causes import finding
 from jaxcomm.core.errors import UsageError
+from jaxcomm.core.redaction import redacted
 from jaxcomm.core.report import (
     Change,
     ChangeKind,
@@ -198,7 +199,7 @@ def _settings(old: Report, new: Report) -> Iterator[tuple[str, str | None, str |
             **report.environment,
         }
 
-    before, after = described(old), described(new)
+    before, after = redacted(described(old)), redacted(described(new))
     names = (name for name in before | after if before.get(name) != after.get(name))
     return ((name, before.get(name), after.get(name)) for name in names)
 

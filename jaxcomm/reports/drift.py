@@ -6,6 +6,7 @@ from statistics import median
 
 from jaxcomm.core import catalog
 from jaxcomm.core.causes import finding
+from jaxcomm.core.redaction import redacted
 from jaxcomm.core.report import Finding, NodeSummary, Report
 from jaxcomm.core.text import clip, count, some
 
@@ -33,7 +34,7 @@ def traits_of(report: Report) -> dict[str, str]:
             if k.startswith(("NCCL_", "XLA_FLAGS")) and "_FILE" not in k
         },
     }
-    return {name: value for name, value in traits.items() if value}
+    return redacted({name: value for name, value in traits.items() if value})
 
 
 def findings(nodes: Sequence[NodeSummary]) -> list[Finding]:

@@ -1,7 +1,7 @@
 """The reports of many nodes as one. Devices are numbered on from node to node."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,9 @@ from jaxcomm.core.machine import Machine
 from jaxcomm.core.node import Gpu, Node
 from jaxcomm.core.report import WORST_FIRST, Finding, NodeSummary, Report, Result, Verdict
 from jaxcomm.core.text import count, some
-from jaxcomm.reports import drift
+from jaxcomm.reports import drift, standing
+
+_GAPS_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -70,15 +72,21 @@ def merge(reports: Mapping[str, Report]) -> Merged:
         tuple(nodes),
         tuple(merged),
         (*map(_on_its_nodes, alike.values()), *drifts, *drift.slow_nodes(reports)),
-        tuple(
-            gap if number == len(nodes) else f"On {count(number, 'node')}: {gap}"
-            for gap, number in gaps.most_common(20)
-        ),
+        tuple(_in_words(gaps, len(nodes))),
     )
+
+
+def _in_words(gaps: Counter[str], nodes: int) -> Iterator[str]:
+    for gap, number in gaps.most_common(_GAPS_SHOWN):
+        yield gap if number == nodes else f"On {count(number, 'node')}: {gap}"
+    if len(gaps) > _GAPS_SHOWN:
+        yield f"And {len(gaps) - _GAPS_SHOWN:,} more, each on few nodes."
 
 
 def merge_saved(reports: Mapping[str, Report]) -> Report:
     """It passes only if every node does."""
+    reports = standing.as_nodes(reports)
+    doubts = list(standing.doubts(reports))
     first, everyone, merged = next(iter(reports.values())), reports.values(), merge(reports)
     invocation = Invocation(
         first.command,
@@ -87,28 +95,36 @@ def merge_saved(reports: Mapping[str, Report]) -> Report:
         planted=tuple(dict.fromkeys(fault for report in everyone for fault in report.planted)),
         started=min(report.started for report in everyone),
     )
-    unit = "report" if any(each.nodes for each in everyone) else "node"
     return conclusion.build(
         invocation,
         merged.machine,
-        *_verdict_on_all(merged, unit),
+        *_verdict_on_all(merged, list(everyone), doubts),
         merged.results,
-        conclusion.root_cause_first(merged.findings),
+        conclusion.root_cause_first((*doubts, *merged.findings)),
         merged.not_tested,
         max(report.seconds for report in everyone),
         nodes=merged.nodes,
     )
 
 
-def _verdict_on_all(merged: Merged, unit: str) -> tuple[Verdict, str]:
+def _verdict_on_all(
+    merged: Merged, reports: Sequence[Report], doubts: Sequence[Finding]
+) -> tuple[Verdict, str]:
     tally = Counter(node.verdict for node in merged.nodes)
-    of_all = f"of {count(len(merged.nodes), unit)}"
+    unit = "report" if any(each.nodes for each in reports) else "node"
+    of_all = f"of {count(len(reports), unit)}"
     if tally["fail"]:
         return "fail", f"{tally['fail']} {of_all} failed"
     if tally["error"]:
         return "error", f"{tally['error']} {of_all} gave no verdict"
-    passed = f"all {len(merged.nodes)} {unit}s passed"
-    if any(found.severity == "warn" for found in merged.findings):
+    if doubts:
+        return "warn", f"none {of_all} failed, but {doubts[0].summary}"
+    passed = f"all {len(reports)} {unit}s passed"
+    # Containers may share a name, but not their cards.
+    places = {(r.hostname or n, *(gpu.uuid for gpu in r.gpus)) for n, r in enumerate(reports)}
+    if unit == "node" and len(places) < len(reports):
+        passed = f"all {len(reports)} reports passed, from {count(len(places), 'host')}"
+    if tally["warn"] or any(found.severity == "warn" for found in merged.findings):
         return "warn", f"{passed}, with warnings"
     return "pass", passed
 

@@ -1,5 +1,6 @@
 """A report as one page, with no script and nothing to fetch."""
 
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import jinja2
 
 from jaxcomm.core.report import WORST_FIRST, Report
-from jaxcomm.core.text import count, name_devices, printable, some
+from jaxcomm.core.text import assignment, count, name_devices, printable, some
 from jaxcomm.reports.render import charts
 
 _MARKS = {"pass": "✓", "warn": "!", "fail": "✗", "error": "?", "skip": "-", "info": "i"}
@@ -31,6 +32,7 @@ def render(report: Report) -> str:
         lstrip_blocks=True,
     )
     environment.globals.update(count=count, name_devices=name_devices, some=some, marks=_MARKS)
+    environment.globals.update(assignment=assignment, quote=shlex.quote)
     results = sorted(report.results, key=lambda result: WORST_FIRST.index(result.status))
     nodes = sorted(report.nodes, key=lambda node: WORST_FIRST.index(node.verdict))
     changes = report.changes.results if report.changes else ()

@@ -8,6 +8,7 @@ from jaxcomm.core.catalog import family_of
 from jaxcomm.core.machine import Machine
 from jaxcomm.core.report import WORST_FIRST, Finding, NodeSummary, Report, Result
 from jaxcomm.core.text import count, name_devices, printable, some
+from jaxcomm.reports.render.summary import diagnosis
 
 # Pieces of text, each with a style that Rich knows. Text never carries markup.
 Line = list[tuple[str, str]]
@@ -97,9 +98,11 @@ def conclusion(report: Report) -> Iterator[Line]:
     if report.logs:
         yield plain(f"Logs: {report.logs}")
     planted = ", with planted faults" if report.planted else ""
+    # A bisection's summary is that of its finding.
+    why = diagnosis(report).removesuffix(f": {report.summary}") if report.exit_code else ""
     yield [
         (_VERDICTS[report.verdict], f"bold {_STYLES[report.verdict]}"),
-        (f": {report.summary}{planted} ({report.seconds:.1f} s)", ""),
+        (f": {report.summary}{planted}{why and f'; {why}'} ({report.seconds:.1f} s)", ""),
     ]
 
 
@@ -117,7 +120,7 @@ def finding(found: Finding) -> Iterator[Line]:
         yield [("  Checks: ", "bold"), (some(found.checks), "")]
     if found.consequence_of:
         return
-    first, *rest = found.advice.splitlines() or [""]
+    first, *rest = found.advice.split("\n")
     yield [("  What to do: ", "bold"), (first, "")]
     yield from (plain(f"    {line}") for line in rest)
     if found.rerun:

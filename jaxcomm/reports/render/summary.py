@@ -1,23 +1,40 @@
 """A report in one line, for a scheduler's drain reason."""
 
-from jaxcomm.core.report import Report
-from jaxcomm.core.text import clip, name_parts, printable, some
+import shlex
+
+from jaxcomm.core import causes
+from jaxcomm.core.report import Finding, Report
+from jaxcomm.core.text import assignment, clip, name_parts, printable, some
 
 WIDTH = 80
+_LONGEST_SUMMARY = 200
 
 
 def render(report: Report) -> str:
-    words = report.summary
-    found = next((each for each in report.findings if each.severity != "info"), None)
-    if found and report.verdict != "pass":
-        parts = name_parts([*((device,) for device in found.devices), *found.links])
-        culprit = some(found.nodes, 2) or parts
-        cure = found.cure.env if found.cure and found.cure.verified else {}
-        remedy = "".join(f"; cure: {name}={value}" for name, value in cure.items())
-        words = (
-            f"{found.cause} on {culprit}{remedy}" if culprit else f"{found.cause}: {found.summary}"
-        )
-    elif report.machine.platform.virtual:
+    words = diagnosis(report) or report.summary
+    if words == report.summary and report.machine.platform.virtual:
         words = f"no GPU tested; {words}"
     line = printable(f"jaxcomm {report.verdict.upper()}: {words}").replace("\t", " ")
     return clip(line.encode("ascii", "backslashreplace").decode(), WIDTH) + "\n"
+
+
+def diagnosis(report: Report) -> str:
+    """The cause, the culprit and the cure of the finding that decides the verdict, if one does."""
+    candidates = [found for found in report.findings if found.severity != "info"]
+    if not candidates or report.verdict == "pass":
+        return ""
+    undecided = report.verdict == "error"
+    found = min(candidates, key=lambda each: causes.of(each.cause).no_verdict != undecided)
+    parts = name_parts([*((device,) for device in found.devices), *found.links])
+    culprit, cure = some(found.nodes, 2) or parts, _cure(found)
+    if culprit or cure:
+        return f"{found.cause} on {culprit}{cure}" if culprit else f"{found.cause}{cure}"
+    return f"{found.cause}: {clip(found.summary, _LONGEST_SUMMARY)}"
+
+
+def _cure(found: Finding) -> str:
+    if not (found.cure and found.cure.verified):
+        return ""
+    changes = [assignment(name, value) for name, value in found.cure.env.items()]
+    changes += [f"unset {shlex.quote(name)}" for name in found.cure.unset]
+    return "".join(f"; cure: {change}" for change in changes)

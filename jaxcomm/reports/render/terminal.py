@@ -9,6 +9,7 @@ from jaxcomm.core.catalog import family_of
 from jaxcomm.core.events import Phase
 from jaxcomm.core.machine import Machine
 from jaxcomm.core.progress import Progress
+from jaxcomm.core.redaction import redact, redacted
 from jaxcomm.core.report import Report, Result
 from jaxcomm.core.task import Task
 from jaxcomm.core.text import printable
@@ -73,13 +74,13 @@ class Terminal(Progress):
         planted: Sequence[str] = (),
         nodes: Sequence[str] = (),
     ) -> None:
-        self.show(lines.header(machine, planted, nodes))
+        self.show(lines.header(machine, list(map(redact, planted)), nodes))
         self._total = len(checks)
         for check in checks:
             self._unprinted.setdefault(family_of(check), {})[check] = None
 
     def found(self, cause: str, summary: str) -> None:
-        self.show([[("  found ", "bold red"), (f"[{cause}] {summary}", "")]])
+        self.show([[("  found ", "bold red"), (f"[{cause}] {redact(summary)}", "")]])
 
     def finished(self, result: Result) -> None:
         self._finished += 1
@@ -91,7 +92,7 @@ class Terminal(Progress):
             del self._unprinted[name]
 
     def tried(self, result: Result) -> None:
-        self.show([lines.single(result)])
+        self.show([lines.single(redacted(result))])
 
     def conclude(self, report: Report) -> None:
         for result in report.results:

@@ -1,0 +1,119 @@
+"""What a saved report proves, whatever its verdict says: alone, and as a node among others."""
+
+import contextlib
+import datetime
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from jaxcomm.core.causes import finding
+from jaxcomm.core.conclusion import is_program
+from jaxcomm.core.report import Finding, Report, Severity
+from jaxcomm.core.text import count, some
+
+_AGAIN = "Run jaxcomm there again, with the same options on every node, and use the new report."
+_DAY = 86400
+
+
+def alone(report: Report) -> Report:
+    """No better than its results. Only a baseline can excuse one that failed."""
+    if report.exit_code:
+        return report
+    if (failed := _ids(report, "fail")) and not report.changes:
+        return replace(report, verdict="fail", summary=f"{some(failed)} failed")
+    if unfinished := _ids(report, "error"):
+        return _without_verdict(report, f"{some(unfinished)} could not finish")
+    if not _ids(report, "pass", "warn", "fail"):
+        return _without_verdict(report, "the report holds no result")
+    return report
+
+
+def as_nodes(reports: Mapping[str, Report]) -> dict[str, Report]:
+    """A node's baseline excuses nothing here, and one that ran no program has not passed."""
+    judged = {name: alone(_unexcused(report)) for name, report in reports.items()}
+    idle = [name for name, each in judged.items() if not each.exit_code and not _programs(each)]
+    if any(map(_programs, judged.values())):
+        judged.update({name: _without_verdict(judged[name], "no program ran") for name in idle})
+    return judged
+
+
+def doubts(reports: Mapping[str, Report]) -> Iterator[Finding]:
+    """Why reports that passed do not show that as many nodes are well, now and in every way."""
+    passed = {name: report for name, report in reports.items() if not report.exit_code}
+    if passed and not any(_programs(r) or r.command == "inventory" for r in reports.values()):
+        yield _doubt("no program ran on any node")
+    times = dict(_start_times(reports))
+    newest = max(times.values(), default=0.0)
+    if old := tuple(name for name in passed if newest - times.get(name, newest) > _DAY):
+        days = count(int((newest - min(map(times.__getitem__, old))) // _DAY), "day")
+        summary = f"the report of {some(old, 3)} is older than the newest, by up to {days}"
+        yield _doubt(summary, nodes=old)
+    # Which checks apply depends on the devices.
+    offered: dict[object, set[str]] = defaultdict(set)
+    for report in reports.values():
+        offered[_models(report)] |= _programs(report)
+    by_gap: dict[frozenset[str], list[str]] = defaultdict(list)
+    for name, report in passed.items():
+        if gap := frozenset(offered[_models(report)] - _programs(report)):
+            by_gap[gap].append(name)
+    for gap, names in by_gap.items():
+        summary = f"{some(names, 3)} did not run {some(sorted(gap), 3)}, as other nodes did"
+        yield _doubt(summary, nodes=tuple(names))
+
+
+def without_repeats(named: list[tuple[str, Report]]) -> tuple[dict[str, Report], list[Finding]]:
+    """Each report once, by its path; and a warning if any was named or copied twice."""
+    runs: dict[object, dict[str, Report]] = defaultdict(dict)
+    unique, repeats = {}, []
+    for path, report in named:
+        alike = runs[report.hostname, report.started, report.seconds]
+        first = next((name for name, other in alike.items() if other == report), None)
+        if first is None:
+            unique[path] = alike[path] = report
+        else:
+            repeats.append(f"{path} is the same report as {first}")
+    if not repeats:
+        return unique, []
+    found = finding("not-comparable", f"{some(repeats, 2)}, and counts once", "warn")
+    return unique, [replace(found, advice="See whether a node's own report is missing.")]
+
+
+def _ids(report: Report, *statuses: str) -> list[str]:
+    return [result.id for result in report.results if result.status in statuses]
+
+
+def _programs(report: Report) -> set[str]:
+    return set(filter(is_program, _ids(report, "pass", "warn", "fail")))
+
+
+def _models(report: Report) -> object:
+    return len(report.nodes), tuple(device.model for device in report.devices)
+
+
+def _start_times(reports: Mapping[str, Report]) -> Iterator[tuple[str, float]]:
+    for name, report in reports.items():
+        with contextlib.suppress(ValueError, OverflowError):
+            yield name, datetime.datetime.fromisoformat(report.started).timestamp()
+
+
+def _unexcused(report: Report) -> Report:
+    if not report.changes or not (failed := _ids(report, "fail")):
+        return report
+
+    def restored(found: Finding) -> Finding:
+        excused = found.severity == "info" and not set(failed).isdisjoint(found.checks)
+        return replace(found, severity="fail") if excused else found
+
+    summary = f"{some(failed)} failed; {report.summary}"
+    findings = tuple(map(restored, report.findings))
+    return replace(report, verdict="fail", summary=summary, findings=findings)
+
+
+def _without_verdict(report: Report, why: str) -> Report:
+    found = _doubt(why, "fail")
+    return replace(report, verdict="error", summary=why, findings=(found, *report.findings))
+
+
+def _doubt(summary: str, severity: Severity = "warn", **rest: Any) -> Finding:
+    return replace(finding("not-comparable", summary, severity, **rest), advice=_AGAIN)
