@@ -25,7 +25,6 @@ _END_BYTES = 4096
 _LOG_OR_CASE = re.compile(r"\.(log|out|err|py)\b")
 # Their inputs may have any name.
 _READ_ANY_FILE = ("explain", "inventory")
-_READ_REPORTS = ("report", "compare")
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,10 @@ class CommandLine:
         later = self.words[self.words.index(path) :] if path in self.words else ()
         return not set(self.inputs).isdisjoint(later)
 
+    def numbers_alike(self, path: str) -> bool:
+        """Whether it differs from an input only in digits, as n1.json does from n2.json."""
+        return _unnumbered(path) in map(_unnumbered, self.inputs)
+
 
 def refusal(path: str, option: str) -> UsageError:
     advice = f"give --{option} a name of its own, or remove the file"
@@ -46,7 +49,7 @@ def refusal(path: str, option: str) -> UsageError:
 
 
 def is_output(path: str, option: str) -> bool:
-    """Whether it is a file that holds what this option writes. Reports are known by `report_in`."""
+    """Whether it is a file that holds what this option writes. For --json: a list of checks."""
     if files.is_stream(path):
         return False
     try:
@@ -58,27 +61,14 @@ def is_output(path: str, option: str) -> bool:
         return False
 
 
-def report_in(path: str | None) -> Report | None:
-    """The report that an output would replace."""
-    from jaxcomm.reports.saved import read_report
-
-    try:
-        return read_report(path) if path and path != "-" and not files.is_stream(path) else None
-    except UsageError:
-        return None
-
-
 def may_be_an_input(path: str, option: str, line: CommandLine) -> bool:
     if not os.path.isfile(path) or files.is_stream(path) or is_output(path, option):
         return False
-    leads = line.leads_the_inputs(path)
-    if old := report_in(path):
-        if option != "json":
-            return True
-        # `loses_a_report` decides for jaxcomm report, once the new one is known.
-        same_kind = old.command == line.command or line.command == "report"
-        return not same_kind and (leads or line.command in _READ_REPORTS)
-    numbered_alike = _unnumbered(path) in map(_unnumbered, line.inputs)
+    leads, numbered_alike = line.leads_the_inputs(path), line.numbers_alike(path)
+    if old := _report_in(path):
+        # For jaxcomm report, `loses_a_report` decides once the new report is known.
+        comparable = line.command == "compare" and old.command != "compare"
+        return option != "json" or (comparable and (leads or numbered_alike))
     if not os.path.getsize(path):  # as mktemp leaves it, but also a node that has crashed
         return leads and numbered_alike
     suffix, reads_any = Path(path).suffix, bool(line.inputs) and line.command in _READ_ANY_FILE
@@ -93,16 +83,25 @@ def may_be_an_input(path: str, option: str, line: CommandLine) -> bool:
     return among_inputs and (leads or reads_any or numbered_alike)
 
 
-def loses_a_report(old: Report, new: Report, inputs: Sequence[Report], leads: bool) -> bool:
-    """For jaxcomm report, whose output is of the same kind as its inputs."""
-    if old == new or old in inputs:
+def loses_a_report(path: str, new: Report, inputs: Sequence[Report], line: CommandLine) -> bool:
+    """For jaxcomm report, whose --json writes the same kind of file as it reads."""
+    old, leads = _report_in(path), line.leads_the_inputs(path)
+    if old is None or old == new or old in inputs:
         return False
     if _is_merged(old):
-        # A glob over merged reports has more of them; only a merge of those names them as nodes.
-        names = {node.name for node in old.nodes}.intersection(node.name for node in new.nodes)
-        return leads and any(map(_is_merged, inputs)) and not (names and len(inputs) > 1)
-    same_place = (old.command, old.hostname) == (new.command, new.hostname)
-    return leads or len(inputs) > 1 or not (same_place and old.started < new.started)
+        # Among merged inputs it is one more of them, unless it is the last merge of these.
+        same = {node.name for node in old.nodes}.intersection(node.name for node in new.nodes)
+        return leads and any(map(_is_merged, inputs)) and not (same and len(inputs) > 1)
+    return leads or line.numbers_alike(path) or old.hostname != new.hostname or len(inputs) > 1
+
+
+def _report_in(path: str) -> Report | None:
+    from jaxcomm.reports.saved import read_report
+
+    try:
+        return None if path == "-" or files.is_stream(path) else read_report(path)
+    except UsageError:
+        return None
 
 
 def _is_merged(report: Report) -> bool:

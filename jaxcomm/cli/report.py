@@ -39,10 +39,9 @@ def run(arguments: argparse.Namespace) -> int:
         summary = f"{report.summary}; --strict forbids warnings"
         report = replace(report, verdict="fail", summary=summary, strict=True)
     report = redacted(report)  # an earlier release may have saved a secret
-    if old := overwriting.report_in(arguments.json):
-        leads = destination.command_line.leads_the_inputs(arguments.json)
-        if overwriting.loses_a_report(old, report, list(saved.values()), leads):
-            raise overwriting.refusal(arguments.json, "json")
+    inputs, line = list(saved.values()), destination.command_line
+    if arguments.json and overwriting.loses_a_report(arguments.json, report, inputs, line):
+        raise overwriting.refusal(arguments.json, "json")
     terminal = Terminal(destination.stream)
     header = lines.header(report.machine, report.planted, [node.name for node in report.nodes])
     terminal.show([*header, *lines.families(report.results)])

@@ -28,13 +28,13 @@ _HARMLESS_NAME = re.compile(
 _HARMLESS_VALUE = re.compile(r"(?i)true|false|none|null|\$\{?[a-z_]+\}?|token\[\].*")
 _SMALL_NUMBER = re.compile(r"[0-9]{1,7}(\.[0-9]+)?")
 _NAME = re.compile(
-    r"(?<![\w-])(?P<name>[\w-]{3,80})(?P<quote>\\?[\"'])?(?P<sign> ?= ?|: ?| (?=[^\s-]))"
+    r"(?<![\w-])(?P<name>[\w-]{3,80})(?P<quote>\\?[\"'])?(?P<sign>=| = |: ?| (?=[^\s-]))"
 )
 # An unquoted value ends before the next setting of a list, or the punctuation after it.
 _VALUE = re.compile(
-    r"""(?:b?(?P<quote>\\?["'])(?!(?P=quote))(?P<quoted>(?:\\.|[^\\\n]){1,4000}?)(?=(?P=quote)|$)
+    r"""(?:b?(?P<quote>\\?["'])(?!(?P=quote))(?P<quoted>(?:\\.|.)+?)(?=(?P=quote)|$)
       | (?:(?:Bearer|Basic|[Tt]oken)[ ])?
-        (?P<bare>[^\s"'=]\S{0,4000}?)(?=[,;&][\w-]{1,80}=|["'][,:]|[,;)}\]"']{0,8}(?:\s|$)))
+        (?P<bare>[^\s"'=]\S*?)(?=[,;&][\w-]{1,80}=|["'][,:]|[,;)}\]"']{0,8}(?:\s|$)))
     """,
     re.X | re.M,
 )
@@ -161,11 +161,13 @@ def _spans(text: str, own: Sequence[str]) -> Iterator[tuple[int, int]]:
         yield from (match.span() for match in re.finditer(re.escape(secret), text))
     for shape in _SHAPES:
         yield from (match.span(1) for match in shape.finditer(text))
-    for named in _NAME.finditer(text):
-        if _names_a_secret(named["name"]) and _is_a_setting(*named.groups()):
-            value = _VALUE.match(text, named.end())
-            group = "quoted" if value and value["quote"] else "bare"
-            if value and _holds_a_secret(named["name"], value[group]):
+    position = 0
+    while named := _NAME.search(text, position):
+        position = named.end()
+        is_setting = _names_a_secret(named["name"]) and _is_a_setting(*named.groups())
+        if is_setting and (value := _VALUE.match(text, position)):
+            position, group = value.end(), "quoted" if value["quote"] else "bare"
+            if _holds_a_secret(named["name"], value[group]):
                 yield value.span(group)
 
 

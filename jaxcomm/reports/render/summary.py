@@ -23,13 +23,19 @@ def diagnosis(report: Report) -> str:
     candidates = [found for found in report.findings if found.severity != "info"]
     if not candidates or report.verdict == "pass":
         return ""
-    undecided = report.verdict == "error"
-    found = min(candidates, key=lambda each: causes.of(each.cause).no_verdict != undecided)
+    if report.verdict == "error":
+        found = min(candidates, key=lambda each: not causes.of(each.cause).no_verdict)
+    else:
+        found = min(candidates, key=_weakness)
     parts = name_parts([*((device,) for device in found.devices), *found.links])
     culprit, cure = some(found.nodes, 2) or parts, _cure(found)
     if culprit or cure:
         return f"{found.cause} on {culprit}{cure}" if culprit else f"{found.cause}{cure}"
     return f"{found.cause}: {clip(found.summary, _LONGEST_SUMMARY)}"
+
+
+def _weakness(found: Finding) -> tuple[bool, ...]:
+    return found.severity != "fail", causes.of(found.cause).no_verdict, not found.checks
 
 
 def _cure(found: Finding) -> str:

@@ -1,0 +1,60 @@
+"""The commands, and the parser of their options."""
+
+import argparse
+from typing import Any, NoReturn
+
+from absl import flags
+from absl.flags import argparse_flags
+
+import jaxcomm
+from jaxcomm.cli import bandwidth, bisect, check, compare, explain, inventory, report, sweep, verify
+from jaxcomm.core.errors import UsageError
+
+COMMANDS = {
+    "check": check,
+    "inventory": inventory,
+    "bandwidth": bandwidth,
+    "verify": verify,
+    "sweep": sweep,
+    "compare": compare,
+    "bisect": bisect,
+    "explain": explain,
+    "report": report,
+}
+
+
+class _Parser(argparse_flags.ArgumentParser):
+    """Takes --flagfile, inherits no global flag, and refuses bad usage in one line."""
+
+    def __init__(self, **settings: Any) -> None:
+        settings.update(inherited_absl_flags=flags.FlagValues(), allow_abbrev=False)
+        super().__init__(**settings)  # type: ignore[no-untyped-call]
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+def make_parser() -> _Parser:
+    parser = _Parser(
+        prog="jaxcomm",
+        description="Will a sharded JAX program compute the right numbers on this machine?",
+        epilog="Exit status: 0 nothing failed, 1 something failed, 2 no verdict.",
+    )
+    parser.add_argument("--version", action="version", version=f"jaxcomm {jaxcomm.__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        command.add_options(
+            commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY)
+        )
+    return parser
+
+
+def run(parser: argparse.ArgumentParser, words: list[str]) -> int:
+    try:
+        arguments = parser.parse_args(words)
+    except (flags.Error, UnicodeError) as error:
+        raise UsageError(f"--flagfile: {error}") from None
+    if arguments.command is None:
+        raise UsageError(f"name a command: {', '.join(COMMANDS)}")
+    arguments.words = words
+    return int(COMMANDS[arguments.command].run(arguments))
