@@ -29,7 +29,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     destination = output.Output(arguments, inputs=arguments.reports)
     saved, repeats = standing.without_repeats([(p, read_report(p)) for p in arguments.reports])
-    report = _merged(saved) if len(saved) > 1 else standing.alone(saved[arguments.reports[0]])
+    first = saved[arguments.reports[0]]
+    # An earlier release may have saved a secret. A merged report is built without any.
+    report = _merged(saved) if len(saved) > 1 else standing.alone(redacted(first))
     if repeats:
         report = replace(report, findings=(*report.findings, *repeats))
         if not report.exit_code:
@@ -38,7 +40,6 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.strict and report.verdict == "warn":
         summary = f"{report.summary}; --strict forbids warnings"
         report = replace(report, verdict="fail", summary=summary, strict=True)
-    report = redacted(report)  # an earlier release may have saved a secret
     inputs, line = list(saved.values()), destination.command_line
     if arguments.json and overwriting.loses_a_report(arguments.json, report, inputs, line):
         raise overwriting.refusal(arguments.json, "json")

@@ -27,6 +27,7 @@ _HARMLESS_NAME = re.compile(
 )
 _HARMLESS_VALUE = re.compile(r"(?i)true|false|none|null|\$\{?[a-z_]+\}?|token\[\].*")
 _SMALL_NUMBER = re.compile(r"[0-9]{1,7}(\.[0-9]+)?")
+_HINT = re.compile("token|secret|pass|credential|key|auth|signature")  # in every secret's name
 _NAME = re.compile(
     r"(?<![\w-])(?P<name>[\w-]{3,80})(?P<quote>\\?[\"'])?(?P<sign>=| = |: ?| (?=[^\s-]))"
 )
@@ -89,13 +90,13 @@ def _walk(value: Any, clean: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return clean(value)
     if isinstance(value, (tuple, list)):
-        return type(value)(_walk(item, clean) for item in value)
+        return type(value)([item if type(item) is int else _walk(item, clean) for item in value])
     if isinstance(value, dict):
         return {
             key: MASK if key.isupper() and _holds_a_secret(key, item) else _walk(item, clean)
             for key, item in value.items()
         }
-    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+    if not hasattr(value, "__dataclass_fields__"):
         return value
     changes = {}
     for name, old in vars(value).items():
@@ -161,7 +162,7 @@ def _spans(text: str, own: Sequence[str]) -> Iterator[tuple[int, int]]:
         yield from (match.span() for match in re.finditer(re.escape(secret), text))
     for shape in _SHAPES:
         yield from (match.span(1) for match in shape.finditer(text))
-    position = 0
+    position = 0 if _HINT.search(text.lower()) else len(text)
     while named := _NAME.search(text, position):
         position = named.end()
         is_setting = _names_a_secret(named["name"]) and _is_a_setting(*named.groups())

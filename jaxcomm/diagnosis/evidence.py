@@ -16,8 +16,9 @@ _LOG_LINES_SHOWN = 6
 _NATIVE_FRAME = re.compile(r" +@ +0x|\*\*\* Check failure stack trace")
 _PACKAGE = os.path.dirname(jaxcomm.__file__)
 _FOLDERS = "|".join(map(re.escape, (_PACKAGE, os.path.realpath(_PACKAGE))))
+_PLUMBING = r'<frozen |[^"]*/contextlib\.py"'
 # With the lines of source that a traceback quotes under it.
-_OWN_FRAME = re.compile(rf'^  File "(?:{_FOLDERS})/.*\n?(?:    .*\n?)*', re.M)
+_OWN_FRAME = re.compile(rf'^  File "(?:(?:{_FOLDERS})/|{_PLUMBING}).*\n?(?:    .*\n?)*', re.M)
 
 
 def headline(evidence: Comparison | Breakdown) -> str:
@@ -70,6 +71,8 @@ def _stack(breakdown: Breakdown) -> list[str]:
         frames = next(filter(None, map(_frames, reversed(breakdown.stack.split("\n\n")))), [])
     foreign = [frame.strip() for frame in frames if not _OWN_FRAME.match(frame)]
     shown = [f"  {clip(frame)}" for frame in foreign[:_FRAMES_SHOWN]]
+    if frames and not shown:
+        return ["the stack is all in jaxcomm; --json and --html have it"]
     return ["stack, innermost call first:", *shown] if shown else []
 
 
