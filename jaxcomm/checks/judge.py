@@ -11,6 +11,7 @@ from jaxcomm.core.text import count, some
 from jaxcomm.core.topology import Topology
 from jaxcomm.diagnosis import findings, mixed, speed
 from jaxcomm.diagnosis.history import TrialHistory
+from jaxcomm.node import other_jobs
 from jaxcomm.node.rules import vetting
 
 
@@ -27,7 +28,8 @@ def findings_of(
         if attribution.cause != "interrupted"
     ]
     slow = findings.of_slow_links(speed.link_speeds(history.trials, machine), machine)
-    return [*(mixed.with_masks(each, machine) for each in found), *slow]
+    busy = other_jobs.findings_of(history.trials, machine)
+    return [*(mixed.with_masks(each, machine) for each in found), *busy, *slow]
 
 
 def not_tested(

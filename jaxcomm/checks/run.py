@@ -9,6 +9,7 @@ from jaxcomm.checks import judge
 from jaxcomm.checks.runner import PRELOAD, Runner, TaskRunner
 from jaxcomm.checks.schedule import Schedule
 from jaxcomm.checks.sequence import run_programs
+from jaxcomm.checks.shared_cards import SharedCardRunner
 from jaxcomm.core import catalog, conclusion, platforms
 from jaxcomm.core.catalog import Check
 from jaxcomm.core.conclusion import Invocation
@@ -31,7 +32,7 @@ from jaxcomm.engine.pool import WorkerPool
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.node.devices import Requirements, less_lost_cards, topology_of
 from jaxcomm.node.rules.vetting import HostResults
-from jaxcomm.node.run import start_node
+from jaxcomm.node.run import start_node, survey_again
 
 
 async def check_this_node(
@@ -48,12 +49,17 @@ async def check_this_node(
         start = await start_node(pool, local, watcher, needs)
         run.journal.keep("survey", [start.survey])
         run.journal.keep("start", [start.startup])
-        machine, runner = start.machine, None
+        machine = start.machine
+        runner: Runner | None = None
         if start.may_run_programs:
             for fault in options.inject:
                 fault.require_target(len(machine.devices))
             ordinals = tuple(device.ordinal for device in machine.devices)
             runner = TaskRunner(pool, topology_of(machine), ordinals)
+            if machine.platform.has_cards:
+                runner = SharedCardRunner(
+                    runner, machine.node, lambda: survey_again(local, watcher)
+                )
         await run.execute(machine, start.judged, runner)
     finally:
         pool.close()

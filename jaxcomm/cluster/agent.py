@@ -19,6 +19,7 @@ from jaxcomm.cluster.relay import (
     Hello,
     Interrupt,
     State,
+    TakeInventory,
     WorkerOutput,
 )
 from jaxcomm.core import catalog
@@ -31,6 +32,7 @@ from jaxcomm.engine.cancellation import Cancellation
 from jaxcomm.engine.local import LocalWorkers
 from jaxcomm.engine.process import Process
 from jaxcomm.engine.watch import Watcher
+from jaxcomm.node.run import take_inventory
 
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 _TICK, _TICKS_PER_BEAT = 0.1, 5
@@ -81,7 +83,7 @@ async def _serve(name: str, settings: dict[str, Any]) -> None:
 class _Agent:
     def __init__(self, writer: asyncio.StreamWriter) -> None:
         self._writer, self._cancellation, self._options = writer, Cancellation(), Options()
-        self._orders: asyncio.Queue[CheckNode | Command] = asyncio.Queue()
+        self._orders: asyncio.Queue[CheckNode | TakeInventory | Command] = asyncio.Queue()
         self._local: LocalWorkers | None = None
         self._workers: dict[int, Process] = {}
         self._states: dict[int, State] = {}
@@ -95,7 +97,7 @@ class _Agent:
             while (line := await reader.readline()).endswith(b"\n"):
                 order = relay.TO_AGENT.load(line)
                 if isinstance(order, Interrupt):
-                    self._cancellation.request(order.reason)
+                    self._cancellation.request(order.reason, order.expired)
                 else:
                     self._orders.put_nowait(order)
 
@@ -109,6 +111,10 @@ class _Agent:
                         await check_this_node(order.options, checks, self._cancellation, Progress())
                     )
                 )
+            elif isinstance(order, TakeInventory):
+                watcher = Watcher(order.timeout, self._cancellation, Progress())
+                unmasked = {n: v for n, v in os.environ.items() if n != "CUDA_VISIBLE_DEVICES"}
+                self.send(Checked(await take_inventory(False, watcher, unmasked)))
             elif order.action == "fork":
                 await self._fork(order.worker)
             elif worker := self._workers.get(order.worker):
@@ -155,9 +161,7 @@ class _Agent:
         worker.inbox.clear()  # the supervisor reads the same bytes
         if worker.gone:
             worker.drain()
-        state = State(
-            number, worker.status, worker.hung_up, worker.is_stopped(), worker.is_computing()
-        )
+        state = State(number, worker.status, worker.hung_up, worker.is_stopped(), worker.activity())
         if self._states.get(number) != state:
             self._states = {n: s for n, s in self._states.items() if n in self._workers}
             self._states[number] = state

@@ -8,9 +8,9 @@ import secrets
 import time
 from collections.abc import Mapping, Sequence
 
-from jaxcomm.cluster import launchers, network, relay
+from jaxcomm.cluster import launchers, network, relay, unseen_gpus
 from jaxcomm.cluster.history import UnresponsiveNode
-from jaxcomm.cluster.relay import CheckNode, Hello, Interrupt
+from jaxcomm.cluster.relay import CheckNode, Hello, Interrupt, TakeInventory
 from jaxcomm.cluster.remote import Agent
 from jaxcomm.core import catalog
 from jaxcomm.core.codec import DecodeError
@@ -25,12 +25,14 @@ from jaxcomm.core.wire import Assignment, Network
 from jaxcomm.engine.pool import Reuse, WorkerPool, WorkerSpec
 from jaxcomm.engine.tool import Tool
 from jaxcomm.engine.watch import Watcher
+from jaxcomm.node import other_jobs
 
 # Multiples of --timeout: for an agent to start, and for the silence of one that has started.
 _PATIENCE_TO_START, _PATIENCE = 6, 3
 _LEAST_SILENCE = 5.0
 _TICK = 0.05
 _LAST_WORDS_SECONDS = 1.0
+_LAST_REPORT_SECONDS = 1.8  # an agent may wait a second for a worker that is stuck in the driver
 _LOG_LINES_SHOWN = 6
 # The protocol of ray_driver.py: a state, a node, and then words for people.
 _STATE = re.compile(r"^(reserving|started|ended) (\S+):", re.M)
@@ -50,6 +52,7 @@ class Fleet:
         self._tools: dict[str, Tool] = {}
         self._absent: dict[str, UnresponsiveNode] = {}
         self._reports: dict[str, Report] = {}
+        self._unfit: dict[str, Report] = {}  # nodes that have failed before their checks
         self._watchdog: asyncio.Task[None] | None = None
 
     @property
@@ -117,20 +120,14 @@ class Fleet:
         finally:
             server.close()
         self._watchdog = asyncio.create_task(self._give_up_on_the_silent())
+        if options.launcher == "ray" and not options.cpu_only:
+            await self._look_for_unseen_gpus([host.name for host in hosts if not host.gpus])
 
     async def check_nodes(self, orders: Mapping[str, CheckNode]) -> dict[str, Report]:
         """Side by side. A node that falls silent has no report."""
-        agents = {name: self._agents[name] for name in orders if name in self._agents}
-        for name, agent in agents.items():
-            agent.report = None
-            agent.send(orders[name])
-        while left := sum(not (agent.report or agent.lost) for agent in agents.values()):
-            self._watcher.progress.working(None, Phase(f"{count(left, 'node')} checking", "host"))
-            if self._cancellation.reason:
-                await self._interrupt(list(agents.values()), self._cancellation.reason)
-                break
-            await asyncio.sleep(_TICK)
-        self._reports = {name: agent.report for name, agent in agents.items() if agent.report}
+        reports = await self._ask({n: o for n, o in orders.items() if n not in self._unfit})
+        reports |= self._unfit
+        self._reports = {name: reports[name] for name in orders if name in reports}
         return self._reports
 
     async def run(self, task: Task, names: Sequence[str]) -> Trial:
@@ -147,7 +144,13 @@ class Fleet:
         outcomes, _ = await self._pool.run(
             [spec], lambda rank: Assignment(task, rank), Reuse(most_requests=1), task
         )
-        return Trial(task, outcomes, time.monotonic() - started)
+        gpus = {
+            device: gpu
+            for name, group in zip(names, task.groups, strict=True)
+            for device, gpu in zip(group, self._reports[name].gpus, strict=False)
+            if platform.has_cards
+        }
+        return other_jobs.excused(Trial(task, outcomes, time.monotonic() - started), gpus)
 
     async def close(self) -> None:
         if self._watchdog:
@@ -162,6 +165,35 @@ class Fleet:
             tool.end()
         for tool in tools:
             tool.close()
+
+    async def _ask(self, orders: Mapping[str, CheckNode | TakeInventory]) -> dict[str, Report]:
+        agents = {name: self._agents[name] for name in orders if name in self._agents}
+        for name, agent in agents.items():
+            agent.report = None
+            agent.send(orders[name])
+        while left := sum(not (agent.report or agent.lost) for agent in agents.values()):
+            self._watcher.progress.working(None, Phase(f"{count(left, 'node')} checking", "host"))
+            if self._cancellation.reason:
+                await self._interrupt(list(agents.values()), self._cancellation.reason)
+                break
+            await asyncio.sleep(_TICK)
+        return {name: agent.report for name, agent in agents.items() if agent.report}
+
+    async def _look_for_unseen_gpus(self, names: list[str]) -> None:
+        """Ray has no GPU on these. Among GPU nodes, those that truly have none are left out."""
+        among_gpus = len(names) < len(self.names)
+        inventories = await self._ask(dict.fromkeys(names, TakeInventory(self._options.timeout)))
+        for name in names:
+            inventory = inventories.get(name)
+            if inventory and (failed := unseen_gpus.judge(inventory, among_gpus)):
+                self._unfit[name] = failed
+            elif among_gpus and not self._options.hosts:
+                unknown = "" if inventory else ", and jaxcomm could not look for any"
+                self.left_out.append(f"{name} (it has no GPU in Ray{unknown})")
+                self.names.remove(name)
+                self._absent.pop(name, None)
+                if agent := self._agents.pop(name, None):
+                    agent.give_up("it is left out")
 
     async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Anything but an agent of this run is turned away."""
@@ -211,8 +243,8 @@ class Fleet:
                             "never answered: its launch failed", self._said(name)
                         )
         waited = patience - max(give_up - time.monotonic(), 0)
-        # A run that is ended at once has not given a node its chance.
-        for name in self._awaited() if waited > min(patience / 2, _LEAST_SILENCE) else ():
+        # A run that is ended within a time-out has not given a node its chance.
+        for name in self._awaited() if waited > self._options.timeout else ():
             said, busy = self._said(name), _states(self._tools[name]).get(name) == "reserving"
             self._absent[name] = UnresponsiveNode(f"never answered, in {waited:.0f} s", said, busy)
 
@@ -230,8 +262,8 @@ class Fleet:
 
     async def _interrupt(self, agents: list[Agent], reason: str) -> None:
         for agent in agents:
-            agent.send(Interrupt(reason))
-        give_up = time.monotonic() + _LAST_WORDS_SECONDS
+            agent.send(Interrupt(reason, self._cancellation.expired))
+        give_up = time.monotonic() + _LAST_REPORT_SECONDS
         while time.monotonic() < give_up and not all(a.report or a.lost for a in agents):
             await asyncio.sleep(_TICK)
 

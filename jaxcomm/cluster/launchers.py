@@ -18,7 +18,18 @@ from jaxcomm.engine.tool import run_tool
 
 # A launcher gives up on all its nodes when one is down, so each node gets its own, up to a point.
 _MOST_LAUNCHES = 64
-_SHAPE_OF_THE_JOB = ("GPUS", "GPUS_PER_TASK", "GPUS_PER_SOCKET", "NTASKS_PER_GPU", "TRES_PER_TASK")
+# srun reads these. With a number of CPUs it ignores --whole, and gives the agent one task's share.
+_SHAPE_OF_THE_JOB = (
+    "SLURM_GPUS",
+    "SLURM_GPUS_PER_TASK",
+    "SLURM_GPUS_PER_SOCKET",
+    "SLURM_NTASKS_PER_GPU",
+    "SLURM_TRES_PER_TASK",
+    "SLURM_CPUS_PER_TASK",
+    "SRUN_CPUS_PER_TASK",  # its name in Slurm 22.05 and 23.02
+    "SLURM_CPUS_PER_GPU",
+    "SLURM_EXACT",
+)
 _RAY_DRIVER = str(Path(__file__).with_name("ray_driver.py"))
 # The folder that holds this jaxcomm comes first, so a checkout on a shared disk works too.
 _START_AGENT = (
@@ -32,7 +43,7 @@ class ClusterNode:
     name: str  # unique in the run
     address: str  # or a name that leads there
     id: str  # the launcher's own name for it
-    gpus: int = 0  # that a Slurm job has there
+    gpus: int = 0  # that Ray, or a Slurm job, has there
 
 
 @dataclass(frozen=True)
@@ -136,7 +147,7 @@ def launches(
 
 def _srun(nodes: str, count: int, gpus: int) -> list[str]:
     """One task on each node, with all that the job has there, however the job asked for it."""
-    unset = [word for name in _SHAPE_OF_THE_JOB for word in ("-u", f"SLURM_{name}")]
+    unset = [word for name in _SHAPE_OF_THE_JOB for word in ("-u", name)]
     shape = [f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1", f"--nodelist={nodes}"]
     shape += [f"--gpus-per-node={gpus}", "--gpu-bind=none"] if gpus else []
     sharing = ["--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--job-name=jaxcomm"]

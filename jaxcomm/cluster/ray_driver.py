@@ -6,6 +6,7 @@ that child ends, so the actors are polled. They end with this process, and their
 
 import importlib
 import json
+import math
 import os
 import subprocess
 import sys
@@ -54,18 +55,14 @@ def main(address: str, platform: str, action: str, *rest: str) -> None:
     if action == "start":
         _start(ray, json.loads(rest[0]), gpus, ["-c", *rest[1:]])
         return
-    # A head without GPUs has no part in a cluster that has some.
     rows = [
-        (node["NodeManagerHostname"], node["NodeManagerAddress"], id_)
+        (node["NodeManagerHostname"], node["NodeManagerAddress"], id_, math.ceil(gpus[id_]))
         for id_, node in nodes.items()
-        if gpus[id_] or not any(gpus.values())
     ]
     for row in sorted(rows):
         print("node", json.dumps(row), flush=True)
-    taking_part = {id_ for _, _, id_ in rows}
-    for node in (node for node in ray.nodes() if node["NodeID"] not in taking_part):
-        reason = "it has no GPU in Ray" if node["Alive"] else "Ray holds it dead"
-        print(f"left-out {node['NodeManagerHostname']} ({reason})", flush=True)
+    for node in (node for node in ray.nodes() if node["NodeID"] not in nodes):
+        print(f"left-out {node['NodeManagerHostname']} (Ray holds it dead)", flush=True)
 
 
 def _start(ray: Any, ids: dict[str, str], gpus: dict[str, float], arguments: list[str]) -> None:

@@ -6,6 +6,7 @@ from typing import Literal
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Report
 from jaxcomm.core.wire import Protocol, Stream
+from jaxcomm.engine.activity import Activity
 
 MAX_LINE_BYTES = 32 << 20
 
@@ -46,7 +47,7 @@ class State:
     status: int | None
     hung_up: bool
     stopped: bool
-    computing: bool = False
+    activity: Activity = "idle"
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,16 @@ class CheckNode:
 
 
 @dataclass(frozen=True)
+class TakeInventory:
+    """Asks for the inventory of all the node's GPUs, whatever the launcher hides."""
+
+    timeout: float
+
+
+@dataclass(frozen=True)
 class Interrupt:
     reason: str
+    expired: float | None = None  # the deadline, if that is the reason
 
 
 @dataclass(frozen=True)
@@ -72,6 +81,6 @@ class Command:
 
 
 FromAgent = Hello | Beat | Checked | WorkerOutput | State
-ToAgent = CheckNode | Interrupt | Command
+ToAgent = CheckNode | TakeInventory | Interrupt | Command
 FROM_AGENT = Protocol[FromAgent](FromAgent)
 TO_AGENT = Protocol[ToAgent](ToAgent)

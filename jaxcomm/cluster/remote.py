@@ -9,6 +9,7 @@ from jaxcomm.cluster.relay import Checked, Command, State, WorkerOutput
 from jaxcomm.core.codec import DecodeError
 from jaxcomm.core.report import Report
 from jaxcomm.core.task import Devices
+from jaxcomm.engine.activity import Activity
 from jaxcomm.engine.process import Worker
 
 
@@ -66,7 +67,7 @@ class Agent:
                 worker.hear(message.stream, message.data.encode("latin-1", "replace"))
             else:
                 worker.status, worker.hung_up = message.status, message.hung_up
-                worker.stopped, worker.computing = message.stopped, message.computing
+                worker.stopped, worker.doing = message.stopped, message.activity
             worker.on_news()
 
 
@@ -76,7 +77,8 @@ class RemoteWorker(Worker):
     def __init__(self, agent: Agent, number: int) -> None:
         super().__init__()
         self._agent, self._number = agent, number
-        self.stopped = self.computing = False
+        self.stopped = False
+        self.doing: Activity = "idle"
 
     def send_line(self, line: bytes) -> None:
         self._agent.send(Command(self._number, "send", line.decode()))
@@ -87,8 +89,8 @@ class RemoteWorker(Worker):
     def is_stopped(self) -> bool:
         return self.stopped
 
-    def is_computing(self) -> bool:
-        return self.computing
+    def activity(self) -> Activity:
+        return self.doing
 
     def ask_for_stack(self) -> None:
         self._agent.send(Command(self._number, "stack"))

@@ -16,7 +16,7 @@ from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.faults import Fault
 from jaxcomm.core.options import Options
 from jaxcomm.core.progress import Progress
-from jaxcomm.core.report import Finding, NodeSummary, Report, Result, Verdict
+from jaxcomm.core.report import Finding, NodeSummary, Report, Result, Severity, Verdict
 from jaxcomm.core.task import Task
 from jaxcomm.core.text import some
 from jaxcomm.core.trial import Trial
@@ -183,22 +183,33 @@ def _judge_answers(
         detail = f"no verdict from {some(undecided)}" if undecided else ""
         return nodes, Result(NODES_ANSWER, "error" if undecided else "pass", detail), []
     found = [_of_silence(name, silence) for name, silence in silent.items()]
-    verdict: Verdict = "fail"
-    if len(silent) == len(nodes) and not any_reported and not any(s.busy for s in silent.values()):
+    at_fault = {name for name, silence in silent.items() if not silence.busy}
+    if len(at_fault) == len(nodes) and not any_reported:
         summary, said = f"none of the nodes answered: {some(silent)}", found[0].evidence
         found = [finding("launcher-failed", summary, evidence=said, checks=(NODES_ANSWER,))]
-        verdict = "error"
+        at_fault = set()
     marked = tuple(
-        replace(node, verdict=verdict, summary=silent[node.name].how)
+        replace(
+            node,
+            verdict="fail" if node.name in at_fault else "error",
+            summary=silent[node.name].how,
+        )
         if node.name in silent
         else node
         for node in nodes
     )
+    verdict: Verdict = "fail" if at_fault else "error"
     return marked, Result(NODES_ANSWER, verdict, f"no answer from {some(silent)}"), found
 
 
 def _of_silence(name: str, silence: UnresponsiveNode) -> Finding:
     cause = "gpu-busy" if silence.busy else "node-unreachable"
+    severity: Severity = "warn" if silence.busy else "fail"
     return finding(
-        cause, f"{name} {silence.how}", evidence=silence.said, nodes=(name,), checks=(NODES_ANSWER,)
+        cause,
+        f"{name} {silence.how}",
+        severity,
+        evidence=silence.said,
+        nodes=(name,),
+        checks=(NODES_ANSWER,),
     )

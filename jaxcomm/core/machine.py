@@ -17,7 +17,7 @@ class Machine:
     devices: tuple[Device, ...] = ()
     node: Node = field(default_factory=Node)
     versions: dict[str, str] = field(default_factory=dict)  # of Python and its packages
-    unusable: Devices = ()  # those on which JAX can make no context
+    unusable: Devices = ()  # JAX can make no context on these, or another job has filled them
     mask: str | None = None  # the user's CUDA_VISIBLE_DEVICES
 
     @property

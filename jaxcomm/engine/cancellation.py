@@ -14,9 +14,11 @@ class Cancellation:
         self._reason: str | None = None
         self._deadline = deadline
         self._start = time.monotonic()
+        self.expired: float | None = None  # the deadline, once it is what has ended the run
 
-    def request(self, reason: str) -> None:
-        self._reason = self._reason or reason
+    def request(self, reason: str, expired: float | None = None) -> None:
+        if self._reason is None:
+            self._reason, self.expired = reason, expired
 
     @property
     def elapsed(self) -> float:
@@ -30,7 +32,7 @@ class Cancellation:
     @property
     def reason(self) -> str | None:
         if self._deadline is not None and self.elapsed >= self._deadline:
-            self.request(f"--deadline {self._deadline:g}")
+            self.request(f"--deadline {self._deadline:g}", self._deadline)
         return self._reason
 
 

@@ -112,7 +112,8 @@ class WorkerPool:
             workers = [worker for group in groups for worker in group.workers]
             for rank, worker in enumerate(workers):
                 worker.send(request(rank))
-            outcomes = await self._watcher.follow(workers, Phase("take up the work", "host"), task)
+            watcher = replace(self._watcher, knows_the_work=task is not None)
+            outcomes = await watcher.follow(workers, Phase("take up the work", "host"), task)
         for group in groups:
             group.served += 1
             if reuse.keep_if(outcomes) and group.served < reuse.most_requests:

@@ -6,7 +6,6 @@ import contextlib
 import os
 import re
 import socket
-import time
 from collections import deque
 from collections.abc import Callable
 
@@ -14,11 +13,10 @@ from jaxcomm.core import wire
 from jaxcomm.core.codec import DecodeError
 from jaxcomm.core.events import Started
 from jaxcomm.core.wire import Stream
+from jaxcomm.engine.activity import Activity, ActivityMeter, stat_of
 
 _MILESTONE = re.compile(rb"NCCL version | - Init |stuck")
 _READ_BYTES = 1 << 16
-_SAMPLE_SECONDS = 0.5
-_BUSY_SHARE = 0.05  # of one core; low, for overloaded machines
 
 
 class Excerpt:
@@ -77,8 +75,7 @@ class Worker(abc.ABC):
     def is_stopped(self) -> bool: ...
 
     @abc.abstractmethod
-    def is_computing(self) -> bool:
-        """Whether it has kept a processor busy of late."""
+    def activity(self) -> Activity: ...
 
     @abc.abstractmethod
     def ask_for_stack(self) -> None: ...
@@ -140,7 +137,7 @@ class Process(Worker):
             log[0]: "log",
             stack[0]: "stack",
         }
-        self._sampled_at, self._ticks_used, self._computing = time.monotonic(), 0, False
+        self._meter = ActivityMeter()
         for fd in self._streams:
             os.set_blocking(fd, False)
             self._loop.add_reader(fd, self._read, fd)
@@ -163,14 +160,8 @@ class Process(Worker):
     def is_stopped(self) -> bool:
         return self._state() in (b"T", b"t")
 
-    def is_computing(self) -> bool:
-        now = time.monotonic()
-        if (elapsed := now - self._sampled_at) >= _SAMPLE_SECONDS:
-            # In user mode and in the kernel, with those of finished children such as ptxas.
-            ticks = sum(map(int, self._stat()[11:15]))
-            share = (ticks - self._ticks_used) / os.sysconf("SC_CLK_TCK") / elapsed
-            self._sampled_at, self._ticks_used, self._computing = now, ticks, share > _BUSY_SHARE
-        return self._computing
+    def activity(self) -> Activity:
+        return self._meter.read(self.proc_id if self.status is None else None)
 
     def is_running(self) -> bool:
         """A zombie counts: its other threads may still hold a GPU."""
@@ -187,13 +178,7 @@ class Process(Worker):
         self.socket.close()
 
     def _state(self) -> bytes:
-        return next(iter(self._stat()), b"")
-
-    def _stat(self) -> list[bytes]:
-        """The fields of proc_pid_stat(5) from the state on."""
-        with contextlib.suppress(OSError), open(f"/proc/{self.proc_id}/stat", "rb") as stat:
-            return stat.read().rpartition(b")")[2].split() if self.status is None else []
-        return []
+        return next(iter(stat_of(self.proc_id) if self.status is None else ()), b"")
 
     def _read(self, fd: int) -> None:
         try:

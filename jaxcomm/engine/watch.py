@@ -13,6 +13,7 @@ from jaxcomm.core.progress import Progress
 from jaxcomm.core.task import Task
 from jaxcomm.core.trial import Breakdown, Ending, Outcome
 from jaxcomm.core.wire import AllGatherReply, FromWorker
+from jaxcomm.engine.activity import SAMPLE_SECONDS
 from jaxcomm.engine.cancellation import Cancellation
 from jaxcomm.engine.process import Worker
 from jaxcomm.engine.worker_logs import dooms_the_launch, is_starting_nccl
@@ -64,7 +65,11 @@ class _WatchedWorker:
                 "\n".join(self.process.log.milestones)
             )
         usual, most = _PATIENCE[self.phase.kind]
-        return most > usual and self.process.is_computing()
+        return most > usual and self.process.activity() != "idle"
+
+    def is_stuck(self) -> bool:
+        """For a verdict before its time is up, it must not even be loading anything."""
+        return not self.is_at_work() and self.process.activity() != "loading"
 
     def take_news(self) -> bool:
         """Returns whether the worker made progress. Output alone is not progress."""
@@ -166,6 +171,7 @@ class Watcher:
     cancellation: Cancellation
     progress: Progress
     faults_acted: set[str] = field(default_factory=set)  # kept out of the outcomes
+    knows_the_work: bool = True  # of a user's program, nobody knows how long it should take
 
     async def follow_one(self, process: Worker, phase: Phase, task: Task | None = None) -> Outcome:
         return (await self.follow([process], phase, task))[0]
@@ -178,27 +184,35 @@ class Watcher:
         news, loop = asyncio.Event(), asyncio.get_running_loop()
         for process in processes:
             process.on_news = news.set
-        idle, worked_at, last_tick = 0.0, 0.0, time.monotonic()
+        idle, worked_at, stuck_at, last_tick = 0.0, 0.0, 0.0, time.monotonic()
         while True:
             news.clear()
             now = time.monotonic()
             idle, last_tick = idle + min(now - last_tick, _LONGEST_TICK), now
             if moved := [each for each in followers if each.busy and each.take_news()]:
-                idle = worked_at = 0.0
+                idle = worked_at = stuck_at = 0.0
                 self.progress.working(task, moved[-1].phase)
-            elif idle > self.timeout and any(f.busy and f.is_at_work() for f in followers):
-                worked_at = idle
+            elif idle > SAMPLE_SECONDS and any(f.busy and not f.is_stuck() for f in followers):
+                stuck_at = idle
+                if idle > self.timeout and any(f.busy and f.is_at_work() for f in followers):
+                    worked_at = idle
             _answer_offers(followers)
-            self._end_overdue(followers, idle, worked_at)
+            self._end_overdue(followers, idle, worked_at, idle - stuck_at)
             if not any(follower.busy for follower in followers):
                 return tuple(await asyncio.gather(*(each.outcome() for each in followers)))
             tick = loop.call_later(_TICK, news.set)
             await news.wait()
             tick.cancel()
 
-    def _end_overdue(self, followers: list[_WatchedWorker], idle: float, worked_at: float) -> None:
-        """Seconds since any of them made progress: until now, and until the last sign of work."""
+    def _end_overdue(
+        self, followers: list[_WatchedWorker], idle: float, worked_at: float, stuck: float
+    ) -> None:
+        """Seconds since any of them made progress: until now, and until the last sign of work.
+
+        For the last `stuck` seconds, all have been stuck.
+        """
         busy = [follower for follower in followers if follower.busy]
+        cancelled = self.cancellation.reason
         usual, most = max((_PATIENCE[each.phase.kind] for each in busy), default=(1, 1))
         allowed = min(round(worked_at) + usual * self.timeout, most * self.timeout)
         if idle > _DOOMED_SECONDS and any(dooms_the_launch(f.process.log.text()) for f in busy):
@@ -210,5 +224,12 @@ class Watcher:
                 follower.end("abandoned", "was ended, as another rank broke down")
             elif abandoned or idle > allowed:
                 follower.time_out(allowed)
-            elif self.cancellation.reason:
-                follower.end("interrupted", f"was interrupted by {self.cancellation.reason}")
+            elif cancelled and self._took_most_of_the_deadline(stuck):
+                follower.time_out(round(idle))
+            elif cancelled:
+                follower.end("interrupted", f"was interrupted by {cancelled}")
+
+    def _took_most_of_the_deadline(self, stuck: float) -> bool:
+        """Never less than a time-out, or a short deadline would fail a healthy machine."""
+        deadline = self.cancellation.expired
+        return self.knows_the_work and bool(deadline and stuck > max(deadline / 2, self.timeout))

@@ -30,6 +30,12 @@ def _words(cause: str, log: str) -> str | None:
     return next((clue.text for clue in scan_text(log).proofs.get(cause, ())), None)
 
 
+def speaks_of_memory(log: str) -> bool:
+    """Whether an allocation on a GPU failed, be it with recovery or not."""
+    clues = scan_text(log)
+    return "out-of-memory" in (*clues.proofs, *clues.hints)
+
+
 def nccl_warnings(log: str) -> list[str]:
     return list(dict.fromkeys(re.findall(r"NCCL (?:WARN|ATTN) .*", log)))
 

@@ -1,6 +1,5 @@
 """Matches JAX's devices with the node's cards, and judges whether JAX has all that it should."""
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -14,9 +13,9 @@ from jaxcomm.core.report import Finding
 from jaxcomm.core.text import clip, count
 from jaxcomm.core.topology import Topology
 from jaxcomm.engine import worker_logs
+from jaxcomm.node import other_jobs
 from jaxcomm.node.rules import driver
 
-_FULL_SHARE = 0.9
 _DROPPED_ADVICE = (
     "A job here would go on with one GPU fewer. Look for Xid errors in dmesg, and reset the card "
     "(nvidia-smi -r). Until it works, leave it out with CUDA_VISIBLE_DEVICES."
@@ -48,7 +47,8 @@ def machine_of(node: Node, backend: Backend | None, mask: str | None = None) -> 
     devices = sorted([*backend.devices, *added], key=lambda device: device.ordinal)
     if node.nccl and backend.nccl:
         machine = replace(machine, node=replace(node, nccl=replace(node.nccl, xla=backend.nccl)))
-    unusable = tuple(n for n, device in enumerate(devices) if device in added)
+    left_out = {node.gpus[n].ordinal for n in (*_dropped(node, backend), *_filled(node, backend))}
+    unusable = tuple(n for n, device in enumerate(devices) if device.ordinal in left_out)
     return replace(limited_to(machine, devices), unusable=unusable)
 
 
@@ -89,6 +89,14 @@ def _dropped(node: Node, backend: Backend) -> list[int]:
     ]
 
 
+def _filled(node: Node, backend: Backend) -> list[int]:
+    """JAX has these, but another job leaves no room for the checks."""
+    used = {device.ordinal for device in backend.devices if backend.platform.has_cards}
+    return [
+        n for n, gpu in enumerate(node.gpus) if gpu.ordinal in used and other_jobs.is_filled(gpu)
+    ]
+
+
 def vet(
     node: Node, backend: Backend, log: str, needs: Requirements, cpu_wanted: bool
 ) -> Iterator[Finding]:
@@ -98,6 +106,9 @@ def vet(
     sees = f"JAX sees {count(gpus, 'GPU')}"
     dropped = [position for position in _dropped(node, backend) if not node.gpus[position].lost]
     yield from (_of_dropped_gpu(position, node.gpus[position], log) for position in dropped)
+    for position in _filled(node, backend):
+        problem = "is nearly filled by another job, so it is not tested"
+        yield about_card(position, node.gpus[position], "gpu-busy", problem, "warn")
     if not gpus and present and not cpu_wanted:
         reasons = (_why_on_cpu(node, backend, log), *driver.container_hint(node))
         yield finding("cpu-fallback", f"JAX runs on the CPU, although {present}", evidence=reasons)
@@ -115,20 +126,12 @@ def vet(
 def _of_dropped_gpu(position: int, gpu: Gpu, log: str) -> Finding:
     reason = worker_logs.why_dropped(log, gpu.ordinal or 0)
     said = (f"XLA says: {clip(reason, 400)}",) if reason else ()
-    if is_held_by_a_job(gpu, reason):
+    if other_jobs.is_held(gpu, reason):
         problem = "is held by another job, so JAX cannot use it"
         return about_card(position, gpu, "gpu-busy", problem, "warn", evidence=said)
     problem = "is shown by CUDA, but JAX cannot use it"
     found = about_card(position, gpu, "missing-gpu", problem, "fail", evidence=said)
     return replace(found, advice=_DROPPED_ADVICE)
-
-
-def is_held_by_a_job(gpu: Gpu, reason: str) -> bool:
-    """`reason` is CUDA's, for making no context on the card."""
-    if "DEVICE_UNAVAILABLE" in reason:
-        return gpu.compute_mode == "exclusive"
-    is_full = (gpu.memory_used_mib or 0) > _FULL_SHARE * (gpu.memory_total_mib or math.inf)
-    return is_full and "OUT_OF_MEMORY" in reason
 
 
 def _why_on_cpu(node: Node, backend: Backend, log: str) -> str:

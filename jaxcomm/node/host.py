@@ -15,7 +15,7 @@ from jaxcomm.core.trial import Breakdown, Outcome
 from jaxcomm.diagnosis import evidence
 from jaxcomm.diagnosis.observations import cause_of
 from jaxcomm.engine import worker_logs
-from jaxcomm.node import devices
+from jaxcomm.node import devices, other_jobs
 from jaxcomm.node.devices import Requirements
 from jaxcomm.node.rules import driver, vetting
 from jaxcomm.node.rules.vetting import HostResults
@@ -27,6 +27,10 @@ def node_of(survey: Outcome) -> Node:
 
 def backend_of(startup: Outcome) -> Backend | None:
     return None if startup.breakdown else startup.events_of(Backend)[0]
+
+
+def said_by(startup: Outcome) -> str:
+    return f"{startup.breakdown.detail}\n{startup.log}" if startup.breakdown else startup.log
 
 
 def judge_start(node: Node, survey: Outcome, startup: Outcome, needs: Requirements) -> HostResults:
@@ -54,8 +58,8 @@ def judge_start(node: Node, survey: Outcome, startup: Outcome, needs: Requiremen
                 catalog.DEVICES_FOUND, devices.vet(node, backend, startup.log, needs, cpu_wanted)
             )
             _withhold_verdict_on_busy_gpus(judged)
-    said = startup.breakdown.detail + startup.log if startup.breakdown else ""
-    if node.gpus and all(devices.is_held_by_a_job(gpu, said) for gpu in node.gpus):
+    said = said_by(startup) if startup.breakdown else ""
+    if node.gpus and all(other_jobs.is_held(gpu, said) for gpu in node.gpus):
         summary = "JAX does not start, as other jobs hold every GPU"
         judged.add(catalog.JAX_STARTS, [finding("gpu-busy", summary, "warn")])
         _withhold_verdict_on_busy_gpus(judged)
@@ -121,4 +125,6 @@ def _add_breakdown(
 def may_run_programs(judged: HostResults, machine: Machine) -> bool:
     """Passes on virtual devices would only mislead someone who needs GPUs."""
     troubled = (result.id for result in judged.results if result.status in ("fail", "error"))
-    return machine.platform.has_cards or catalog.DEVICES_FOUND not in troubled
+    if machine.platform.has_cards:
+        return len(machine.unusable) < len(machine.devices)
+    return catalog.DEVICES_FOUND not in troubled

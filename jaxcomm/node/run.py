@@ -8,15 +8,16 @@ from dataclasses import dataclass, replace
 from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.events import Phase
 from jaxcomm.core.machine import Machine
+from jaxcomm.core.node import Node
 from jaxcomm.core.progress import Progress
 from jaxcomm.core.report import Report
 from jaxcomm.core.trial import Outcome
 from jaxcomm.core.wire import Survey
-from jaxcomm.engine import environment
+from jaxcomm.engine import environment, worker_logs
 from jaxcomm.engine.local import LocalWorkers, ReapedProcess
 from jaxcomm.engine.pool import WorkerPool
 from jaxcomm.engine.watch import Watcher
-from jaxcomm.node import devices, host, inventory
+from jaxcomm.node import devices, host, inventory, other_jobs
 from jaxcomm.node.rules.vetting import HostResults
 
 
@@ -49,16 +50,29 @@ async def start_node(
     if not startup.breakdown:
         startup = await pool.discover()
     backend, mask = host.backend_of(startup), os.environ.get("CUDA_VISIBLE_DEVICES")
-    machine = devices.machine_of(host.node_of(surveyed), backend, mask)
+    node = host.node_of(surveyed)
+    if node.gpus and worker_logs.speaks_of_memory(host.said_by(startup)):
+        node = other_jobs.with_newcomers(node, await survey_again(local, watcher))
+    machine = devices.machine_of(node, backend, mask)
     judged = host.judge_start(machine.node, surveyed, startup, needs)
     may_run = backend is not None and host.may_run_programs(judged, machine)
     return NodeStart(machine, judged, may_run, surveyed, startup)
 
 
+async def survey_again(local: LocalWorkers, watcher: Watcher) -> Node:
+    """After a want of memory, to see whether another job has come."""
+    quiet = replace(watcher, progress=Progress())
+    return host.node_of(await _survey(local.environment, True, quiet))
+
+
 def run_inventory(strict: bool, watcher: Watcher) -> Report:
     """jaxcomm inventory, on this machine."""
+    return asyncio.run(take_inventory(strict, watcher, os.environ))
+
+
+async def take_inventory(strict: bool, watcher: Watcher, user: Mapping[str, str]) -> Report:
     invocation, cancellation = Invocation.now("inventory", strict), watcher.cancellation
-    outcome = asyncio.run(_survey(environment.for_workers(os.environ, 1, False), True, watcher))
+    outcome = await _survey(environment.for_workers(user, 1, False), True, watcher)
     node = host.node_of(outcome)
     return inventory.report_of(
         invocation, node, outcome.breakdown, cancellation.reason, cancellation.elapsed

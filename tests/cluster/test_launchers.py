@@ -1,6 +1,8 @@
 """check --launcher, through real Ray, Slurm and Open MPI."""
 
 import json
+import os
+import shutil
 import signal
 import time
 
@@ -9,6 +11,8 @@ import pytest
 
 from tests.command import jaxcomm, wait_for
 from tests.stand_ins import cluster
+from tests.stand_ins.health_check import program
+from tests.stand_ins.nodes import H100, healthy, playing
 
 LINKS = ("--devices", 1, "--only", "p2p.nodes")
 
@@ -161,3 +165,54 @@ def test_a_dead_host_does_not_condemn_those_that_were_launched_with_it(tmp_path)
     assert [(f["cause"], f["nodes"]) for f in done.findings] == [
         ("node-unreachable", ["192.0.2.99"])
     ]
+
+
+@pytest.mark.slow
+def test_slurm_gives_each_node_all_its_cpus(tmp_path):
+    # From 23.11, srun itself reads SLURM_CPUS_PER_TASK, as older releases read the other name.
+    as_in_23_11 = (
+        '[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK\n'
+        f'exec {shutil.which("srun")} "$@"'
+    )
+    program(tmp_path / "bin/srun", as_in_23_11)
+    noting = program(tmp_path / "note", f"echo $SLURM_CPUS_ON_NODE >>{tmp_path}/cpus")
+    with cluster.slurm(tmp_path) as space:
+        space.wrapper += ["--ntasks-per-node=2", "--cpus-per-task=1"]
+        options = ("--devices", 1, "--only", "host.nodes", f"--launcher-arg=--task-prolog={noting}")
+        done = space.check(*options, env={"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"})
+    assert (done.code, (tmp_path / "cpus").read_text().split()) == (0, ["2", "2"]), done.text
+
+
+# As Ray did by default up to 2.55, it hides all GPUs from an actor that reserves none.
+HIDING = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": 1}
+ON_GPUS = ("--platform", "auto", "--devices", 1, "--only", "ordinal.executable")
+
+
+@pytest.mark.slow
+def test_a_ray_cluster_that_sees_none_of_its_gpus_fails(tmp_path):
+    with cluster.ray(tmp_path, env=playing(tmp_path, healthy(H100, H100)) | HIDING) as space:
+        done = space.check(*ON_GPUS)
+    assert (done.code, done.blamed) == (1, [("missing-gpu", [], [])]), done.text
+    assert [node["verdict"] for node in done.report["nodes"]] == ["fail", "fail"]
+
+
+@pytest.mark.slow
+def test_a_ray_node_without_gpus_is_left_out_only_if_it_has_none(tmp_path):
+    with cluster.ray(tmp_path, 1, playing(tmp_path, {"Init": "error 9"}) | HIDING) as space:
+        plain = space.check(*ON_GPUS)
+        playing(tmp_path, {"Init": "error 18"})  # the driver was upgraded under the running node
+        lost = space.check(*ON_GPUS)
+    assert (plain.code, len(plain.report["nodes"])) == (0, 1), plain.text
+    assert "it has no GPU in Ray)" in plain.report["not_tested"][-1]
+    (found,) = (each for each in lost.findings if each["cause"] == "missing-gpu")
+    names = [{node["name"] for node in run.report["nodes"]} for run in (plain, lost)]
+    assert (lost.code, set(found["nodes"])) == (1, names[1] - names[0]), lost.text
+
+
+@pytest.mark.slow
+def test_the_deadline_finds_a_hang_on_another_node(tmp_path):
+    hung = playing(tmp_path, {"Init": "hang"})
+    with cluster.mpi(tmp_path) as space:
+        space.options = ["--launcher", "mpi", "--hosts", "localhost"]
+        done = space.check(*ON_GPUS, "--deadline", 12, "--timeout", 4, env=hung)
+    assert (done.code, done.findings[0]["cause"]) == (1, "hang"), done.text

@@ -91,3 +91,11 @@ def test_a_cluster_of_one_gpu_nodes_has_more_than_one_gpu():
     (said,) = (line for line in alone.not_tested if "link" in line)
     merged = merge_saved({each: replace(alone, hostname=each) for each in name(0, 1)})
     assert said in merged.not_tested and "inside a node" in said
+
+
+@pytest.mark.parametrize("busy", [(1,), (0, 1, 2)])
+def test_nodes_whose_gpus_stay_taken_give_no_verdict(busy):
+    silent = dict.fromkeys(name(*busy), UnresponsiveNode("never answered", busy=True))
+    report = SimulatedNodes(3, silent=silent).check()
+    assert (report.exit_code, blamed(report)) == (2, [("gpu-busy", name(n)) for n in busy])
+    assert "fail" not in {node.verdict for node in report.nodes}

@@ -32,7 +32,7 @@ class Machine:
             command = ["timeout", "-k", 10, _LIMIT, *(launcher if self.emulator else ()), *command]
             settings = environment(**self.env | (env or {}))
             if self.emulator:
-                settings["SOFTGPU_BUILD"] = f"{sys.prefix}/softgpu"
+                settings.setdefault("SOFTGPU_BUILD", f"{sys.prefix}/softgpu")
             done = subprocess.run(
                 list(map(str, command)), env=settings, capture_output=True, text=True
             )

@@ -17,8 +17,8 @@ from tests.command import LIMIT, as_run, environment, wait_for
 _RAY_CLUSTER = """
 import sys, time
 from ray.cluster_utils import Cluster
-size = {"num_cpus": 1, "object_store_memory": 100 << 20}
-head = {"include_dashboard": False, **size}
+size = {"num_cpus": 1, "object_store_memory": 100 << 20, "num_gpus": 0}
+head = {"include_dashboard": False, **size, "num_gpus": int(sys.argv[2])}
 cluster = Cluster(initialize_head=True, head_node_args=head)
 cluster.add_node(**size)
 cluster.wait_for_nodes()
@@ -147,11 +147,11 @@ def mpi(folder):
 
 
 @contextlib.contextmanager
-def slurm(folder):
+def slurm(folder, settings="", awaited="idle"):
     require("slurmctld", "slurmd", "salloc")
     with Namespace() as space:
         host = os.uname().nodename.partition(".")[0]
-        (folder / "slurm.conf").write_text(_SLURM_CONF.format(host=host, folder=folder))
+        (folder / "slurm.conf").write_text(_SLURM_CONF.format(host=host, folder=folder) + settings)
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # v2 would need systemd
         # Slurm takes any two devices for GPUs, and hands them out by CUDA_VISIBLE_DEVICES.
         (folder / "gres.conf").write_text("Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n")
@@ -165,13 +165,15 @@ def slurm(folder):
         for node in ("one", "two"):
             (folder / node).mkdir()
             space.daemon("slurmd", "-D", "-N", node)
-        wait_for(lambda: space.run("sinfo -h -N -t idle -o %N || true").split() == ["one", "two"])
+        listing = f"sinfo -h -N -t {awaited} -o %N || true"
+        wait_for(lambda: space.run(listing).split() == ["one", "two"])
         space.wrapper, space.options = ["salloc", "--quiet", "-N2"], ["--launcher", "slurm"]
         yield space
 
 
 @contextlib.contextmanager
-def ray(folder):
+def ray(folder, gpus_of_the_head=0, env=None):
+    """Ray takes the number of GPUs on trust. The second node has none."""
     require()
     if importlib.util.find_spec("ray") is None:
         lacking("Ray")
@@ -182,10 +184,11 @@ def ray(folder):
             "HOME": folder,
             "RAY_USAGE_STATS_ENABLED": 0,
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
+            **(env or {}),
         }
         address, short = folder / "address", f"/tmp/{space.name}"  # a socket's path must be short
         space.env["RAY_TMPDIR"] = short
-        space.daemon(sys.executable, "-c", _RAY_CLUSTER, address)
+        space.daemon(sys.executable, "-c", _RAY_CLUSTER, address, gpus_of_the_head)
         try:
             known = wait_for(lambda: address.exists() and address.read_text(), 120)
             space.options = ["--launcher", "ray", "--ray-address", known]

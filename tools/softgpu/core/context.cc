@@ -94,6 +94,7 @@ using namespace softgpu;
 void CUctx_st::retain() {
   std::lock_guard lock(mutex);
   if (!references) {
+    if (has_fault("context-hang", card.index)) hang();
     require(!has_fault("no-context", card.index), CUDA_ERROR_UNKNOWN);
     require(free_memory() >= CONTEXT_BYTES, CUDA_ERROR_OUT_OF_MEMORY);
     holding = hold(card);
