@@ -33,7 +33,8 @@ def _words(cause: str, log: str) -> str | None:
 def speaks_of_memory(log: str) -> bool:
     """Whether an allocation on a GPU failed, be it with recovery or not."""
     clues = scan_text(log)
-    return "out-of-memory" in (*clues.proofs, *clues.hints)
+    of_cupy = "OutOfMemoryError: " in log  # without its module, as a worker reports it
+    return of_cupy or "out-of-memory" in (*clues.proofs, *clues.hints)
 
 
 def nccl_warnings(log: str) -> list[str]:

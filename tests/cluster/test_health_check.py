@@ -1,23 +1,19 @@
 """The manual's script for Slurm: under slurmd, and in the empty environment that it gives."""
 
 import shutil
-import subprocess
 
 import pytest
 
-from tests.command import LIMIT, wait_for
+from tests.command import wait_for
 from tests.stand_ins import cluster, health_check
-from tests.stand_ins.health_check import install, program, venv
+from tests.stand_ins.health_check import DRAIN, install, program, venv
 
 BRIEF = "--platform cpu --devices 2 --only ordinal.executable"
 WRONG = "jaxcomm FAIL: wrong-result"
-DRAIN = "scontrol update NodeName=gpu7 State=DRAIN Reason="
 
 
 def run(script, **settings):
-    env = {"SLURMD_NODENAME": "gpu7", **settings}
-    done = subprocess.run([script], env=env, cwd="/", capture_output=True, timeout=LIMIT)
-    return done.returncode, (script.parent / "calls").read_text()
+    return health_check.finish(health_check.start(script, **settings))
 
 
 @pytest.mark.parametrize(("damage", "status"), [("gone", 127), ("import", 1), ("option", 2)])

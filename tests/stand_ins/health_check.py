@@ -1,11 +1,13 @@
 """The manual's script for Slurm, with the paths at its top set as a user would set them."""
 
 import re
+import subprocess
 import sys
 
-from tests.command import ROOT
+from tests.command import LIMIT, ROOT
 
 MANUAL = (ROOT / "docs" / "clusters.md").read_text()
+DRAIN = "scontrol update NodeName=gpu7 State=DRAIN Reason="
 
 
 def program(path, text):
@@ -15,9 +17,9 @@ def program(path, text):
     return path
 
 
-def venv(folder, options="", first=""):
+def venv(folder, options="", first="", launcher=""):
     """Its jaxcomm is this checkout's, with further options. Both programs do `first` first."""
-    python = f"export PYTHONPATH={ROOT}\n{first}\nexec {sys.executable}"
+    python = f"export PYTHONPATH={ROOT}\n{first}\nexec {launcher} {sys.executable}"
     program(folder / "venv/bin/python", f'{python} "$@"')
     program(folder / "venv/bin/jaxcomm", f'{python} -m jaxcomm "$@" {options}')
     return folder / "venv"
@@ -35,6 +37,20 @@ def install(folder, **paths):
     (folder / "jaxcomm.sh").write_text(text)
     (folder / "jaxcomm.sh").chmod(0o755)
     return folder / "jaxcomm.sh"
+
+
+def start(script, **settings):
+    """In the environment that slurmd gives it."""
+    env = {"SLURMD_NODENAME": "gpu7", **settings}
+    return subprocess.Popen([script], env=env, cwd="/")
+
+
+def finish(process):
+    """Its status, and what it asked of scontrol and logger."""
+    try:
+        return process.wait(LIMIT), process.args[0].with_name("calls").read_text()
+    finally:
+        process.kill()
 
 
 def slurm_conf(script):
