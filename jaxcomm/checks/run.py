@@ -45,7 +45,9 @@ async def check_this_node(
     local = LocalWorkers(PRELOAD, settings, watcher)
     pool = WorkerPool(watcher, local, options.inject)
     try:
-        needs = Requirements(options.platform, options.expect_gpus, needs_cuda=True)
+        needs = Requirements(
+            options.platform, options.expect_gpus, needs_cuda=True, needs_room=True
+        )
         start = await start_node(pool, local, watcher, needs)
         run.journal.keep("survey", [start.survey])
         run.journal.keep("start", [start.startup])

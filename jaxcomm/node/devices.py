@@ -29,6 +29,7 @@ class Requirements:
     platform: str
     gpus: int | None
     needs_cuda: bool = False  # no other accelerator will do
+    needs_room: bool = False  # a card that another job has nearly filled is left out
 
     @property
     def cpu_only(self) -> bool:
@@ -47,8 +48,7 @@ def machine_of(node: Node, backend: Backend | None, mask: str | None = None) -> 
     devices = sorted([*backend.devices, *added], key=lambda device: device.ordinal)
     if node.nccl and backend.nccl:
         machine = replace(machine, node=replace(node, nccl=replace(node.nccl, xla=backend.nccl)))
-    left_out = {node.gpus[n].ordinal for n in (*_dropped(node, backend), *_filled(node, backend))}
-    unusable = tuple(n for n, device in enumerate(devices) if device.ordinal in left_out)
+    unusable = tuple(n for n, device in enumerate(devices) if device in added)
     return replace(limited_to(machine, devices), unusable=unusable)
 
 
@@ -68,6 +68,12 @@ def less_lost_cards(machine: Machine, findings: Iterable[Finding]) -> Machine:
     """For advice: JAX may still list a card that is lost, and no mask must offer it."""
     lost = {device for found in findings if found.cause == "gpu-lost" for device in found.devices}
     return replace(machine, unusable=tuple(sorted({*machine.unusable, *lost})))
+
+
+def less_filled_cards(machine: Machine) -> Machine:
+    cards = machine.node.gpus[: len(machine.devices)] if machine.platform.has_cards else ()
+    filled = {position for position, gpu in enumerate(cards) if other_jobs.is_filled(gpu)}
+    return replace(machine, unusable=tuple(sorted({*machine.unusable, *filled})))
 
 
 def topology_of(machine: Machine) -> Topology:
@@ -106,7 +112,7 @@ def vet(
     sees = f"JAX sees {count(gpus, 'GPU')}"
     dropped = [position for position in _dropped(node, backend) if not node.gpus[position].lost]
     yield from (_of_dropped_gpu(position, node.gpus[position], log) for position in dropped)
-    for position in _filled(node, backend):
+    for position in _filled(node, backend) if needs.needs_room else ():
         problem = "is nearly filled by another job, so it is not tested"
         yield about_card(position, node.gpus[position], "gpu-busy", problem, "warn")
     if not gpus and present and not cpu_wanted:

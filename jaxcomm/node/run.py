@@ -54,6 +54,8 @@ async def start_node(
     if node.gpus and worker_logs.speaks_of_memory(host.said_by(startup)):
         node = other_jobs.with_newcomers(node, await survey_again(local, watcher))
     machine = devices.machine_of(node, backend, mask)
+    if needs.needs_room:
+        machine = devices.less_filled_cards(machine)
     judged = host.judge_start(machine.node, surveyed, startup, needs)
     may_run = backend is not None and host.may_run_programs(judged, machine)
     return NodeStart(machine, judged, may_run, surveyed, startup)

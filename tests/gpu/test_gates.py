@@ -91,3 +91,8 @@ def test_a_job_that_comes_after_the_survey_gives_no_verdict(tmp_path, moment, he
     run = as_run(done.returncode, done.stdout, done.stderr)
     assert run.code == 2, run.text
     assert {(cause, *devices) for cause, devices, _ in run.blamed} == {("gpu-busy", 1)}
+
+
+def test_verify_does_not_pass_on_fewer_cards_because_one_is_nearly_full():
+    run = emulated("A100,A100", "busy:1@81000M").jaxcomm("verify", ROOT / "tests/samples/case.py")
+    assert (run.statuses, len(run.report["devices"])) == ({"verify.case": "pass"}, 2), run.text
