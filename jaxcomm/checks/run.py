@@ -176,6 +176,9 @@ class CheckRun:
                 for check in catalog.CHECKS
                 if check.of_mixed_models and not (check.splits and self._is_skipped(check.id))
             }
+            # A refused mesh tries no link, so nothing else would show a bad one.
+            if options.allow_mixed:
+                chosen |= {check for check in catalog.PAIR_CHECKS if not self._is_skipped(check)}
         for result in (each for each in judged.results if each.status not in ("pass", "skip")):
             # A card that is known to be dead is not hidden by --only, but --skip may waive it.
             is_due = result.status == "fail" and not self._is_skipped(result.id)

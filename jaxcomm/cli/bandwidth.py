@@ -1,16 +1,15 @@
 """jaxcomm bandwidth."""
 
 import argparse
-import re
 
 from jaxcomm.cli import check, output
 from jaxcomm.core import catalog
 from jaxcomm.core.errors import UsageError
+from jaxcomm.core.sizes import parse_size
 from jaxcomm.core.task import Timing
 
 SUMMARY = "measure the bandwidth of collectives and of every link, checking all values"
 
-_UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 _LARGEST = 4 << 30
 
 
@@ -73,8 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _size(text: str) -> int:
-    match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)([KMG]?)(?:I?B)?", text.upper())
-    size = int(float(match[1]) * _UNITS[match[2]]) if match else 0
+    size = parse_size(text) or 0
     if not 0 < size <= _LARGEST:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size from 1 to 4G, such as 512K or 8M")
     return size

@@ -67,9 +67,10 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
         "--inject",
         action="append",
         metavar="FAULT",
-        help="plant a fault, such as bitflip,device=3 or hang,link=1-2,unless=VAR=VALUE "
-        "(which is absent while that variable has that value); "
-        f"may repeat. Kinds: {', '.join(faults.KINDS)}",
+        help="plant a fault, such as bitflip,device=3 or hang,link=1-2; may repeat. Add ,rate=0.03 "
+        "for one that comes and goes, ,min-size=1M for one that needs large arrays, or "
+        ",unless=VAR=VALUE for one that is absent while a variable has that value. "
+        f"Kinds: {', '.join(faults.KINDS)}",
     )
 
 

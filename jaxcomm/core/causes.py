@@ -191,6 +191,13 @@ CAUSES = (
         only_if_raised=True,
     ),
     Cause(
+        "resource-limit",
+        "Raise the limit on open files (ulimit -n), or on processes and threads (ulimit -u, or the "
+        "container's pids limit).",
+        in_a_log="the job ran out of file descriptors or threads",
+        no_verdict=True,
+    ),
+    Cause(
         "host-out-of-memory",
         "Ask the scheduler for more memory, or use fewer data-loading workers. This is the host's "
         "memory, not a GPU's; dmesg names the process that was killed.",

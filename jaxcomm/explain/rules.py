@@ -329,6 +329,15 @@ RULES = (
         confirm=_HOST,
     ),
     LogRule(
+        "resource-limit",
+        """
+        Too many open files !! {inotify|directory watch|fsnotify|ulimit}
+        RuntimeError: can't start new thread
+        creation via pthread_create() failed
+        """,
+        confirm=_HOST,
+    ),
+    LogRule(
         "host-out-of-memory",
         """
         {Out of memory|Memory cgroup out of memory}: {Killed|Kill} process

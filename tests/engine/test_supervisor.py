@@ -145,3 +145,12 @@ def test_a_compilation_gets_longer_while_it_is_busy(tmp_path, action, timeout, w
     run = check(*options, "--timeout", timeout, env=site(tmp_path, slow_compiler))
     assert run.blamed == ([("hang", [], [])] if words else []), run.text
     assert not words or re.search(f"'compile .*{words}", run.text)
+
+
+def test_a_worker_that_runs_out_of_file_descriptors_accuses_nobody(tmp_path):
+    leaking = """
+        def around(execute, devices):
+            raise OSError(24, "Too many open files")
+    """
+    run = check("--only", "collective.permute", env=around_programs(tmp_path, leaking))
+    assert (run.code, run.blamed) == (2, [("resource-limit", [], [])]), run.text

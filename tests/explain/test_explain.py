@@ -41,6 +41,7 @@ LOGS = [
         "memlock-limit",
         [f"{NCCL}NCCL WARN Call to ibv_reg_mr failed with error Cannot allocate memory"],
     ),
+    ("resource-limit", ["OSError: [Errno 24] Too many open files: '/data/shard-7'", CLOSED]),
     ("host-out-of-memory", [CLOSED, "slurmstepd: error: Detected 1 oom_kill event in StepId=5.0."]),
     (
         "out-of-memory",

@@ -67,6 +67,19 @@ def test_an_uncorrectable_error_names_its_card(options, chosen):
     assert uuids(run)[1] in run.findings[0]["summary"]
 
 
+@pytest.mark.parametrize(
+    ("fault", "check", "culprit"),
+    [
+        ("matmul-flip:1@64M", "ordinal.*", ([1], [])),
+        ("memory-flip:1@512M", "ordinal.*", ([1], [])),
+        ("copy-zeros:0,1@1M", "copy.*", ([], [[0, 1]])),
+    ],
+)
+def test_the_quick_level_finds_faults_that_need_large_work(fault, check, culprit):
+    run = emulated("A100,A100", fault).check(*only(check), "--no-diagnose")
+    assert (run.code, run.blamed) == (1, [("wrong-result", *culprit)]), run.text
+
+
 def test_a_card_without_a_context_fails_and_the_others_keep_their_numbers():
     run = emulated("A100,A100,A100", "no-context:0").check(*SMALL)
     assert (run.code, run.blamed) == (1, [("missing-gpu", [0], [])]), run.text

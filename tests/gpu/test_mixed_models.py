@@ -89,6 +89,20 @@ def test_allow_mixed_does_not_excuse_a_bad_card():
     assert sorted(run.blamed) == [("mixed-gpu-models", [], []), ("wrong-result", [1], [])]
 
 
+@pytest.mark.parametrize("skipped", [[], ["--skip=p2p.*"]])
+def test_allow_mixed_does_not_excuse_a_hung_link(tmp_path, skipped):
+    # Where XLA takes the two models in one mesh, the link is all that can hang it.
+    other_names = """
+        import jax
+        jax.Device.device_kind = property(lambda device: f"model {device.id}")
+    """
+    machine = emulated("A100,A100" if skipped else "A100,A800", "nccl-hang:0,1")
+    options = (*only("mixed.mesh"), "--skip=mixed.pipeline", *skipped, "--timeout=2")
+    env = site(tmp_path, other_names) if skipped else None
+    run = machine.check(*options, "--allow-mixed", "--no-diagnose", env=env)
+    assert (run.code, run.findings[0]["cause"]) == (1, "hang"), run.text
+
+
 def test_another_capability_is_no_control_for_wrong_code():
     machine = emulated("H100,H100,A100", "matmul-flip:0", "matmul-flip:1")
     run = machine.check(*only("ordinal.executable"))
