@@ -53,7 +53,7 @@ def jaxcomm_mesh(request: pytest.FixtureRequest) -> "Mesh":
     import jax
 
     from jaxcomm.checks.programs.layouts import LAYOUTS
-    from jaxcomm.verification.programs.traced import TooFewDevices, mesh_of
+    from jaxcomm.verification.programs.tracing.layout import TooFewDevices, mesh_of
 
     advice = f"run pytest with {_OPTION} N"
     if jax.device_count() == 1:

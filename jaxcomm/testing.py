@@ -46,6 +46,7 @@ def assert_sharding_invariant(
     in_shardings: Any = None,
     out_shardings: Any = None,
     expected: Callable[..., Any] | None = None,
+    **kwargs: Any,
 ) -> None:
     """Like jaxcomm.verify, but it raises AssertionError on a failure and warns of a warning."""
     __tracebackhide__ = True
@@ -56,6 +57,7 @@ def assert_sharding_invariant(
         in_shardings=in_shardings,
         out_shardings=out_shardings,
         expected=expected,
+        **kwargs,
     )
     text = "\n".join(lines.as_text(line) for f in report.findings for line in lines.finding(f))
     if report.exit_code:

@@ -46,7 +46,11 @@ async def check_this_node(
     pool = WorkerPool(watcher, local, options.inject)
     try:
         needs = Requirements(
-            options.platform, options.expect_gpus, needs_cuda=True, needs_room=True
+            options.platform,
+            options.expect_gpus,
+            needs_cuda=True,
+            needs_room=True,
+            diagnose=options.diagnose,
         )
         start = await start_node(pool, local, watcher, needs)
         run.journal.keep("survey", [start.survey])

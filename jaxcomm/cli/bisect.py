@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
     python = arguments.python and shutil.which(arguments.python)
     if arguments.python and not python:
         raise UsageError(f"--python {arguments.python!r} is not a program")
-    options, case = check.options_from(arguments), case_ids([arguments.case])
+    options, case = check.options_from(arguments, diagnose=False), case_ids([arguments.case])
     destination = output.Output(arguments, inputs=[arguments.case])
     cache = Path(os.path.abspath(arguments.cache or default_cache()))
 

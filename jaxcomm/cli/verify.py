@@ -15,6 +15,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="a file that defines fn, make_args, MESH, IN_SPECS and OUT_SPECS",
     )
     check.add_device_options(parser)
+    parser.add_argument(
+        "--no-diagnose",
+        dest="diagnose",
+        action="store_false",
+        help="after a failure, do not look for the card at fault or for a workaround",
+    )
     output.add_limits(parser)
     output.add_options(parser, baseline=True)
 

@@ -197,6 +197,15 @@ CHECKS = (
         nccl="none",
     ),
     Check(
+        "ordinal.eager",
+        "a few operations are right on each device when they run outside jit",
+        "ordinal.eager",
+        device_plan=topology.each_device,
+        min_devices=1,
+        level="quick on GPUs",
+        nccl="none",
+    ),
+    Check(
         "ordinal.large",
         "each device stores large arrays, and gets a product right that occupies all its cores",
         "ordinal.large",

@@ -238,13 +238,24 @@ CAUSES = (
         "missing or over the wrong axis, and leave its replication check (check_vma) on.",
     ),
     Cause(
+        "unexpected-result",
+        "No device is at fault. Inside a shard_map or pmap the code sees one shard, so compare "
+        "what it does there with what expected does to the whole.",
+    ),
+    Cause(
+        "mesh-dependent",
+        "No device is at fault, but the same job on another number of devices would compute "
+        "something else. If that is meant, or the code has the mesh's size written into it, set "
+        "MESH_DEPENDENT = True in the case file, or pass mesh_dependent=True.",
+    ),
+    Cause(
         "compiler-bug",
         "No card is at fault. Try another JAX release, and report the bug to JAX with the JSON "
         "report and the command that repeats it.",
         symptom="gives wrong values",
         advice_for_a_case=(
-            "No card is at fault. Shard that operation's operands another way, or find a release "
-            "that is right (jaxcomm bisect), and report the case to JAX."
+            "No card is at fault. Find a release that is right (jaxcomm bisect), and report the "
+            "case to JAX."
         ),
         wrong_values=True,
     ),
@@ -451,6 +462,12 @@ CAUSES = (
     Cause(
         "weak-reference",
         "Check a smaller part of the function, or the same function in float32, as well.",
+    ),
+    Cause(
+        "no-reference",
+        "Make the arguments small enough for one device, and leave out what runs only on a mesh. "
+        "If there is nothing of the kind, report the case to jaxcomm.",
+        no_verdict=True,
     ),
     Cause(
         "broken-case",

@@ -7,9 +7,22 @@ from jaxcomm.core import platforms
 from jaxcomm.core.node import Node
 from jaxcomm.core.platforms import Platform
 from jaxcomm.core.task import Devices
+from jaxcomm.core.text import first_line
 
 Method = Literal["exact", "calibrated", "bitwise", "replicas"]
 PhaseKind = Literal["import", "start", "host", "trace", "compile", "connect", "run", "wait"]
+CaseStage = Literal[
+    "op by op",  # the function on one device, one operation at a time
+    "one device",  # compiled for one device, after that has worked
+    "expected",  # the user's own answer
+    "laying out",
+    "sharded",
+    "judging",  # jaxcomm's own work on the results
+    "variants",  # in float32, or with a smaller mesh, after the function itself has passed
+    "float32",
+    "searching",  # the diagnosis of a failure
+]
+EditKind = Literal["replicate", "reshard", "barrier", "isolate"]
 
 
 @dataclass(frozen=True)
@@ -93,28 +106,83 @@ class Fact:
 
 @dataclass(frozen=True)
 class CaseProgress:
-    """How far the examination of a case has come. It decides who is at fault for a breakdown."""
+    """How far the examination of a case has come. It decides who is at fault for what follows."""
 
-    name: Literal["sharded", "judging"]
+    name: CaseStage
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A primitive of JAX, and the user's line that it comes from."""
+
+    name: str
+    file: str | None = None
+    line: int | None = None
+
+    @property
+    def source(self) -> str:
+        return f"{self.file}:{self.line}" if self.file else ""
+
+    def unplaced(self) -> "Operation":
+        return Operation(self.name)
 
 
 @dataclass(frozen=True)
 class Divergence:
     """The first operation of a case whose sharded value differs from that on one device."""
 
-    operation: str | None  # None where none was found; `remark` then says why
-    source: str = ""  # the file and the line
-    code: str = ""
+    operation: Operation | None  # None where none was found; `remark` may then say why
     remark: str = ""
-    unreduced: bool = False  # it is a shard_map whose copies of one value differ
+    unreduced: bool = False  # a shard_map's copies of one value differ
+
+
+@dataclass(frozen=True)
+class CardTrial:
+    """What each GPU made of a failed case by itself, and all of them in another order."""
+
+    right_alone: Devices
+    wrong_alone: Devices
+    transfers_work: bool | None = None
+    same_when_rotated: bool | None = None
+    clears_the_cards: bool = False
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """An experiment in the search for a workaround."""
+
+    name: str
+    succeeded: bool
+
+
+@dataclass(frozen=True)
+class Workaround:
+    """The end of that search: an edit around some operations, an XLA flag, or neither."""
+
+    kind: EditKind | None = None
+    operations: tuple[Operation, ...] = ()
+    flag: str = ""
 
 
 @dataclass(frozen=True)
 class Caveat:
-    """A reason why a pass proves less than it seems to."""
+    """A reason why a pass proves less than it seems to. It becomes a warning."""
 
     cause: str
     text: str
+    lines: tuple[str, ...] = ()
+    operation: Operation | None = None
+
+
+@dataclass(frozen=True)
+class NotTested:
+    """Something that the pass of a case does not cover."""
+
+    text: str
+
+    @staticmethod
+    def because(what: str, error: Exception) -> "NotTested":
+        return NotTested(f"{what} ({first_line(error)})")
 
 
 @dataclass(frozen=True)
@@ -181,7 +249,11 @@ Event = (
     | Fact
     | CaseProgress
     | Divergence
+    | CardTrial
+    | Attempt
+    | Workaround
     | Caveat
+    | NotTested
     | Failed
     | Done
     | Backend

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from jaxcomm.core import codec, platforms
-from jaxcomm.core.events import Comparison, Device, Measurement
+from jaxcomm.core.events import Comparison, Device, Measurement, Operation
 from jaxcomm.core.machine import Machine
 from jaxcomm.core.node import Driver, Gpu, GpuPair, Host, Nccl, Node
 from jaxcomm.core.platforms import PlatformName
@@ -65,12 +65,13 @@ class Result:
 
 @dataclass(frozen=True)
 class Cure:
-    """Environment variables to set, or to unset, with which a failure goes away."""
+    """Environment variables to set or unset, or an edit, with which a failure goes away."""
 
     env: dict[str, str]
     verified: bool
     unset: tuple[str, ...] = ()
     still_broken: tuple[str, ...] = ()  # checks
+    change: str | None = None  # to the user's code: a line of words, and then code
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ class Finding:
     place: Place | None = None  # from explain, where `suspects` holds ranks
     consequence_of: str | None = None
     nodes: tuple[str, ...] = ()  # in a report of several: where the culprits are
+    operation: Operation | None = None  # from verify: where the program goes wrong
 
 
 @dataclass(frozen=True)

@@ -64,3 +64,7 @@ def name_parts(parts: Collection[tuple[int, ...]]) -> str:
     names = [name_devices(devices)] if devices else []
     names += [name_links(links)] if links else []
     return " and ".join(names)
+
+
+def first_line(error: BaseException) -> str:
+    return clip(f"{type(error).__name__}: {error}".strip().partition("\n")[0])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
 from jaxcomm.core import codec
-from jaxcomm.core.events import Event
+from jaxcomm.core.events import CaseStage, Event
 from jaxcomm.core.faults import Fault, FaultActed
 from jaxcomm.core.task import EnvOverrides, Groups, Task
 
@@ -76,12 +76,22 @@ class Survey:
 
 
 @dataclass(frozen=True)
+class Resume:
+    """What earlier workers have found out about a case, before they broke down."""
+
+    broken: CaseStage | None  # where the function itself does
+    attempts: tuple[tuple[str, bool], ...]
+
+
+@dataclass(frozen=True)
 class Examine:
     """Asks for a case to be held against one device."""
 
     path: str
     source: str | None = None  # of a generated case, for which `path` is only a name
     exactly: bool = False  # allow no rounding, and do not look for the operation at fault
+    searches: bool = False  # for the culprit of a failure, and a workaround
+    resume: Resume | None = None
 
 
 Request = Preload | StartBackend | Assignment | AllGatherReply | Survey | Examine

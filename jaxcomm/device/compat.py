@@ -3,9 +3,13 @@
 import contextlib
 import functools
 import importlib
+import inspect
+import math
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -80,7 +84,10 @@ _UNTUNED_GPU_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm
 
 
 def compiled(
-    lowered: jax.stages.Lowered, effort: Effort = "full", tuned: bool = True
+    lowered: jax.stages.Lowered,
+    effort: Effort = "full",
+    tuned: bool = True,
+    extra: Mapping[str, Any] | None = None,
 ) -> jax.stages.Compiled:
     """On GPUs a `tuned` program is compiled as a job's would be, whatever the effort."""
     options: dict[str, Any] = {} if tuned or platform().virtual else dict(_UNTUNED_GPU_OPTIONS)
@@ -90,12 +97,12 @@ def compiled(
             break
     options = {name: value for name, value in options.items() if name not in _unknown_options}
     try:
-        return lowered.compile(options or None)
+        return lowered.compile({**options, **(extra or {})} or None)
     except Exception as error:
         if not (unknown := {name for name in options if name in str(error)}):
             raise
         _unknown_options.update(unknown)
-        return compiled(lowered, effort, tuned)
+        return compiled(lowered, effort, tuned, extra)
 
 
 def under_mesh(mesh: Mesh) -> contextlib.AbstractContextManager[Any]:
@@ -109,6 +116,86 @@ def without_mesh() -> contextlib.AbstractContextManager[Any]:
     if not hasattr(jax, "set_mesh"):
         return contextlib.nullcontext()
     return under_mesh(Mesh(np.empty((), object), ()))
+
+
+def with_explicit_axes(mesh: Mesh) -> Mesh:
+    """The mesh itself in releases that have no such axes."""
+    if not hasattr(jax, "set_mesh"):
+        return mesh
+    types = (jax.sharding.AxisType.Explicit,) * len(mesh.axis_names)
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=types)
+
+
+def with_devices(mesh: Mesh, devices: Any) -> Mesh:
+    types = {"axis_types": mesh.axis_types} if hasattr(jax, "set_mesh") else {}
+    return Mesh(devices, mesh.axis_names, **types)
+
+
+def has_explicit_axes(aval: Any) -> bool:
+    return bool(getattr(getattr(getattr(aval, "sharding", None), "mesh", None), "explicit_axes", 0))
+
+
+def partitions(spec: PartitionSpec) -> tuple[Any, ...]:
+    return tuple(getattr(spec, "partitions", spec))
+
+
+def unreduced_axes(spec: PartitionSpec) -> frozenset[str]:
+    return frozenset(getattr(spec, "unreduced", None) or ())
+
+
+@contextlib.contextmanager
+def without_debug_checks() -> Iterator[None]:
+    """The user's settings may refuse what only the reference does."""
+    with (
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
+
+
+def is_ref(value: Any) -> bool:
+    return isinstance(value, getattr(jax, "Ref", ()))
+
+
+def new_ref(value: Any) -> Any:
+    return jax.new_ref(jax.numpy.asarray(value))
+
+
+def without_refs(jaxpr: Jaxpr, has_refs: bool) -> Jaxpr:
+    """The same function over plain arrays and ordinary primitives, as JAX would lower it."""
+    if not has_refs and not getattr(jaxpr, "is_high", False):
+        return jaxpr
+    discharge = importlib.import_module("jax._src.state.discharge").discharge_state
+    if "consts" not in inspect.signature(discharge).parameters:
+        return discharge(jaxpr)
+    return type(jaxpr)(*discharge(jaxpr.jaxpr, jaxpr.consts))
+
+
+def is_literal(atom: Any) -> bool:
+    return hasattr(atom, "val")
+
+
+def literal(value: Any) -> Any:
+    core = importlib.import_module("jax._src.core")
+    return core.Literal(value, core.ShapedArray((), value.dtype))
+
+
+def variable(aval: Any) -> Any:
+    kind = importlib.import_module("jax._src.core").Var
+    return kind("", aval) if hasattr(kind, "suffix") else kind(aval)
+
+
+def with_parts(jaxpr: Jaxpr, consts: Sequence[Any] | None = None, **parts: Any) -> Jaxpr:
+    """Open and closed jaxprs were two classes before JAX 0.12."""
+    if not hasattr(jaxpr, "consts"):
+        return jaxpr.replace(**parts)
+    consts = jaxpr.consts if consts is None else consts
+    if jaxpr.jaxpr is jaxpr:
+        return jaxpr.replace(consts=consts, **parts)
+    return jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(**parts), consts=consts)
 
 
 def with_float64() -> contextlib.AbstractContextManager[Any]:
@@ -139,8 +226,11 @@ def valid_shards(array: jax.Array) -> list[Any]:
 
 def called_jaxpr(equation: Equation) -> Jaxpr | None:
     """The body of jit, remat, custom_jvp and their like: equations that only call another."""
-    if equation.primitive.name in ("pjit", "jit", "remat2", "checkpoint", "remat"):
+    name = equation.primitive.name
+    if name in ("pjit", "jit", "remat2", "checkpoint", "remat", "xla_metadata_call", "compute_on"):
         return equation.params["jaxpr"]
+    if name == "xla_pmap":
+        return None
     return equation.params.get("call_jaxpr") or equation.params.get("fun_jaxpr")
 
 
@@ -165,24 +255,86 @@ def shard_map_specs(equation: Equation) -> tuple[list[PartitionSpec], list[Parti
     return list(map(spec, params["in_names"])), list(map(spec, params["out_names"]))
 
 
-def shard_map_axes(equation: Equation) -> dict[str, int]:
-    """The mesh axes over which its body runs once for each position."""
+def manual_axes(equation: Equation) -> dict[str, int]:
+    """The axes over which the body of a shard_map or pmap runs once for each position."""
     params = equation.params
+    if "mesh" not in params:
+        return {params["axis_name"]: params["axis_size"]}
     manual = params.get("newly_manual_axes", params.get("manual_axes", params["mesh"].axis_names))
     sizes = params["mesh"].shape.items()
     return {axis: n for axis, n in sizes if axis in manual and axis not in params.get("auto", ())}
 
 
-def frames_of(equation: Equation) -> Iterator[tuple[str, int]]:
-    """The files and lines that were running when it was traced, innermost first."""
+def is_pmap(equation: Equation) -> bool:
     traceback = equation.source_info.traceback
-    return ((frame.file_name, frame.line_num) for frame in (traceback.frames if traceback else ()))
+    files = (frame.file_name for frame in (traceback.frames if traceback else ()))
+    return equation.primitive.name == "xla_pmap" or any(f.endswith("_src/pmap.py") for f in files)
 
 
-def definition_of(jaxpr: Jaxpr) -> str:
-    """Says where the traced function is defined, as in "f at file.py:3"."""
-    info = getattr(getattr(jaxpr, "jaxpr", jaxpr), "debug_info", None)
-    return getattr(info, "func_src_info", None) or ""
+def frames_of(equation: Equation) -> Iterator[tuple[str, int]]:
+    """The files and lines that were running when it was traced, innermost first.
+
+    They end at its own jaxpr, which JAX may have traced for another caller and kept.
+    """
+    traceback = equation.source_info.traceback
+    for frame in traceback.frames if traceback else ():
+        if frame.function_name.startswith("trace_to_jaxpr"):
+            return
+        yield frame.file_name, frame.line_num
+
+
+def context_of(equation: Equation) -> contextlib.AbstractContextManager[Any]:
+    """The mesh and settings under which it was traced."""
+    return equation.ctx.manager  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def axis_of_size_one(axis: str) -> Iterator[None]:
+    """While this thread traces, shard_map and the user's own code see that size in every mesh.
+
+    The rest of JAX sees the true meshes, so its types still fit and its caches stay right.
+    """
+    from unittest import mock  # which is slow to import
+
+    home = "jax._src.shard_map" if hasattr(jax, "shard_map") else "jax.experimental.shard_map"
+    primitive, thread = importlib.import_module(home).shard_map_p, threading.get_ident()
+    bind = primitive.bind
+
+    def bind_shrunk(*arguments: Any, mesh: Any, **params: Any) -> Any:
+        is_ours = threading.get_ident() == thread and mesh.shape.get(axis, 1) > 1
+        return bind(*arguments, mesh=_shrunk(mesh, axis) if is_ours else mesh, **params)
+
+    def attribute(mesh: Any, name: str) -> Any:
+        value = object.__getattribute__(mesh, name)
+        if name not in ("shape", "axis_sizes", "size") or threading.get_ident() != thread:
+            return value
+        caller = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        if caller in ("jax", "jaxcomm") or axis not in mesh.axis_names:
+            return value
+        sizes = {**mesh.shape, axis: 1}
+        views = {"axis_sizes": tuple(sizes.values()), "size": math.prod(sizes.values())}
+        return views.get(name, sizes)
+
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.object(primitive, "bind", bind_shrunk))
+        for kind in (Mesh, jax.sharding.AbstractMesh):
+            patches.enter_context(mock.patch.object(kind, "__getattribute__", attribute))
+        yield
+
+
+def _shrunk(mesh: Any, axis: str) -> Any:
+    """shard_map takes sizes from `shape`, and types from `abstract_mesh`."""
+    sizes = {**mesh.shape, axis: 1}
+    members = {
+        "shape": property(lambda _: sizes),
+        "abstract_mesh": property(lambda _: mesh.abstract_mesh),
+        "true_mesh": mesh,
+        "__eq__": lambda _, other: getattr(other, "true_mesh", 0) == mesh and other.shape == sizes,
+        "__hash__": lambda _: hash((mesh, axis)),
+    }
+    twin: Any = object.__new__(type("ShrunkMesh", (type(mesh),), members))
+    vars(twin).update(vars(mesh))
+    return twin
 
 
 def random_bits_depend_on_sharding() -> bool:

@@ -168,6 +168,17 @@ class CheckContext:
         proof.require_placement(program.name, results, program.out_shardings)
         return strike.after(results)
 
+    def run_eagerly(self, what: str, operations: Callable[[], Any], device: int) -> Any:
+        """JAX compiles each of them as it comes, so only the wait for the results is a run."""
+        self.phase(f"compile {what}", "compile", (device,))
+        with jax.default_device(self.devices[device]):
+            results = operations()
+        strike = self.faults.strike(what, {device: ()}, lambda: largest_share(results))
+        self.phase(f"run {what}", "run", (device,))
+        with strike.running():
+            jax.block_until_ready(results)
+        return strike.after(results)
+
     def copy(self, what: str, array: Any, target: NamedSharding) -> jax.Array:
         """jax.device_put from the host, or from other devices."""
         sources = self.devices_of(array.sharding) if isinstance(array, jax.Array) else ()

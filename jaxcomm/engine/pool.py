@@ -88,6 +88,15 @@ class WorkerPool:
         self._idle = [group] if group else []
         return replace(outcome, log=imported.log + outcome.log)
 
+    async def start_each_alone(self, ordinals: tuple[int, ...]) -> list[Outcome]:
+        """After `discover` has failed: a worker for each of these GPUs, side by side."""
+        self._ordinals = ordinals
+        specs = (WorkerSpec(((position,),)) for position in range(len(ordinals)))
+        started = await asyncio.gather(*map(self._start, specs))
+        for group in filter(None, (group for group, _ in started)):
+            self._retire(group)
+        return [outcome for _, (outcome,) in started]
+
     def adopt(self, spec: WorkerSpec | None, ordinals: tuple[int, ...] = ()) -> None:
         """The first worker goes on under this spec, or is ended. Each device has an ordinal."""
         (first,), self._ordinals = self._idle, ordinals

@@ -30,6 +30,7 @@ class Requirements:
     gpus: int | None
     needs_cuda: bool = False  # no other accelerator will do
     needs_room: bool = False  # a card that another job has nearly filled is left out
+    diagnose: bool = False  # if JAX hangs as it starts, each card is tried alone
 
     @property
     def cpu_only(self) -> bool:

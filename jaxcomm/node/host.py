@@ -68,6 +68,28 @@ def judge_start(node: Node, survey: Outcome, startup: Outcome, needs: Requiremen
     return judged
 
 
+def cards_to_start_alone(node: Node, startup: Outcome) -> dict[int, int]:
+    """Ordinals by position. One card on which no context is ever made hangs the start of all."""
+    broke = startup.breakdown
+    cards = {n: gpu.ordinal for n, gpu in enumerate(node.gpus) if gpu.ordinal is not None}
+    hung = broke and broke.phase.kind == "start" and cause_of(broke) == "hang"
+    return cards if hung and len(cards) > 1 else {}
+
+
+def blame_hung_start(judged: HostResults, node: Node, alone: dict[int, Outcome]) -> None:
+    hung = tuple(
+        n for n, each in alone.items() if each.breakdown and each.breakdown.ending == "hang"
+    )
+    if hung and any(map(backend_of, alone.values())):
+        cards = " and ".join(name_card(node.gpus[position]) for position in hung)
+        judged.findings[-1] = replace(
+            judged.findings[-1],
+            summary=f"JAX hangs as it starts on {cards}, and starts on other cards alone",
+            devices=hung,
+            advice=causes.of("gpu-lost").advice,
+        )
+
+
 def _add_foreign_backend(judged: HostResults, backend: Backend) -> None:
     models = Counter(device.model for device in backend.devices)
     found = " and ".join(f"{number} x {model}" for model, number in models.items())

@@ -57,6 +57,13 @@ async def start_node(
     if needs.needs_room:
         machine = devices.less_filled_cards(machine)
     judged = host.judge_start(machine.node, surveyed, startup, needs)
+    if (
+        needs.diagnose
+        and not needs.cpu_only
+        and (cards := host.cards_to_start_alone(node, startup))
+    ):
+        alone = await pool.start_each_alone(tuple(cards.values()))
+        host.blame_hung_start(judged, node, dict(zip(cards, alone, strict=True)))
     may_run = backend is not None and host.may_run_programs(judged, machine)
     return NodeStart(machine, judged, may_run, surveyed, startup)
 

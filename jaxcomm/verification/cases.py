@@ -1,23 +1,19 @@
-"""The result and the findings of one case, from what its worker reported."""
+"""The result of one case, from what its worker reported."""
 
-import re
 from dataclasses import dataclass, replace
 
 from jaxcomm.core import causes
-from jaxcomm.core.causes import finding
-from jaxcomm.core.events import CaseProgress, Caveat, Comparison, Divergence
+from jaxcomm.core.events import Attempt, Caveat, Comparison, Divergence, NotTested, Workaround
 from jaxcomm.core.machine import Machine
 from jaxcomm.core.naming import name_card
-from jaxcomm.core.platforms import Platform
 from jaxcomm.core.report import Finding, Result, Status
 from jaxcomm.core.task import Task
-from jaxcomm.core.text import clip, count, name_devices, some
-from jaxcomm.core.trial import Breakdown, Outcome, Trial
+from jaxcomm.core.text import count, some
+from jaxcomm.core.trial import Outcome, Trial
+from jaxcomm.core.wire import Resume
 from jaxcomm.diagnosis import evidence, mixed
-from jaxcomm.diagnosis.observations import cause_of
 from jaxcomm.diagnosis.results import result_of
-
-_LEAVES_SHOWN = 3
+from jaxcomm.verification import cures, findings
 
 
 @dataclass(frozen=True)
@@ -26,88 +22,68 @@ class Judged:
 
     result: Result
     findings: tuple[Finding, ...] = ()
+    not_tested: tuple[str, ...] = ()
+
+
+def resumption(outcomes: list[Outcome]) -> Resume | None:
+    """How a diagnosis goes on after the last of these has broken down, if it can."""
+    first, last = outcomes[0], outcomes[-1]
+    broken = findings.stage_of(first) if findings.is_the_compilers(first) else None
+    in_an_attempt = findings.stage_of(last) == "searching" and last.events_of(Attempt)
+    if not last.breakdown or not (in_an_attempt or (broken and last is first)):
+        return None
+    attempts = {a.name: a.succeeded for outcome in outcomes for a in outcome.events_of(Attempt)}
+    return Resume(broken, tuple(attempts.items()))
 
 
 def judge_case(
-    id_: str, outcome: Outcome, seconds: float, machine: Machine, has_file: bool = True
+    id_: str, outcomes: list[Outcome], seconds: float, machine: Machine, has_file: bool = True
 ) -> Judged:
-    """Without `has_file` the case was generated, and its lines are not quoted."""
+    """Later outcomes are of the diagnosis. Without `has_file` the case was generated."""
+    outcome = _without_breakdowns_of_variants(outcomes[0])
     result = result_of(id_, [Trial(Task(id_, ()), (outcome,), seconds)])
-    wrong = [each for each in outcome.events_of(Comparison) if each.mismatches]
+    wrong = [each.what for each in outcome.events_of(Comparison) if each.mismatches]
+    workarounds = [each for later in outcomes for each in later.events_of(Workaround)]
     if wrong:
-        divergence = next(iter(outcome.events_of(Divergence)), None) or _unlocated(outcome)
-        quoted = divergence if has_file else replace(divergence, source="", code="")
-        found = [_of_wrong_values(id_, wrong, quoted, machine.platform)]
-        result = replace(result, facts={**result.facts, "wrong leaves": [c.what for c in wrong]})
-        if divergence.operation:
-            place = {"operation": divergence.operation, "source": divergence.source}
+        diagnosed = replace(outcome, events=(*outcome.events, *workarounds))
+        found = [findings.of_wrong_values(id_, diagnosed, machine, has_file)]
+        result = replace(result, facts={**result.facts, "wrong leaves": wrong})
+        for operation in filter(None, (each.operation for each in outcome.events_of(Divergence))):
+            place = {"operation": operation.name, "source": operation.source}
             result = replace(result, facts={**result.facts, "divergence": place})
     elif outcome.breakdown:
-        stage = next(reversed([stage.name for stage in outcome.events_of(CaseProgress)]), None)
-        found = [_of_breakdown(id_, outcome.breakdown, stage)]
+        found = [findings.of_breakdown(id_, outcome.breakdown, outcome)]
         status: Status = "error" if causes.of(found[0].cause).no_verdict else "fail"
         result = replace(result, status=status)
         found = [] if found[0].cause == "interrupted" else found
     else:
         caveats = outcome.events_of(Caveat)
-        found = [finding(each.cause, f"{id_}: {each.text}", "warn") for each in caveats]
+        found = [findings.of_caveat(id_, each, has_file) for each in caveats]
         if caveats and result.status == "pass":
             result = replace(result, status="warn", detail=caveats[0].text)
-    found = [
-        replace(f, checks=(id_,), advice=causes.of(f.cause).advice_for_a_case or f.advice)
-        for f in found
-    ]
-    return Judged(result, tuple(mixed.with_masks(each, machine) for each in found))
-
-
-def _unlocated(outcome: Outcome) -> Divergence:
-    why = f": {evidence.headline(outcome.breakdown)}" if outcome.breakdown else ""
-    return Divergence(None, remark=f"The operation at fault was not found{why}." if why else "")
-
-
-def _of_wrong_values(
-    id_: str, wrong: list[Comparison], divergence: Divergence, platform: Platform
-) -> Finding:
-    lines = []
-    if divergence.operation:
-        lines.append(f"first to diverge: {divergence.operation}")
-        lines[-1] += f", at {divergence.source}" if divergence.source else ""
-        lines += [f"  {divergence.code}"] if divergence.code else []
-    lines += [divergence.remark] if divergence.remark else []
-    for comparison in wrong[:_LEAVES_SHOWN]:
-        lines += [evidence.headline(comparison), *(f"  {x}" for x in evidence.details(comparison))]
-    if more := wrong[_LEAVES_SHOWN:]:
-        lines.append(f"also wrong: {some(each.what for each in more)}")
-    what = wrong[0].what if len(wrong) == 1 else f"{len(wrong)} leaves of the result"
-    wrong_devices = name_devices(m.device for each in wrong for m in each.mismatches)
-    summary = (
-        f"{id_}: {what} {'is' if len(wrong) == 1 else 'are'} wrong when sharded, on {wrong_devices}"
+    if workarounds:
+        found = [cures.with_workaround(each, workarounds[-1], has_file) for each in found]
+    if not has_file:
+        found = [replace(f, operation=f.operation and f.operation.unplaced()) for f in found]
+    gaps = outcome.events_of(NotTested) if result.status in ("pass", "warn") else []
+    return Judged(
+        result,
+        tuple(mixed.with_masks(replace(each, checks=(id_,)), machine) for each in found),
+        tuple(f"{id_}: {gap.text}." for gap in gaps),
     )
-    if divergence.unreduced:
-        return finding("missing-reduction", summary, evidence=tuple(lines))
-    cause = "compiler-bug" if platform.virtual else "wrong-result"
-    return finding(cause, summary, evidence=tuple(lines))
 
 
-def _of_breakdown(id_: str, breakdown: Breakdown, stage: str | None) -> Finding:
-    cause, headline = cause_of(breakdown), evidence.headline(breakdown)
-    lines = tuple(evidence.details(breakdown))
-    if cause == "interrupted" or stage == "sharded":
-        return finding(cause, f"{id_}: it works on one device, but {headline}", evidence=lines)
-    if stage == "judging":
-        return finding("internal-error", f"{id_}: {headline}", evidence=lines)
-    if breakdown.ending == "raised":
-        headline = clip(breakdown.detail.strip().partition("\n")[0], 400)
-        lines = tuple(_users_frames(breakdown.stack))
-    return finding("broken-case", f"{id_}: {headline}", evidence=lines)
-
-
-def _users_frames(stack: str) -> list[str]:
-    """The last lines of the user's own code in a traceback."""
-    frames = re.findall(r'^  File "(.*)", line (\d+).*\n {4}(.*)', stack, re.M)
-    ours = re.compile(r"-packages/|/jaxcomm/(engine|verification)/|/lib/python3|^<")
-    own = [f"{file}:{line}: {clip(code)}" for file, line, code in frames if not ours.search(file)]
-    return list(dict.fromkeys(own))[-2:]
+def _without_breakdowns_of_variants(outcome: Outcome) -> Outcome:
+    """A program that jaxcomm has changed is not the user's, so its breakdown is no finding."""
+    broke, stage = outcome.breakdown, findings.stage_of(outcome)
+    if broke and stage == "searching":
+        return replace(outcome, breakdown=None)
+    if broke and stage == "variants" and broke.ending != "interrupted":
+        text = f"a variant that would sharpen the test broke down: {evidence.headline(broke)}"
+        return replace(
+            outcome, events=(*outcome.events, Caveat("weak-reference", text)), breakdown=None
+        )
+    return outcome
 
 
 def untested(machine: Machine) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """jaxcomm.verify. Unlike the commands, it runs in the caller's process, and imports JAX."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -9,16 +10,16 @@ import jax
 
 from jaxcomm.core import conclusion
 from jaxcomm.core.conclusion import Invocation
-from jaxcomm.core.events import CaseProgress, Phase
+from jaxcomm.core.events import Phase
 from jaxcomm.core.node import Node
 from jaxcomm.core.report import Report
 from jaxcomm.core.trial import Breakdown, Outcome
 from jaxcomm.device import backend
 from jaxcomm.device.supervisor_link import NoSupervisor
 from jaxcomm.node.devices import machine_of
-from jaxcomm.verification import cases
-from jaxcomm.verification.programs.examine import examine
-from jaxcomm.verification.programs.traced import VerifyRequest
+from jaxcomm.verification import cases, findings
+from jaxcomm.verification.programs.examine import Examination
+from jaxcomm.verification.programs.tracing.trace import VerifyRequest
 
 
 def verify(
@@ -28,30 +29,43 @@ def verify(
     in_shardings: Any = None,
     out_shardings: Any = None,
     expected: Callable[..., Any] | None = None,
+    mesh_dependent: bool = False,
+    diagnose: bool = True,
+    **kwargs: Any,
 ) -> Report:
-    """Runs `fn(*args)` sharded and on one device, and returns the report of their comparison.
+    """Runs `fn(*args, **kwargs)` sharded and on one device, and reports their comparison.
 
     The shardings are those of jax.jit, or PartitionSpecs on `mesh`. An argument without one keeps
     the sharding that it has, or else is replicated. The arguments are left as they are. An error
     that `fn` raises on one device is raised here, and so is UsageError for what cannot be judged.
-    `expected(*args)` may give the right answer, which is the only way to hold a shard_map to it.
+    `expected` may give the right answer. `mesh_dependent` says that the result is meant to depend
+    on the mesh. Without `diagnose`, no workaround for a failure is sought.
     """
     started, log = time.monotonic(), NoSupervisor()
     invocation = Invocation.now("verify")
     machine = machine_of(Node(), backend.describe(), os.environ.get("CUDA_VISIBLE_DEVICES"))
-    breakdown = None
+    request = VerifyRequest(
+        fn, args, mesh, in_shardings, out_shardings, expected, kwargs, mesh_dependent
+    )
+    examination = Examination(request, log.emit, diagnose, supervised=False)
     try:
-        examine(VerifyRequest(fn, args, mesh, in_shardings, out_shardings, expected), log.emit)
+        examination.run()
+        outcomes = [Outcome(tuple(log.events))]
     except Exception as error:
         so_far = Outcome(tuple(log.events))
-        if so_far.events_of(CaseProgress)[-1:] != [CaseProgress("sharded")]:
+        if findings.stage_of(so_far) not in ("one device", "sharded", "variants", "searching"):
             raise
         phase = so_far.events_of(Phase)[-1]
         breakdown = Breakdown("raised", f"{type(error).__name__}: {error}", phase)
+        outcomes = [Outcome(so_far.events, breakdown)]
+    if diagnose and (resume := cases.resumption(outcomes)):
+        log.events.clear()
+        with contextlib.suppress(Exception):  # the failure stands without a workaround
+            examination.run(resume)
+        outcomes.append(Outcome(tuple(log.events)))
     seconds = round(time.monotonic() - started, 2)
-    id_ = f"verify.{getattr(fn, '__name__', 'fn')}"
-    judged = cases.judge_case(id_, Outcome(tuple(log.events), breakdown), seconds, machine)
-    gaps = cases.untested(machine)
+    judged = cases.judge_case(f"verify.{getattr(fn, '__name__', 'fn')}", outcomes, seconds, machine)
+    gaps = [*cases.untested(machine), *judged.not_tested]
     return conclusion.conclude(
         invocation, machine, [judged.result], judged.findings, not_tested=gaps, seconds=seconds
     )

@@ -45,12 +45,13 @@ async def verify_cases(
         refused = await runner.start()
         watcher.progress.begin(runner.machine, () if refused else list(paths))
         if refused:
-            results, findings = refused.results, refused.findings
+            results, findings, gaps = refused.results, refused.findings, []
         else:
             every = [_verify(id_, path, options, runner, watcher) for id_, path in paths.items()]
             judged = await asyncio.gather(*every)
             results = [each.result for each in judged]
             findings = [found for each in judged for found in each.findings]
+            gaps = [gap for each in judged for gap in each.not_tested]
     finally:
         runner.close()
     return conclusion.conclude(
@@ -59,7 +60,7 @@ async def verify_cases(
         results,
         findings,
         watcher.cancellation.reason,
-        not_tested=cases.untested(runner.machine),
+        not_tested=[*cases.untested(runner.machine), *gaps],
         seconds=watcher.cancellation.elapsed,
     )
 

@@ -18,9 +18,10 @@ from jaxcomm.engine.watch import Watcher
 from jaxcomm.node.devices import Requirements, limited_to, topology_of
 from jaxcomm.node.rules.vetting import HostResults
 from jaxcomm.node.run import start_node
-from jaxcomm.verification.cases import Judged, judge_case
+from jaxcomm.verification.cases import Judged, judge_case, resumption
 
 _MOST_LANES = 16
+_MOST_WORKERS_OF_A_SEARCH = 24
 # JAX keeps something of every program that it has compiled.
 _CASES_PER_WORKER = 400
 _PRELOAD = Preload(("numpy", "jax"), "verification.programs.worker")  # bisect installs no more
@@ -74,14 +75,21 @@ class CaseRunner:
         async with self._lanes:
             if self._watcher.cancellation.reason:
                 return None
+            case = replace(case, searches=self._options.diagnose and not case.exactly)
+            changes: EnvOverrides = ()
             outcome, seconds = await self._run(case)
             needed = next(
                 (f.value for f in outcome.events_of(Fact) if f.key == "devices needed"), 0
             )
             if self.machine.platform.virtual and 0 < needed <= MAX_VIRTUAL_DEVICES:
-                changes = self._environment(needed).items() - self._settings.items()
-                outcome, seconds = await self._run(case, tuple(changes))
-        return judge_case(id_, outcome, seconds, self.machine, has_file=case.source is None)
+                changes = tuple(self._environment(needed).items() - self._settings.items())
+                outcome, seconds = await self._run(case, changes)
+            outcomes = [outcome]
+            while case.searches and len(outcomes) < _MOST_WORKERS_OF_A_SEARCH:
+                if self._watcher.cancellation.reason or not (resume := resumption(outcomes)):
+                    break
+                outcomes.append((await self._run(replace(case, resume=resume), changes))[0])
+        return judge_case(id_, outcomes, seconds, self.machine, has_file=case.source is None)
 
     def close(self) -> None:
         self._pool.close()

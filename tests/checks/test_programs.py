@@ -54,7 +54,9 @@ def test_each_check_passes_when_healthy_and_finds_each_damage_on_each_device(che
             )
 
 
-@pytest.mark.parametrize("check", ["ordinal.executable", "ordinal.large", "copy.pairs"])
+@pytest.mark.parametrize(
+    "check", ["ordinal.executable", "ordinal.eager", "ordinal.large", "copy.pairs"]
+)
 def test_without_a_collective_the_damage_stays_on_its_device(check):
     for kind in VALUE_KINDS:
         assert {mismatch.device for mismatch in mismatches(check, Fault(kind, (2,)))} == {2}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.command import ROOT, site
+from tests.command import site
 from tests.gpu.machines import Machine, healthy, only, uuids
 
 pytestmark = pytest.mark.gpu
@@ -100,11 +100,6 @@ def test_bandwidth_is_measured_on_all_three_paths():
     assert run.code == 0, run.text
     paths = {row["path"] for row in run.report["measurements"]}
     assert paths == {"device_put", "XLA", "CuPy NCCL"}
-
-
-def test_verify_passes_a_healthy_case():
-    run = healthy(2).jaxcomm("verify", ROOT / "tests/samples/case.py")
-    assert (run.code, run.report["platform"], run.statuses) == (0, "gpu", {"verify.case": "pass"})
 
 
 def test_a_mask_by_uuid_decides_the_order():

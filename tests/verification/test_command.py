@@ -60,7 +60,7 @@ def test_broken_cases_get_a_clear_message_and_no_verdict(tmp_path):
         "raises": ("def fn(x): return x @ np.ones(3)", "dot_general"),
         "uneven": ("MESH = {'a': 3}", "divi"),
         "unexpected": ("def expected(x): return x", "on one device too"),
-        "nan": ("def fn(x): return x / x", "NaN"),
+        "nan": ("def fn(x): return 0 * x / 0", "NaN"),
     }
     done = run("verify", *(write_case(tmp_path, name, text) for name, (text, _) in broken.items()))
     assert (done.code, set(done.statuses.values())) == (2, {"error"})
@@ -81,3 +81,26 @@ def test_a_missing_file_is_refused_in_one_line(tmp_path):
     done = jaxcomm("verify", tmp_path / "absent.py")
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "does not exist" in done.stderr
+
+
+def test_a_case_may_say_that_it_depends_on_the_mesh(tmp_path):
+    centred = """
+        from jax.sharding import Mesh, PartitionSpec as P
+        from jaxcomm.device.compat import shard_map
+
+        fn = shard_map(lambda x: x - x.mean(), Mesh(jax.devices()[:2], ("a",)), P("a"), P("a"))
+    """
+    meant = write_case(tmp_path, "meant", f"{centred}\n        MESH_DEPENDENT = True")
+    done = run("verify", write_case(tmp_path, "slip", centred), meant)
+    assert (done.code, done.statuses) == (0, {"verify.slip": "warn", "verify.meant": "pass"})
+    assert done.blamed == [("mesh-dependent", [], [])]
+    assert "verify.meant: 1 leaf, identical" in done.text
+
+
+@pytest.mark.slow
+def test_an_error_that_becomes_a_hang_on_the_mesh_is_a_finding(tmp_path):
+    guarded = "def fn(x): return jax.pure_callback(lambda x: 1 // 0, x, x)\nMESH = {'a': 8}"
+    case = write_case(tmp_path, "guarded", guarded)
+    done = run("verify", case, "--timeout", 2, env=site(tmp_path, ON_THE_MESH))
+    assert (done.code, done.blamed) == (1, [("hang", [], [])])
+    assert "it raises on one device (ZeroDivisionError" in done.findings[0]["summary"]

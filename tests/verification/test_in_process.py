@@ -8,23 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxcomm
 from jaxcomm.device.compat import shard_map
 from jaxcomm.testing import assert_sharding_invariant
-from jaxcomm.verification.programs import locate
 from tests.command import LIMIT, environment
+from tests.verification.data import W, X
 from tools.benchmark import healthy
-
-X = np.random.default_rng(0).standard_normal((16, 8), np.float32)
-W = np.random.default_rng(1).standard_normal((8, 8), np.float32)
-
-
-@pytest.fixture(scope="module")
-def mesh():
-    return Mesh(np.array(jax.devices()).reshape(4, 2), ("data", "model"))
 
 
 def wrong_on_some_devices(x, mesh):
@@ -94,17 +86,6 @@ def test_the_first_wrong_operation_is_found_inside_a_scan_and_a_jit(mesh):
     assert "rows.sum(0)" in report.findings[0].evidence[1]
 
 
-def test_it_says_when_watching_hides_the_bug(mesh, monkeypatch):
-    real = locate.locate
-    monkeypatch.setattr(
-        "jaxcomm.verification.programs.examine.locate",
-        lambda subject, _, emit: real(subject, lambda _: False, emit),
-    )
-    report = jaxcomm.verify(lambda x: wrong_on_some_devices(x, mesh), X, mesh=mesh)
-    assert report.verdict == "fail"
-    assert "hides the bug" in report.findings[0].evidence[0]
-
-
 def test_keys_integers_control_flow_and_static_values_work(mesh):
     def fn(key, x, size, options):
         key, own = jax.random.split(key)
@@ -127,22 +108,6 @@ def test_sharded_and_donated_arguments_are_used_as_they_are_and_survive(mesh):
     assert report.verdict == "pass"
     assert report.results[0].devices == tuple(range(8))
     np.testing.assert_array_equal(x, X)
-
-
-def test_every_collective_of_shard_map_has_its_meaning_on_one_device(mesh):
-    def body(x):
-        ring = [(0, 1), (1, 2)]
-        return (
-            lax.psum(x, ("data", "model")),
-            lax.all_gather(x, "data", tiled=True),
-            lax.psum_scatter(x, "model", tiled=True),
-            lax.all_to_all(x, "data", 1, 0, tiled=True),
-            lax.ppermute(x, "data", ring) + lax.axis_index("model"),
-            lax.pmax(x, "data"),
-        )
-
-    fn = shard_map(body, mesh, P(("model", "data")), P(("data", "model")))
-    assert jaxcomm.verify(fn, X, mesh=mesh).verdict == "pass"
 
 
 def test_a_mesh_made_by_jax_works_inside_its_own_context():
@@ -180,7 +145,7 @@ def test_the_assertion_tells_the_finding(mesh):
 @pytest.mark.parametrize(
     ("fn", "settings", "message"),
     [
-        (jnp.log, {}, "holds NaN"),
+        (lambda x: jnp.log(x - 1), {}, "holds NaN"),
         (lambda x: None, {}, "no array"),
         (jnp.sin, {"mesh": {"a": 16}}, "needs 16 devices"),
         (jnp.sin, {"mesh": None, "in_shardings": P("a")}, "a mesh is needed"),

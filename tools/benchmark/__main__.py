@@ -12,6 +12,7 @@ PARTS = (
     "emulated",
     "cure",
     "verify",
+    "slips",
     "sweep",
     "explain",
     "cluster",

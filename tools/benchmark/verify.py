@@ -25,9 +25,11 @@ def _verdicts(name: str, dtype: str) -> Iterator[tuple[bool, bool]]:
     import jax
     import numpy as np
 
-    from jaxcomm.verification.programs import examine
-    from jaxcomm.verification.programs.reference import Reference, Tolerance
-    from jaxcomm.verification.programs.traced import TracedFunction, VerifyRequest
+    from jaxcomm.verification.programs import sharded
+    from jaxcomm.verification.programs.reference.reruns import Reference
+    from jaxcomm.verification.programs.reference.tolerance import LooseTolerance, Tolerance
+    from jaxcomm.verification.programs.tracing import precision
+    from jaxcomm.verification.programs.tracing.trace import VerifyRequest, trace
     from tools.benchmark import healthy
 
     def ignore(event: Any) -> None:
@@ -35,22 +37,25 @@ def _verdicts(name: str, dtype: str) -> Iterator[tuple[bool, bool]]:
 
     model = healthy.MODELS[name]
     first = model.arguments(dtype, 0)
-    traced = TracedFunction(
-        VerifyRequest(healthy.train_step, first, healthy.MESH, healthy.specs(first[0]))
-    )
-    _, program = examine.run_sharded(traced, ignore)
-    reference = Reference(lambda device, inputs: device.run(traced.jaxpr, inputs), ignore)
+    own, _ = trace(VerifyRequest(healthy.train_step, first, healthy.MESH, healthy.specs(first[0])))
+    programs = [own, precision.lifted(own)] if precision.is_coarse(own.jaxpr) else [own]
+    references = [Reference(program, ignore) for program in programs]
+    executables = [sharded.compile_(sharded.lower(each, ignore), ignore) for each in programs]
 
-    def is_wrong(tolerance: Tolerance) -> bool:
-        outputs = jax.block_until_ready(program(*traced.placed()))
-        return examine.compare(traced, tolerance, outputs, ignore)
+    def is_wrong(tolerances: list[Tolerance]) -> bool:
+        return any(
+            sharded.wrong_leaves(own.names, tolerance, sharded.run(program, compiled, ignore))
+            for program, compiled, tolerance in zip(programs, executables, tolerances, strict=True)
+        )
 
     for seed in range(SEEDS):
         leaves = jax.tree.leaves(model.arguments(dtype, seed))
-        traced.inputs = [v if isinstance(v, int) else np.array(v) for v in leaves]
-        tolerance = Tolerance(reference, list(traced.inputs))
-        alarm = is_wrong(tolerance)
+        for program in programs:  # the parameters are float32 in either type
+            program.inputs[:] = [v if isinstance(v, int) else np.array(v) for v in leaves]
+        tolerances = [Tolerance(each, each.compiled()) for each in references]
+        stepwise = LooseTolerance(references[0], references[0].op_by_op()[0])
+        alarm = is_wrong(tolerances) or not stepwise.accepts(tolerances[0].values)
         # What is left when the all-reduce drops one of the four data-parallel shards.
-        traced.inputs[-1] = weights = traced.inputs[-1].copy()
-        weights[: len(weights) // 4] = 0
-        yield alarm, is_wrong(tolerance)
+        for program in programs:
+            program.inputs[-1][: len(leaves[-1]) // 4] = 0
+        yield alarm, is_wrong(tolerances)

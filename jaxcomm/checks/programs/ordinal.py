@@ -57,6 +57,30 @@ def executable(context: CheckContext) -> None:
     context.record(program.name, "exact", (device,), oracles.exact(got, want))
 
 
+def eager(context: CheckContext) -> None:
+    """One release got these wrong on one GPU model while jitted code was right (jax 40633)."""
+    (device,), seed = context.task.devices, context.task.seed
+
+    def operations() -> Tree:
+        uniform = jax.random.uniform(jax.random.key(seed % 2**31), (_SIDE,), np.float32)
+        return {
+            "ones + 1": jnp.ones(4, np.float32) + 1,
+            "round(sqrt(512))": jnp.round(jnp.sqrt(np.array([512, 2], np.float32))),
+            "arange * 1001": jnp.arange(_SIDE, dtype=np.float32) * 1001,
+            "floor(uniform)": jnp.floor(uniform),
+        }
+
+    want = {
+        "ones + 1": np.full(4, 2),
+        "round(sqrt(512))": np.array([23, 1]),
+        "arange * 1001": np.arange(_SIDE) * 1001,
+        "floor(uniform)": np.zeros(_SIDE),
+    }
+    what = "operations outside jit"
+    got = context.read(what, context.run_eagerly(what, operations, device))
+    context.record(what, "exact", (device,), oracles.exact(got, want))
+
+
 def large(context: CheckContext) -> None:
     """Large arrays are stored, and an exact product is large enough to occupy every core.
 

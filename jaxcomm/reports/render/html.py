@@ -9,7 +9,7 @@ import jinja2
 
 from jaxcomm.core.report import WORST_FIRST, Report
 from jaxcomm.core.text import assignment, count, name_devices, printable, some
-from jaxcomm.reports.render import charts
+from jaxcomm.reports.render import charts, lines
 
 _MARKS = {"pass": "✓", "warn": "!", "fail": "✗", "error": "?", "skip": "-", "info": "i"}
 _MOST_ROWS = 300
@@ -32,6 +32,7 @@ def render(report: Report) -> str:
         lstrip_blocks=True,
     )
     environment.globals.update(count=count, name_devices=name_devices, some=some, marks=_MARKS)
+    environment.globals.update(proof=lines.proof)
     environment.globals.update(assignment=assignment, quote=shlex.quote)
     results = sorted(report.results, key=lambda result: WORST_FIRST.index(result.status))
     nodes = sorted(report.nodes, key=lambda node: WORST_FIRST.index(node.verdict))

@@ -90,6 +90,9 @@ def conclusion(report: Report) -> Iterator[Line]:
     for found in report.findings:
         yield []
         yield from finding(found)
+    if proofs := [f"  {r.id}: {proof(r)}" for r in report.results if "proof" in r.facts]:
+        yield []
+        yield from map(plain, ("Compared:", *proofs))
     if report.not_tested:
         yield []
         yield plain("Not tested:")
@@ -104,6 +107,19 @@ def conclusion(report: Report) -> Iterator[Line]:
         (_VERDICTS[report.verdict], f"bold {_STYLES[report.verdict]}"),
         (f": {report.summary}{planted}{why and f'; {why}'} ({report.seconds:.1f} s)", ""),
     ]
+
+
+def proof(result: Result) -> str:
+    """What the pass of a case shows."""
+    facts = result.facts["proof"]
+    leaves = "1 leaf" if facts["leaves"] == 1 else f"{facts['leaves']} leaves"
+    if facts["identical"] == facts["leaves"]:
+        return f"{leaves}, identical"
+    again = ", also in float32" if facts["judged again in float32"] else ""
+    return (
+        f"{leaves}{again}; the smallest relative error that would show in the worst, "
+        f"{facts['least sensitive leaf']}, is {facts['smallest error seen']:.2g}"
+    )
 
 
 def _nodes(nodes: Sequence[NodeSummary]) -> Iterator[Line]:

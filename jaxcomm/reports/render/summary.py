@@ -1,5 +1,6 @@
 """A report in one line, for a scheduler's drain reason."""
 
+import os
 import shlex
 
 from jaxcomm.core import causes
@@ -43,4 +44,8 @@ def _cure(found: Finding) -> str:
         return ""
     changes = [assignment(name, value) for name, value in found.cure.env.items()]
     changes += [f"unset {shlex.quote(name)}" for name in found.cure.unset]
+    if found.cure.change and found.operation:
+        changes.append(
+            f"edit {found.operation.name} {os.path.basename(found.operation.source)}".strip()
+        )
     return "".join(f"; cure: {change}" for change in changes)

@@ -1,247 +1,282 @@
-"""Runs a function sharded and on one device, and reports the comparison as events."""
+"""Runs a function in ways that share ever less, and reports each comparison as events.
 
-from collections.abc import Sequence
-from typing import Any
+Sharded is held against compiled for one device; that against operation by operation; and that, on
+GPUs, against the CPU. The step at which the values part tells the culprit.
+"""
+
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
 
 from jaxcomm.core.errors import UsageError
-from jaxcomm.core.events import CaseProgress, Caveat, Comparison, Divergence, Fact, Phase
-from jaxcomm.core.task import Devices
-from jaxcomm.core.text import clip, some
-from jaxcomm.device import compat, fingerprint, oracles, proof
-from jaxcomm.device.shards import HostShard
-from jaxcomm.device.supervisor_link import Emit
-from jaxcomm.verification.programs import interpreter
-from jaxcomm.verification.programs.locate import locate
-from jaxcomm.verification.programs.noise import Jittered
-from jaxcomm.verification.programs.reference import (
-    Reference,
-    Tolerance,
-    as_number,
-    distance,
-    is_inexact,
+from jaxcomm.core.events import (
+    CaseProgress,
+    CaseStage,
+    Caveat,
+    Comparison,
+    Fact,
+    NotTested,
+    Phase,
 )
-from jaxcomm.verification.programs.traced import TracedFunction, VerifyRequest, plain
+from jaxcomm.core.text import clip, first_line, some
+from jaxcomm.core.wire import Resume
+from jaxcomm.device import compat, fingerprint, oracles
+from jaxcomm.device.proof import collectives_in
+from jaxcomm.device.supervisor_link import Emit
+from jaxcomm.verification.programs import proof, sharded
+from jaxcomm.verification.programs.expected import Expected
+from jaxcomm.verification.programs.mesh.dependence import MeshDependence
+from jaxcomm.verification.programs.reference import on_cpu, op_by_op
+from jaxcomm.verification.programs.reference.reruns import Reference
+from jaxcomm.verification.programs.reference.tolerance import LooseTolerance, Tolerance, as_number
+from jaxcomm.verification.programs.search.diagnose import Failure, diagnose
+from jaxcomm.verification.programs.tracing import jaxprs, precision
+from jaxcomm.verification.programs.tracing.trace import VerifyRequest, trace
 
-# A leaf proves little where rounding alone moves most of its elements by this share.
-_TOO_NOISY = 0.5
-_ROUNDING_OF_EXPECTED = 4
-
-
-def examine(request: VerifyRequest, emit: Emit) -> None:
-    emit(Phase("trace the function", "trace"))
-    traced = TracedFunction(request)
-    tolerance = one_device(traced, emit)
-    not_numbers = [
-        name for name, v in zip(traced.names, tolerance.values, strict=True) if (v != v).any()
-    ]
-    if not_numbers:
-        raise UsageError(f"on one device too, {some(not_numbers, 3)} holds NaN")
-    unexpected = _against_expected(request, traced, tolerance, emit)
-    if unexpected and not interpreter.holds(traced.jaxpr, "shard_map"):
-        raise UsageError(f"on one device too, {unexpected}")
-    outputs, compiled = run_sharded(traced, emit)
-    wrong = compare(traced, tolerance, outputs, emit)
-    finite = (
-        np.nan_to_num(np.abs(as_number(v)), posinf=0).mean() for v in tolerance.values if v.size
-    )
-    emit(Fact("magnitude", float(min(sum(finite), np.finfo(np.float64).max))))
-    if unexpected and not wrong:
-        _fail_as_written(request, traced, outputs, emit)
-    elif wrong:
-        divergence = _divergence(traced, tolerance, emit)
-        by_hand = interpreter.holds(traced.jaxpr, "shard_map")
-        if by_hand and divergence.operation is None and _unequal_copies(traced, outputs):
-            remark = f"Its devices hold different values where it claims one. {divergence.remark}"
-            divergence = Divergence(None, remark=remark, unreduced=True)
-        emit(divergence)
-    else:
-        _add_caveats(traced, tolerance, outputs, compiled, emit)
+_WORTH_A_SECOND_LOOK = 1e-4  # a sensitivity that float32 would not much improve
 
 
-def _unequal_copies(traced: TracedFunction, outputs: list[Any]) -> str | None:
-    """The first leaf whose replicas differ."""
-    leaves = zip(traced.names, outputs, strict=True)
-    return next((name for name, x in leaves if oracles.replicas({name: shares_of(x)})), None)
+class NoReference(UsageError):
+    """The function runs, but there is nothing to compare it with."""
 
 
-def one_device(traced: TracedFunction, emit: Emit) -> Tolerance:
-    def replay(device: interpreter.OneDevice, inputs: Sequence[Any]) -> list[Any]:
-        return device.run(traced.jaxpr, inputs)
+class Examination:
+    """`supervised` says that a hang costs only a worker. Without `searches`, no cure is sought."""
 
-    def call(device: interpreter.OneDevice, inputs: Sequence[Any]) -> list[Any]:
-        if isinstance(device, Jittered):
-            return [device.jitter(v) for v in traced.flat(*map(device.jitter, inputs))]
-        return traced.flat(*inputs)
+    def __init__(self, request: VerifyRequest, emit: Emit, searches: bool, supervised: bool):
+        self._request, self._emit = request, emit
+        self._searches, self._supervised = searches, supervised
+        emit(Phase("trace the function", "trace"))
+        self._program, self._function = trace(request)
+        self._reference = Reference(self._program, emit)
+        self._loud = self._program.with_jaxpr(self._program.callbacks.loud)
+        self._copies_differ: bool | None = None  # in the emulation of a shard_map, if known
 
-    try:
-        return Tolerance(Reference(replay, emit), traced.inputs)
-    except Exception as error:
-        tolerance = Tolerance(Reference(call, emit), traced.inputs)
-        reason = clip(f"{type(error).__name__}: {error}".partition("\n")[0])
-        text = (
-            f"the reference keeps the function's own shardings, as it cannot be replayed ({reason})"
+    def run(self, resume: Resume | None = None) -> None:
+        """With `resume`, an earlier run broke down, and this one is for the diagnosis."""
+        if resume:
+            self._loud = self._program
+        failure = self._first_failure(resume.broken if resume else None)
+        if failure:
+            self._enter("searching")
+            diagnose(failure, self._searches, dict(resume.attempts if resume else ()), self._emit)
+
+    def _first_failure(self, broken: CaseStage | None) -> Failure | None:
+        stepwise = self._op_by_op()
+        if broken:
+            trusted = stepwise or LooseTolerance(self._reference, self._reference.compiled())
+            return Failure(broken, trusted, broke_down=True)
+        if stepwise and not compat.platform().virtual and (failure := self._against_cpu(stepwise)):
+            return failure
+        if self._program.is_manual:
+            # Its emulation is a program that nobody runs, so what the compiler makes of that is
+            # no finding, and must not come before one.
+            outputs, compiled = self._run_sharded()
+            tolerance, wrong = self._one_device(stepwise, "judging")
+            tolerance = stepwise if wrong and stepwise else tolerance
+            expected = self._expected()
+        else:
+            tolerance, wrong = self._one_device(stepwise, "one device")
+            expected = self._expected()
+            if stepwise and wrong and (not expected or expected.difference(tolerance)):
+                self._report("one device", wrong, ", compiled for one device")
+                self._report("judging", self._compare(stepwise, self._run_sharded()[0]))
+                return Failure("one device", stepwise)
+            if wrong:
+                text = f"operation by operation, JAX gets {wrong[0].what} wrong; compiled, right"
+                self._emit(Caveat("weak-reference", text))
+            if expected and (difference := expected.difference(tolerance)):
+                raise UsageError(f"on one device too, {difference}")
+            outputs, compiled = self._run_sharded()
+        return self._judge(tolerance, outputs, compiled, expected)
+
+    def _judge(
+        self,
+        tolerance: Tolerance,
+        outputs: list[Any],
+        compiled: jax.stages.Compiled,
+        expected: Expected | None,
+    ) -> Failure | None:
+        comparisons = self._compare(tolerance, outputs)
+        self._emit(Fact("magnitude", _magnitude(tolerance)))
+        if self._report("judging", comparisons):
+            return self._failure("judging", tolerance, outputs)
+        if expected and self._report("expected", list(expected.comparisons(tolerance, outputs))):
+            self._mesh_dependence(self._reference)
+            return None
+        for remark in proof.other_remarks(self._program, tolerance.values, outputs, compiled):
+            self._emit(remark)
+        self._enter("variants")
+        seen, finest = proof.sensitivities(tolerance, comparisons), tolerance
+        if max(seen.values()) > _WORTH_A_SECOND_LOOK and (again := self._in_float32()):
+            finest, outputs = again
+            comparisons = self._compare(finest, outputs)
+            if self._report("float32", [c for c in comparisons if c.mismatches], ", in float32"):
+                return self._failure("float32", finest, outputs)
+            finer = proof.sensitivities(finest, comparisons)
+            # What is identical only in float32 is known to that type's precision.
+            least = float(np.finfo(np.float32).eps)
+            seen = {name: min(error, max(finer[name], least)) for name, error in seen.items()}
+        proved, remarks = proof.of_a_pass(finest, seen, finest is not tolerance)
+        for event in (Fact("proof", proved), *remarks):
+            self._emit(event)
+        if not expected and not self._request.mesh_dependent:
+            self._mesh_dependence(finest.reference)
+        return None
+
+    def _op_by_op(self) -> LooseTolerance | None:
+        self._enter("op by op")
+        if not op_by_op.fits_in_memory(self._program.jaxpr):
+            self._emit(NotTested("operation by operation, as one of its values is too large"))
+            return None
+        try:
+            values, interpreter = self._reference.op_by_op()
+        except Exception as error:
+            self._emit(NotTested.because("operation by operation", error))
+            return None
+        if interpreter.compiled_a_loop:
+            self._emit(NotTested("a long loop operation by operation: it was compiled whole"))
+        if interpreter.copies_differ or not interpreter.compiled_a_loop:
+            self._copies_differ = interpreter.copies_differ
+        return LooseTolerance(self._reference, values)
+
+    def _against_cpu(self, stepwise: Tolerance) -> Failure | None:
+        self._enter("judging")
+        control = on_cpu.tolerance_on_cpu(self._reference, self._emit)
+        if not control or not (wrong := self._wrong(control, stepwise.values)):
+            return None
+        if on_cpu.depends_on_order(self._program.jaxpr):
+            text = f"the CPU gives other values for {some((each.what for each in wrong), 3)}; "
+            self._emit(Caveat("weak-reference", text + "are there repeated indices, or ties?"))
+            return None
+        self._report("op by op", wrong, ", operation by operation")
+        return Failure("op by op", control)
+
+    def _one_device(
+        self, stepwise: Tolerance | None, stage: CaseStage
+    ) -> tuple[Tolerance, list[Comparison]]:
+        """The compiled program's values, and where they differ from `stepwise`."""
+        self._enter("judging" if stepwise else "op by op")
+        try:
+            lowered = self._reference.lowered()
+            self._enter(stage if stepwise else "op by op")
+            values = self._reference.compiled(lowered)
+        except Exception as error:
+            if stepwise and stage == "one device":
+                raise
+            self._without_reference(error)
+        self._enter("op by op")
+        proof.require_numbers(self._program.names, (stepwise.values if stepwise else values))
+        self._enter("judging")
+        return Tolerance(self._reference, values), self._wrong(stepwise, values) if stepwise else []
+
+    def _without_reference(self, error: Exception) -> NoReturn:
+        """The error is the function's own if it also raises when sharded."""
+        if not self._program.is_manual:  # which has run already
+            if not self._supervised and jaxprs.holds(self._program.jaxpr, *jaxprs.CALLBACKS):
+                raise error  # the devices might wait for ever for one whose callback raises
+            self._emit(Fact("raises on one device", clip(f"{error}".strip().rpartition("\n")[2])))
+            try:
+                self._run_sharded()
+            except Exception:
+                self._enter("op by op")
+                raise error from None
+        self._enter("op by op")
+        raise NoReference(
+            f"it cannot run on one device, so nothing was compared ({first_line(error)})"
         )
-        emit(Caveat("weak-reference", text))
-        return tolerance
+
+    def _expected(self) -> Expected | None:
+        if self._request.expected is None:
+            return None
+        self._enter("expected")
+        self._emit(Phase("compute the expected result", "host"))
+        return Expected(self._request.expected, self._function, self._program)
+
+    def _run_sharded(self) -> tuple[list[Any], jax.stages.Compiled]:
+        self._enter("laying out")
+        lowered = sharded.lower(self._loud, self._emit)
+        self._enter("sharded")
+        compiled = sharded.compile_(lowered, self._emit)
+        outputs = sharded.run(self._loud, compiled, self._emit)
+        self._enter("judging")
+        _describe(self._program.layout.mesh, compiled, self._emit)
+        return outputs, compiled
+
+    def _in_float32(self) -> tuple[Tolerance, list[Any]] | None:
+        """A partitioner's bug survives the change of type, and the noise that hid it does not."""
+        if not precision.is_coarse(self._program.jaxpr):
+            return None
+        try:
+            reference = self._reference.variant(precision.lifted(self._program))
+            outputs = sharded.outputs_of(reference.program, self._emit)
+            tolerance = Tolerance(reference, reference.quickly())
+            if self._wrong(tolerance, outputs):
+                # The fault may be in this variant's reference, which is nobody's program.
+                stepwise = LooseTolerance(reference, reference.op_by_op()[0])
+                return (tolerance if stepwise.accepts(tolerance.values) else stepwise), outputs
+        except Exception as error:
+            self._emit(NotTested.because("in float32", error))
+            return None
+        return tolerance, outputs
+
+    def _mesh_dependence(self, reference: Reference) -> None:
+        if self._program.is_manual:
+            self._enter("variants")
+            MeshDependence(self._function, self._program, reference, self._emit).report()
+
+    def _failure(self, stage: CaseStage, tolerance: Tolerance, outputs: list[Any]) -> Failure:
+        unreduced = self._copies_differ
+        if unreduced is None and self._program.is_manual:
+            unreduced = bool(sharded.unequal_copies(self._program.names, outputs))
+        return Failure(stage, tolerance, outputs, unreduced=bool(unreduced))
+
+    def _compare(self, tolerance: Tolerance, outputs: list[Any]) -> list[Comparison]:
+        return sharded.compare(self._program.names, tolerance, outputs)
+
+    def _wrong(self, tolerance: Tolerance, outputs: list[Any]) -> list[Comparison]:
+        return sharded.wrong_leaves(self._program.names, tolerance, outputs)
+
+    def _report(self, stage: CaseStage, comparisons: list[Comparison], how: str = "") -> bool:
+        """Returns whether any is wrong."""
+        if any_wrong := any(each.mismatches for each in comparisons):
+            self._enter(stage)
+        for each in comparisons:
+            self._emit(replace(each, what=each.what + how))
+        return any_wrong
+
+    def _enter(self, stage: CaseStage) -> None:
+        self._emit(CaseProgress(stage))
 
 
-def run_sharded(
-    traced: TracedFunction, emit: Emit, effort: compat.Effort = "full"
-) -> tuple[list[Any], jax.stages.Compiled]:
-    emit(Phase("lay out the function", "trace"))
-    placed = traced.placed()
-    lowered = traced.lower(placed)
-    emit(CaseProgress("sharded"))
-    emit(Phase("compile the sharded function", "compile"))
-    compiled = compat.compiled(lowered, effort)
-    emit(Phase("run the sharded function", "connect"))
-    with traced.context():
-        outputs = jax.block_until_ready(compiled(*placed))
-    emit(CaseProgress("judging"))
-    emit(Phase("judge the result", "host"))
-    if traced.mesh:
-        emit(Fact("mesh", dict(traced.mesh.shape)))
-    emit(Fact("collectives", {"fn": sorted(proof.collectives_in(compiled.as_text()))}))
+def _magnitude(tolerance: Tolerance) -> float:
+    sizes = (np.abs(as_number(values)) for values in tolerance.values if values.size)
+    total = sum(np.nan_to_num(size, posinf=0).mean() for size in sizes)
+    return float(min(total, np.finfo(np.float64).max))
+
+
+def _describe(mesh: Any, compiled: jax.stages.Compiled, emit: Emit) -> None:
+    if mesh:
+        emit(Fact("mesh", dict(mesh.shape)))
+    emit(Fact("collectives", {"fn": sorted(collectives_in(compiled.as_text()))}))
     emit(Fact("memory", fingerprint.memory("fn", compiled)))
-    return outputs, compiled
-
-
-def compare(traced: TracedFunction, tolerance: Tolerance, outputs: list[Any], emit: Emit) -> bool:
-    """Reports a comparison for each leaf, and returns whether any is wrong."""
-    devices, any_wrong = devices_of(outputs), False
-    for leaf, (name, array) in enumerate(zip(traced.names, outputs, strict=True)):
-        if array.size:
-            comparison = _compare_leaf(name, shares_of(array), leaf, tolerance, devices)
-            any_wrong |= bool(comparison.mismatches)
-            emit(comparison)
-    return any_wrong
-
-
-def devices_of(outputs: Sequence[Any]) -> Devices:
-    used = {device for array in outputs for device in array.sharding.device_set}
-    return tuple(n for n, device in enumerate(jax.devices()) if device in used)
-
-
-def shares_of(array: jax.Array) -> list[HostShard]:
-    everyone = jax.devices()
-    return [
-        HostShard(everyone.index(shard.device), shard.index, np.asarray(shard.data))
-        for shard in compat.valid_shards(array)
-    ]
-
-
-def _compare_leaf(
-    name: str, shares: list[HostShard], leaf: int, tolerance: Tolerance, devices: Devices
-) -> Comparison:
-    right, digest = tolerance.values[leaf], fingerprint.digest({name: shares})
-    gaps = [distance(share.values, right[share.index]) for share in shares]
-    if not any(gap.any() for gap in gaps):
-        return Comparison(name, "exact", devices, digest=digest)
-    wrong = oracles.marked(
-        {name: shares}, {name: right}, lambda s: tolerance.wrong(leaf, s.index, s.values)
-    )
-    if not wrong and (unequal := oracles.replicas({name: shares})) and _replicas_must_agree(right):
-        return Comparison(name, "replicas", devices, unequal, digest=digest)
-    bounds = tolerance.bounds[leaf]
-    if not bounds.any() or not is_inexact(right):
-        return Comparison(name, "exact", devices, wrong, digest=digest)
-    scale = np.nan_to_num(np.abs(as_number(right)), posinf=0).max() or 1.0
-    error, bound = max(gap.max() for gap in gaps) / scale, bounds.max() / scale
-    finite = float(error) if np.isfinite(error) else None
-    return Comparison(name, "calibrated", devices, wrong, finite, float(bound), digest)
-
-
-def _replicas_must_agree(values: Any) -> bool:
-    """On GPUs, atomic additions let two copies of one computation round differently."""
-    return compat.platform().sums_in_one_order or not is_inexact(values)
-
-
-def _divergence(traced: TracedFunction, tolerance: Tolerance, emit: Emit) -> Divergence:
-    def is_wrong(outputs: list[Any]) -> bool:
-        return compare(traced, tolerance, outputs, lambda event: None)
-
-    try:
-        return locate(traced, is_wrong, emit)
-    except Exception as error:
-        reason = clip(f"{type(error).__name__}: {error}".partition("\n")[0])
-        return Divergence(None, remark=f"Its intermediate values cannot be watched ({reason}).")
-
-
-def _expected(request: VerifyRequest, traced: TracedFunction) -> list[Any]:
-    assert request.expected is not None
-    with compat.without_mesh():
-        leaves = [np.asarray(plain(v)) for v in jax.tree.leaves(request.expected(*request.args))]
-    shapes = [aval.shape for aval in traced.jaxpr.out_avals]
-    if [leaf.shape for leaf in leaves] != shapes:
-        raise UsageError(f"expected gives shapes {[x.shape for x in leaves]}, and fn {shapes}")
-    return leaves
-
-
-def _against_expected(
-    request: VerifyRequest, traced: TracedFunction, tolerance: Tolerance, emit: Emit
-) -> str:
-    """How the result on one device differs from the user's own answer, if it does."""
-    if request.expected is None:
-        return ""
-    emit(Phase("compute the expected result", "host"))
-    for leaf, wanted in enumerate(_expected(request, traced)):
-        got = tolerance.values[leaf]
-        if is_inexact(got):
-            # The answer may be worked out in another precision, and by another formula.
-            room = _ROUNDING_OF_EXPECTED * float(jax.numpy.finfo(got.dtype).eps)
-            size = np.nan_to_num(np.abs(as_number(got)), posinf=0)
-            wanted = np.where(distance(wanted, got) <= room * size, as_number(got), wanted)
-        if (wrong := tolerance.wrong(leaf, ..., wanted)).any():
-            name = traced.names[leaf]
-            return f"{name} differs from expected in {wrong.sum()} of {wrong.size} elements"
-    return ""
-
-
-def _fail_as_written(
-    request: VerifyRequest, traced: TracedFunction, outputs: list[Any], emit: Emit
-) -> None:
-    """The devices do what the shard_map says, and that is not what the user expects."""
-    for name, array, wanted in zip(traced.names, outputs, _expected(request, traced), strict=True):
-        if array.size and (wrong := oracles.exact({name: shares_of(array)}, {name: wanted})):
-            emit(Comparison(f"{name}, against expected", "exact", devices_of(outputs), wrong))
-    remark = "The devices do what its shard_map says, which is not what expected says."
-    emit(Divergence(None, remark=remark, unreduced=True))
-
-
-def _add_caveats(
-    traced: TracedFunction,
-    tolerance: Tolerance,
-    outputs: list[Any],
-    compiled: jax.stages.Compiled,
-    emit: Emit,
-) -> None:
-    replicated = all(array.sharding.is_fully_replicated for array in outputs)
-    if replicated and not proof.collectives_in(compiled.as_text()):
-        how = "every device computes all of it" if devices_of(outputs)[1:] else "one device ran it"
-        emit(Caveat("not-sharded", f"the function ended up not sharded at all: {how}"))
-    if leaf := _unequal_copies(traced, outputs):
-        text = f"the copies of {leaf} differ, within its rounding noise; is a reduction missing?"
-        emit(Caveat("weak-reference", text))
-    for name, values in zip(traced.names, tolerance.values, strict=True):
-        if values.size and is_inexact(values) and np.isinf(as_number(values)).all():
-            emit(Caveat("weak-reference", f"{name} is all infinite, so an error could hide"))
-    if "bounds" in vars(tolerance):
-        pairs = zip(tolerance.bounds, tolerance.values, strict=True)
-        noisy = [(b > _TOO_NOISY * np.abs(as_number(v))).mean() > 0.5 for b, v in pairs if b.any()]
-        if noisy and all(noisy):
-            text = "rounding alone changes most of the result by half, so an error could hide"
-            emit(Caveat("weak-reference", text))
 
 
 def examine_exactly(request: VerifyRequest, emit: Emit) -> None:
+    """For generated programs, whose arithmetic is exact."""
     emit(Phase("compile and run the function on one device", "compile"))
     on_one_device = jax.jit(request.expected or request.fn).lower(*request.args)
     right = jax.tree.leaves(compat.compiled(on_one_device, "least")(*request.args))
-    traced = TracedFunction(request)
-    outputs, _ = run_sharded(traced, emit, "unoptimised")
-    got = dict(zip(traced.names, map(shares_of, outputs), strict=True))
-    wrong = oracles.exact(got, dict(zip(traced.names, map(np.asarray, right), strict=True)))
-    emit(Comparison("result", "exact", devices_of(outputs), wrong, digest=fingerprint.digest(got)))
+    program, _ = trace(request)
+    lowered = sharded.lower(program, emit)
+    emit(CaseProgress("sharded"))
+    compiled = sharded.compile_(lowered, emit, effort="unoptimised")
+    outputs = sharded.run(program, compiled, emit)
+    emit(CaseProgress("judging"))
+    _describe(program.layout.mesh, compiled, emit)
+    got = dict(zip(program.names, map(sharded.shares_of, outputs), strict=True))
+    wrong = oracles.exact(got, dict(zip(program.names, map(np.asarray, right), strict=True)))
+    devices = sharded.devices_of(outputs)
+    emit(Comparison("result", "exact", devices, wrong, digest=fingerprint.digest(got)))

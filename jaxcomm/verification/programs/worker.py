@@ -11,8 +11,9 @@ from jaxcomm.core.events import Done, Fact, Failed, Phase
 from jaxcomm.core.wire import Examine, StartBackend
 from jaxcomm.device import backend
 from jaxcomm.engine.worker.channel import Channel
-from jaxcomm.verification.programs.examine import examine, examine_exactly
-from jaxcomm.verification.programs.traced import TooFewDevices, VerifyRequest
+from jaxcomm.verification.programs.examine import Examination, NoReference, examine_exactly
+from jaxcomm.verification.programs.tracing.layout import TooFewDevices
+from jaxcomm.verification.programs.tracing.trace import VerifyRequest
 
 _REQUIRED = ("fn", "make_args", "MESH", "IN_SPECS", "OUT_SPECS")
 _MODULE = "jaxcomm_case"
@@ -27,7 +28,12 @@ def main(channel: Channel) -> None:
         try:
             channel.emit(Phase("load the case", "import"))
             loaded = load_case_file(case.path, case.source)
-            (examine_exactly if case.exactly else examine)(loaded, channel.emit)
+            if case.exactly:
+                examine_exactly(loaded, channel.emit)
+            else:
+                Examination(loaded, channel.emit, case.searches, supervised=True).run(case.resume)
+        except NoReference as error:
+            channel.emit(Failed(str(error), cause="no-reference"))
         except UsageError as error:
             if isinstance(error, TooFewDevices):
                 channel.emit(Fact("devices needed", error.needed))
@@ -53,7 +59,12 @@ def load_case_file(path: str, source: str | None = None) -> VerifyRequest:
     args = module.make_args()
     if not isinstance(args, (tuple, list)):
         raise UsageError(f"make_args must return a tuple of arguments, not a {type(args).__name__}")
-    expected = getattr(module, "expected", None)
     return VerifyRequest(
-        module.fn, tuple(args), module.MESH, module.IN_SPECS, module.OUT_SPECS, expected
+        module.fn,
+        tuple(args),
+        module.MESH,
+        module.IN_SPECS,
+        module.OUT_SPECS,
+        getattr(module, "expected", None),
+        mesh_dependent=bool(getattr(module, "MESH_DEPENDENT", False)),
     )

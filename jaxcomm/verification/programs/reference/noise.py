@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxcomm.device import compat
-from jaxcomm.device.compat import Equation
-from jaxcomm.verification.programs.interpreter import OneDevice
+from jaxcomm.device.compat import Equation, Jaxpr
+from jaxcomm.verification.programs.reference import collectives
+from jaxcomm.verification.programs.reference.interpreter import OneDevice
+from jaxcomm.verification.programs.tracing import jaxprs
+from jaxcomm.verification.programs.tracing.precision import PRODUCTS, may_use_tf32
 
-_PRODUCTS = frozenset(("dot_general", "conv_general_dilated"))
 _SCATTERED_SUMS = frozenset(("scatter-add", "scatter_add"))
 _SUMS = (
-    _PRODUCTS
+    PRODUCTS
     | _SCATTERED_SUMS
     | {
         *("reduce_sum", "cumsum", "reduce_window_sum", "select_and_scatter_add"),
@@ -24,7 +25,7 @@ _SUMS = (
 )
 # Operations whose inner order is free, so that their error follows their operands' size.
 _REORDERED = _SUMS | {
-    *("psum", "psum2", "psum_invariant", "reduce_scatter", "reduce_prod", "fft"),
+    *(*collectives.SUMS, *collectives.SCATTERED_SUMS, "reduce_prod", "fft"),
     *("cumprod", "cumlogsumexp", "reduce", "reduce_window"),
     *("cholesky", "lu", "qr", "eigh", "svd", "triangular_solve", "custom_linear_solve"),
 }
@@ -35,28 +36,31 @@ _EXACT = frozenset(
     floor gather imag iota max min name neg optimization_barrier pad pmax pmin ppermute real
     reduce_max reduce_min reduce_window_max reduce_window_min reshape rev round scatter
     scatter-max scatter-min select_n sign slice sort split squeeze stack stop_gradient tile top_k
-    transpose unstack""".split()  # noqa: SIM905
+    transpose unstack all_gather_reduced ragged_all_to_all pbroadcast io_callback""".split()  # noqa: SIM905
 )
 _SINGLE_EPSILONS = 8
 _TF32_EPSILON = 2.0**-10
+_TERMS_WITHOUT_DRIFT = 512
+_ODD = 0x9E3779B1
 
 
 class Jittered(OneDevice):
     """Moves each rounded value by a few units in its last place, or `roughness` times as far.
 
-    The step depends on the value and the seed alone, so values that are equal stay equal.
+    The step depends on the value and the seed alone, so values that are equal stay equal, and
+    whole numbers are spared. `freely` lifts both rules.
     """
 
-    def __init__(self, seed: Any, roughness: Any) -> None:
-        self._seed, self._roughness = seed, roughness
+    def __init__(self, seed: Any, roughness: Any, freely: Any) -> None:
+        self._settings, self._count = (seed, roughness, freely), 0
 
     def compute(self, equation: Equation, inputs: list[Any], **changes: Any) -> list[Any]:
         name = equation.primitive.name
         if name in _EXACT or _widens(equation):
             return super().compute(equation, inputs)
         if name in _REORDERED:
-            least = _TF32_EPSILON if _may_use_tf32(equation) else 0.0
-            exact = _cannot_round(inputs, name in _PRODUCTS, least) if name in _SUMS else False
+            least = _TF32_EPSILON if may_use_tf32(equation) else 0.0
+            exact = _cannot_round(inputs, name in PRODUCTS, least) if name in _SUMS else False
             inputs = [self.jitter(value, least, exact) for value in inputs]
         return [self.jitter(value) for value in super().compute(equation, inputs)]
 
@@ -66,13 +70,16 @@ class Jittered(OneDevice):
         value = jnp.asarray(value)
         if jnp.iscomplexobj(value):
             return lax.complex(self.jitter(value.real, least), self.jitter(value.imag, least))
-        return _jittered(value, self._seed, self._roughness, spare_whole, least)
+        self._count += 1
+        salt = np.uint32(self._count * _ODD % 2**32)
+        return _jittered(value, self._settings, salt, spare_whole, least)
 
 
 # Traced once for each shape, as a model has thousands of operations.
 @functools.partial(jax.jit, static_argnames="least")
-def _jittered(value: Any, seed: Any, roughness: Any, spare_whole: Any, least: float) -> Any:
-    kind = jnp.finfo(value.dtype)
+def _jittered(value: Any, settings: Any, salt: Any, spare_whole: Any, least: float) -> Any:
+    (seed, roughness, freely), kind = settings, jnp.finfo(value.dtype)
+    seed, spare_whole = jnp.where(freely, seed ^ salt, seed), spare_whole & ~freely
     # Half precision is computed in single precision, and rounded once.
     size = max(float(kind.eps) * (_SINGLE_EPSILONS if kind.bits >= 32 else 1), least)
     wide = value if kind.bits >= 32 else value.astype(jnp.float32)
@@ -88,7 +95,7 @@ def _jittered(value: Any, seed: Any, roughness: Any, spare_whole: Any, least: fl
 
 def _hashed(value: Any, seed: Any) -> Any:
     """From -1 to 1."""
-    bits = (lax.bitcast_convert_type(abs(value), jnp.uint32) ^ seed) * np.uint32(0x9E3779B1)
+    bits = (lax.bitcast_convert_type(abs(value), jnp.uint32) ^ seed) * np.uint32(_ODD)
     bits = (bits ^ (bits >> np.uint32(15))) * np.uint32(0x85EBCA6B)
     return lax.bitcast_convert_type(bits, jnp.int32).astype(jnp.float32) * np.float32(2.0**-31)
 
@@ -105,7 +112,7 @@ class Widened(OneDevice):
                 how = {key: equation.params[key] for key in ("dimension_numbers", "mode")}
                 return [lax.scatter_add(*inputs, **how).astype(types[0])]
             changes = (
-                {"preferred_element_type": None, "precision": None} if name in _PRODUCTS else {}
+                {"preferred_element_type": None, "precision": None} if name in PRODUCTS else {}
             )
         outputs = super().compute(equation, inputs, **changes)
         pairs = zip(outputs, types, strict=True)
@@ -135,8 +142,24 @@ def _widens(equation: Equation) -> bool:
     return before == after or bool(after.itemsize > before.itemsize)
 
 
-def _may_use_tf32(equation: Equation) -> bool:
-    exact = "HIGHEST" in str(equation.params.get("precision"))
-    single = equation.invars[0].aval.dtype in (np.float32, np.complex64)
-    rounds = compat.platform().rounds_products
-    return equation.primitive.name in _PRODUCTS and single and rounds and not exact
+def can_round(jaxpr: Jaxpr) -> bool:
+    return any(jnp.issubdtype(aval.dtype, jnp.inexact) for aval in jaxprs.types_in(jaxpr))
+
+
+def drift_of_long_sums(jaxpr: Jaxpr) -> float:
+    """By what factor two ways to add up many like terms can differ more than the reruns do."""
+    inexact = [a.dtype for a in jaxprs.types_in(jaxpr) if jnp.issubdtype(a.dtype, jnp.inexact)]
+    coarsest = max(float(jnp.finfo(dtype).eps) for dtype in inexact)
+    longest = max((_terms(s.equation) for s in jaxprs.sites(jaxpr) if s.name in _SUMS), default=1)
+    share = min(float(np.finfo(np.float32).eps) / coarsest, 1.0)
+    return max(share * longest / _TERMS_WITHOUT_DRIFT, 1.0)
+
+
+def _terms(equation: Equation) -> float:
+    """Roughly, in each element of a sum."""
+    operand, result = equation.invars[0].aval, equation.outvars[0].aval
+    if equation.primitive.name == "dot_general":
+        return math.prod(operand.shape[n] for n in equation.params["dimension_numbers"][0][0])
+    if equation.primitive.name == "cumsum":
+        return float(operand.shape[equation.params["axis"]])
+    return float(max(each.aval.size for each in equation.invars) / max(result.size, 1))

@@ -1,0 +1,185 @@
+"""The findings of one case: its cause, its culprit and its workaround, from the worker's events."""
+
+import linecache
+import re
+from dataclasses import replace
+
+from jaxcomm.core import causes
+from jaxcomm.core.causes import finding
+from jaxcomm.core.events import (
+    CardTrial,
+    CaseProgress,
+    CaseStage,
+    Caveat,
+    Comparison,
+    Divergence,
+    Fact,
+    Operation,
+    Workaround,
+)
+from jaxcomm.core.machine import Machine
+from jaxcomm.core.report import Finding
+from jaxcomm.core.text import clip, name_devices, some
+from jaxcomm.core.trial import Breakdown, Outcome
+from jaxcomm.diagnosis import evidence
+from jaxcomm.diagnosis.observations import cause_of
+
+_LEAVES_SHOWN = 3
+_ADVICE_FOR_A_HIDDEN_ERROR = (
+    "Mend that error. A sharded job would not show it: one device stops, and the others wait for "
+    "it. Return a flag from the step, and raise outside it."
+)
+_HOW_WRONG: dict[CaseStage | None, str] = {
+    "op by op": "wrong on the GPU even operation by operation, against the CPU",
+    "one device": "wrong when compiled, on one device too, and right operation by operation",
+    "expected": "not what expected says, although the devices do what the function says",
+}
+
+
+def stage_of(outcome: Outcome, event: object = None) -> CaseStage | None:
+    """That in which the event came, or else the last."""
+    stage = None
+    for each in outcome.events:
+        if each is event:
+            break
+        stage = each.name if isinstance(each, CaseProgress) else stage
+    return stage
+
+
+def is_the_compilers(outcome: Outcome) -> bool:
+    """Whether it broke down in a way that a change to the program may cure."""
+    broke = outcome.breakdown
+    if not broke or stage_of(outcome) not in ("one device", "sharded") or _raises_alone(outcome):
+        return False
+    refused = broke.ending == "raised" and broke.phase.kind == "compile"
+    return (refused or broke.ending == "crash") and cause_of(broke) in ("crash", "runtime-error")
+
+
+def of_wrong_values(id_: str, outcome: Outcome, machine: Machine, quoted: bool) -> Finding:
+    """Without `quoted` the case was generated, and its lines mean nothing to the user."""
+    wrong = [each for each in outcome.events_of(Comparison) if each.mismatches]
+    stage = stage_of(outcome, wrong[0])
+    first = [each for each in wrong if stage_of(outcome, each) == stage]
+    what = (
+        first[0].mismatches[0].leaf + " is"
+        if not first[1:]
+        else f"{len(first)} leaves of the result are"
+    )
+    devices = name_devices(m.device for each in wrong for m in each.mismatches)
+    summary = f"{id_}: {what} {_HOW_WRONG.get(stage, f'wrong when sharded, on {devices}')}"
+
+    divergence = next(reversed(outcome.events_of(Divergence)), Divergence(None))
+    lines = place_lines("first to diverge", divergence.operation, quoted)
+    if divergence.unreduced and not divergence.operation:
+        lines.append("Its devices hold different values where a shard_map claims one.")
+    # Where a change has located the bug, the failure to watch it is of no interest.
+    located = any(each.operations for each in outcome.events_of(Workaround))
+    lines += (
+        [divergence.remark] if divergence.remark and (divergence.operation or not located) else []
+    )
+    if stage == "float32":
+        lines.append("Its own rounding noise hides this; the same program in float32 shows it.")
+    for comparison in wrong[:_LEAVES_SHOWN]:
+        lines += [evidence.headline(comparison), *(f"  {x}" for x in evidence.details(comparison))]
+    if more := wrong[_LEAVES_SHOWN:]:
+        lines.append(f"also wrong: {some(each.what for each in more)}")
+
+    operation = divergence.operation
+    trial = next(iter(outcome.events_of(CardTrial)), None)
+    culprits = trial.wrong_alone if trial and trial.right_alone else ()
+    if stage == "expected":
+        cause = "unexpected-result"
+        for caveat in (each for each in outcome.events_of(Caveat) if each.operation):
+            lines, operation = [caveat.text, *caveat.lines, *lines], caveat.operation
+    elif divergence.unreduced:
+        cause = "missing-reduction"
+    elif machine.platform.virtual or (trial and trial.clears_the_cards):
+        cause = "compiler-bug"
+    else:
+        cause = "wrong-result"
+    found = finding(cause, summary, evidence=(*lines, *_of_cards(trial)), operation=operation)
+    if culprits:
+        summary = f"{id_}: {name_devices(culprits)} gets it wrong alone, and others get it right"
+        return replace(found, summary=summary, devices=culprits)
+    return _advised(found)
+
+
+def _of_cards(trial: CardTrial | None) -> list[str]:
+    if trial is None:
+        return []
+    sides = (("right", trial.right_alone), ("wrong", trial.wrong_alone))
+    lines = [
+        f"by itself it is {how} on {name_devices(devices)}" for how, devices in sides if devices
+    ]
+    if trial.transfers_work is not None:
+        lines.append(
+            f"plain transfers between them are {'right' if trial.transfers_work else 'wrong'}"
+        )
+    if trial.same_when_rotated is not None:
+        values = "stay at their place in the mesh" if trial.same_when_rotated else "change"
+        lines.append(f"with the devices rotated, the wrong values {values}")
+    return lines
+
+
+def of_breakdown(id_: str, breakdown: Breakdown, outcome: Outcome) -> Finding:
+    cause, headline, stage = cause_of(breakdown), evidence.headline(breakdown), stage_of(outcome)
+    lines = tuple(evidence.details(breakdown))
+    generic = cause in ("crash", "runtime-error")
+    if cause == "interrupted":
+        summary = headline
+    elif stage == "sharded" and (error := _raises_alone(outcome)):
+        summary = f"it raises on one device ({error}), but sharded, {headline}"
+    elif stage == "sharded":
+        summary = f"it works on one device, but {headline}"
+    elif stage == "one device" and (generic or cause == "hang"):
+        cause = "compiler-bug" if generic else cause
+        summary = f"it works operation by operation, but {headline}"
+    elif causes.of(cause).dead_card or (stage == "op by op" and breakdown.ending == "crash"):
+        summary = headline
+    elif stage == "judging":
+        cause, summary = "internal-error", headline
+    else:
+        cause, summary = breakdown.cause or "broken-case", headline
+        if breakdown.ending == "raised":
+            summary = clip(breakdown.detail.strip().partition("\n")[0], 400)
+            lines = tuple(_users_frames(breakdown.stack))
+    found = _advised(finding(cause, f"{id_}: {summary}", evidence=lines))
+    if stage == "sharded" and _raises_alone(outcome) and cause != "interrupted":
+        return replace(found, advice=_ADVICE_FOR_A_HIDDEN_ERROR)
+    if is_the_compilers(outcome) and breakdown.phase.kind == "compile":
+        return replace(found, advice=causes.of("compiler-bug").advice_for_a_case)
+    return found
+
+
+def of_caveat(id_: str, caveat: Caveat, quoted: bool) -> Finding:
+    lines = (*caveat.lines, *place_lines("in", caveat.operation, quoted))
+    summary = f"{id_}: {caveat.text}"
+    return _advised(
+        finding(caveat.cause, summary, "warn", evidence=lines, operation=caveat.operation)
+    )
+
+
+def place_lines(role: str, operation: Operation | None, quoted: bool) -> list[str]:
+    if operation is None:
+        return []
+    if not (quoted and operation.file and operation.line):
+        return [f"{role}: {operation.name}"]
+    code = clip(linecache.getline(operation.file, operation.line).strip())
+    return [f"{role}: {operation.name}, at {operation.source}", *([f"  {code}"] if code else [])]
+
+
+def _advised(found: Finding) -> Finding:
+    return replace(found, advice=causes.of(found.cause).advice_for_a_case or found.advice)
+
+
+def _raises_alone(outcome: Outcome) -> str:
+    facts = outcome.events_of(Fact)
+    return next((f.value or "an error" for f in facts if f.key == "raises on one device"), "")
+
+
+def _users_frames(stack: str) -> list[str]:
+    """The last lines of the user's own code in a traceback."""
+    frames = re.findall(r'^  File "(.*)", line (\d+).*\n {4}(.*)', stack, re.M)
+    ours = re.compile(r"-packages/|/jaxcomm/(engine|verification)/|/lib/python3|^<")
+    own = [f"{file}:{line}: {clip(code)}" for file, line, code in frames if not ours.search(file)]
+    return list(dict.fromkeys(own))[-2:]

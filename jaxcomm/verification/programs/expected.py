@@ -1,0 +1,68 @@
+"""Holds a result against the user's own answer."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcomm.core.errors import UsageError
+from jaxcomm.core.events import Comparison
+from jaxcomm.device import compat, oracles
+from jaxcomm.models.problem import Array
+from jaxcomm.verification.programs import sharded
+from jaxcomm.verification.programs.reference.tolerance import (
+    Tolerance,
+    as_number,
+    distance,
+    is_inexact,
+)
+from jaxcomm.verification.programs.tracing.arguments import plain
+from jaxcomm.verification.programs.tracing.program import Program
+from jaxcomm.verification.programs.tracing.trace import FlatFunction, comparable_leaves
+
+_ROUNDING = 4  # epsilons: the answer may be worked out in another precision, by another formula
+
+
+class Expected:
+    """It covers what the function returns, and not what it updates in place."""
+
+    def __init__(self, answer: Callable[..., Any], function: FlatFunction, program: Program):
+        with compat.without_mesh():
+            args, kwargs = function.arguments.copied()
+            leaves = comparable_leaves(answer(*args, **kwargs), "")
+            self._values = [np.asarray(plain(leaf)) for _, leaf in leaves]
+        self._names = program.names
+        shapes = [aval.shape for aval in program.jaxpr.out_avals[: len(function.returned)]]
+        if (given := [leaf.shape for leaf in self._values]) != shapes:
+            raise UsageError(f"expected gives shapes {given}, and fn {shapes}")
+
+    def difference(self, tolerance: Tolerance) -> str:
+        """How the values on one device differ from it, if they do."""
+        for leaf, wrong in self._wrong(tolerance):
+            name = self._names[leaf]
+            return f"{name} differs from expected in {wrong.sum()} of {wrong.size} elements"
+        return ""
+
+    def comparisons(self, tolerance: Tolerance, outputs: list[Any]) -> Iterator[Comparison]:
+        """Of the leaves that differ."""
+        for leaf, wrong in self._wrong(tolerance):
+            name, shares = self._names[leaf], sharded.shares_of(outputs[leaf])
+            found = oracles.marked(
+                {name: shares},
+                {name: self._values[leaf]},
+                lambda share, wrong=wrong: wrong[share.index],  # type: ignore[misc]
+            )
+            yield Comparison(
+                f"{name}, against expected", "exact", sharded.devices_of(outputs), found
+            )
+
+    def _wrong(self, tolerance: Tolerance) -> Iterator[tuple[int, Array]]:
+        for leaf, wanted in enumerate(self._values):
+            got = tolerance.values[leaf]
+            if is_inexact(got):
+                room = _ROUNDING * float(jax.numpy.finfo(got.dtype).eps)
+                size = np.nan_to_num(np.abs(as_number(got)), posinf=0)
+                wanted = np.where(distance(wanted, got) <= room * size, as_number(got), wanted)
+            if (wrong := tolerance.wrong(leaf, ..., wanted)).any():
+                yield leaf, wrong

@@ -1,0 +1,1 @@
+"""Finds results that depend on the size of the mesh."""

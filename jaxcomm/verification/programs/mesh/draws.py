@@ -1,0 +1,104 @@
+"""Random numbers in a shard_map: they may differ with the mesh, but not repeat on its shards."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxcomm.core.events import Caveat, Operation
+from jaxcomm.device import compat
+from jaxcomm.device.compat import Equation
+from jaxcomm.verification.programs.mesh import shrinking
+from jaxcomm.verification.programs.mesh.shrinking import Axis
+from jaxcomm.verification.programs.reference.interpreter import OneDevice
+from jaxcomm.verification.programs.reference.reruns import Reference
+from jaxcomm.verification.programs.tracing import jaxprs
+from jaxcomm.verification.programs.tracing.jaxprs import Site
+from jaxcomm.verification.programs.tracing.program import Program
+
+_UNIFORM = 0.3  # so dropout keeps everything, and noise is not zero
+
+
+def without_chance(program: Program) -> Program:
+    """Every draw on a device gives one and the same number, whatever its key and its shape."""
+
+    def change(site: Site) -> list[Equation]:
+        if not _is_a_draw(site):
+            return [site.equation]
+        (bits,) = site.equation.outvars
+        value = np.array(_UNIFORM * np.iinfo(bits.aval.dtype).max).astype(bits.aval.dtype)
+        filling = jax.make_jaxpr(lambda: lax.broadcast(value, bits.aval.shape or (1,)))().eqns[-1]
+        source, shape = compat.literal(value), bits.aval.shape
+        return [jaxprs.instance(filling, site.equation, source, bits, shape=shape)]
+
+    with compat.without_mesh():
+        return program.with_jaxpr(jaxprs.rewritten(program.jaxpr, change))
+
+
+def alike_on_all_shards(
+    reference: Reference, program: Program, shrunk: Program | None, axis: Axis
+) -> Caveat | None:
+    """Equal keys are right for a replicated array, and wrong for one that the axis splits."""
+    split = _draws_for_split_arrays(program, shrunk, axis)
+    if not split:
+        return None
+    keys_differ: dict[Operation, bool] = {}
+
+    def note(operation: Operation, keys: Any) -> None:
+        keys_differ[operation] = keys_differ.get(operation) or not shrinking.is_replicated(keys)
+
+    class KeyWatcher(OneDevice):
+        def compute(self, equation: Equation, inputs: list[Any], **changes: Any) -> list[Any]:
+            if id(equation) in split and axis.name in self.mapped_axes:
+                keys = lax.all_gather(jax.random.key_data(inputs[0]), axis.name)
+                jax.debug.callback(functools.partial(note, split[id(equation)]), keys)
+            return super().compute(equation, inputs)
+
+    def replay(_: OneDevice, inputs: Sequence[Any]) -> list[Any]:
+        return KeyWatcher().run(program.jaxpr, inputs)[:0]
+
+    reference.variant(program, replay=replay).quickly()
+    jax.effects_barrier()
+    for operation in (each for each in split.values() if keys_differ.get(each) is False):
+        name = "the pmap's axis_name" if axis.of_pmap else repr(axis.name)
+        cure = f"give each its own key: jax.random.fold_in(key, jax.lax.axis_index({name}))"
+        text = f"every shard along {axis} draws the same random numbers"
+        return Caveat("mesh-dependent", text, (cure,), operation)
+    return None
+
+
+def _draws_for_split_arrays(
+    program: Program, shrunk: Program | None, axis: Axis
+) -> dict[int, Operation]:
+    """By their equations' ids. Such a draw grows when one device has the whole array."""
+    draws = list(filter(_is_a_draw, jaxprs.sites(program.jaxpr)))
+    if shrunk and (axis.of_pmap or _shapes(shrunk) == _shapes(program)):
+        before, after = _sizes(program), _sizes(shrunk)
+        chosen = [s for s in draws if after.get(s.operation, 0) > before[s.operation]]
+    else:  # its shapes are written out, so it can only be told by them
+        blocks = list(shrinking.split_blocks(program, axis, results=True))
+        chosen = [
+            site
+            for site in draws
+            if (drawn := site.equation.outvars[0].aval).size > 1
+            and any(drawn.shape[: n + 1] == block.shape[: n + 1] for block, n in blocks)
+        ]
+    return {id(site.equation): site.operation for site in chosen}
+
+
+def _is_a_draw(site: Site) -> bool:
+    return site.name == "random_bits" and site.within(*jaxprs.MANUAL) is not None
+
+
+def _sizes(program: Program) -> dict[Operation, int]:
+    sizes: dict[Operation, int] = {}
+    for site in filter(_is_a_draw, jaxprs.sites(program.jaxpr)):
+        sizes[site.operation] = sizes.get(site.operation, 0) + site.equation.outvars[0].aval.size
+    return sizes
+
+
+def _shapes(program: Program) -> list[tuple[int, ...]]:
+    return [aval.shape for aval in program.jaxpr.out_avals]

@@ -1,0 +1,75 @@
+"""Tells from the ratio of two results which slip is likely behind it."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxcomm.models.problem import Array
+from jaxcomm.verification.programs.mesh.shrinking import Axis, is_replicated
+from jaxcomm.verification.programs.reference.tolerance import as_number
+
+_FIT = 0.02  # what a ratio may leave unexplained
+_TOO_LARGE = (
+    "a sum where a mean is meant: psum for pmean, or a gradient summed twice (under check_vma, "
+    "the gradient of a replicated value is already summed)"
+)
+_TOO_SMALL = "a mean where a sum is meant: pmean for psum, or a second division by the axis's size"
+_PER_SHARD = (
+    "something is taken over one shard and meant for all (a mean, a count, a variance, a maximum, "
+    "the norm for clipping, a position), or a collective is missing or over the wrong axis"
+)
+
+
+@dataclass(frozen=True)
+class Slip:
+    leaf: str
+    how: str
+    guess: str
+
+
+def likely_slip(
+    leaves: Mapping[str, tuple[Array, Array]], inputs: Sequence[Any], axis: Axis
+) -> Slip:
+    """`leaves` holds each leaf as written, and with the axis of size 1."""
+    ratios = [(name, *each) for name, pair in leaves.items() for each in _ratios(*pair, inputs)]
+    devices = f"over {axis.size} devices"
+    for power, guess in ((1, _TOO_LARGE), (-1, _TOO_SMALL), (2, _TOO_LARGE), (-2, _TOO_SMALL)):
+        for name, what, ratio in ratios:
+            if math.isclose(ratio, axis.size**power, rel_tol=_FIT):
+                times = f"{axis.size**power} times" if power > 0 else f"1/{axis.size**-power} of"
+                return Slip(name, f"{devices} {what} is {times} what it is on one", guess)
+    name, (written, alone) = next(iter(leaves.items()))
+    if axis.of_pmap and not is_replicated(written):
+        return Slip(name, "its replicas come out different", "a pmean of the gradients is missing")
+    for name, what, ratio in ratios:
+        if not math.isclose(ratio, 1, rel_tol=_FIT):
+            return Slip(
+                name, f"{devices} {what} is {ratio:.3g} times what it is on one", _PER_SHARD
+            )
+    name, (written, alone) = next(iter(leaves.items()))
+    off = _norm(_flat(written) - _flat(alone)) / (_norm(_flat(alone)) or 1)
+    return Slip(
+        name, f"{devices} it is {float(f'{100 * off:.2g}'):g}% off what it is on one", _PER_SHARD
+    )
+
+
+def _ratios(written: Array, alone: Array, inputs: Sequence[Any]) -> Iterator[tuple[str, float]]:
+    """Of the leaf, or of its change from the argument that it is nearest to."""
+    got, right = _flat(written), _flat(alone)
+    alike = (_flat(each) for each in inputs if np.shape(each) == written.shape)
+    start = min(alike, key=lambda each: _norm(right - each), default=0)
+    for what, a, b in (("it", got, right), ("its update", got - start, right - start)):
+        ratio = float(np.vdot(b, a).real) / (_norm(b) ** 2 or math.inf)
+        if ratio and _norm(a - ratio * b) <= _FIT * _norm(a):
+            yield what, ratio
+
+
+def _flat(values: Any) -> Array:
+    return np.nan_to_num(as_number(np.asarray(values)), posinf=0, neginf=0).ravel()
+
+
+def _norm(values: Array) -> float:
+    return float(np.linalg.norm(values))

@@ -1,0 +1,105 @@
+"""What a pass has proved: which leaves were compared, and how small an error would have shown."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcomm.core.errors import UsageError
+from jaxcomm.core.events import Caveat, Comparison, NotTested
+from jaxcomm.core.text import some
+from jaxcomm.device import compat
+from jaxcomm.device.proof import collectives_in
+from jaxcomm.models.problem import Array
+from jaxcomm.verification.programs import sharded
+from jaxcomm.verification.programs.reference.tolerance import Tolerance, as_number, is_inexact
+from jaxcomm.verification.programs.tracing import precision
+from jaxcomm.verification.programs.tracing.program import Program
+
+TOO_NOISY = 0.1
+_LARGEST = 1e30  # JSON has no infinity
+_ALL_BUT_ZERO = 0.01  # of a leaf's bounds
+
+
+def require_numbers(names: Sequence[str], values: Sequence[Array]) -> None:
+    """A metric may be NaN by design. A result that is mostly NaN would agree with anything."""
+    floats = {name: x != x for name, x in zip(names, values, strict=True) if is_inexact(x)}
+    spoiled = [name for name, nans in floats.items() if nans.any()]
+    nans, size = sum(x.sum() for x in floats.values()), sum(x.size for x in floats.values())
+    if 2 * len(spoiled) > len(floats) and 2 * nans > size:
+        raise UsageError(f"on one device too, {some(spoiled, 3)} holds NaN")
+
+
+def sensitivities(tolerance: Tolerance, comparisons: Sequence[Comparison]) -> dict[str, float]:
+    """For each leaf, the relative error that most of its elements would show. 0 if identical."""
+    leaves = {name: n for n, name in enumerate(tolerance.reference.program.names)}
+
+    def of_leaf(leaf: int) -> float:
+        size = np.abs(as_number(tolerance.values[leaf]))
+        shares = tolerance.bounds[leaf][counted := (size > 0) & np.isfinite(size)] / size[counted]
+        return min(float(np.median(shares)), _LARGEST) if shares.size else 0.0
+
+    return {c.what: of_leaf(leaves[c.what]) if c.bound else 0.0 for c in comparisons}
+
+
+def zero_but_for_rounding(tolerance: Tolerance, names: Sequence[str]) -> list[str]:
+    """Such as the gradient of a bias that a softmax cancels. Its noise is all there is to it."""
+    reference = tolerance.reference
+    with contextlib.suppress(Exception), compat.with_float64():
+        precise = reference.variant(precision.lifted(reference.program, np.float64)).quickly()
+        leaves = zip(reference.program.names, precise, tolerance.bounds, strict=True)
+        return [
+            name
+            for name, values, bounds in leaves
+            if name in names and np.median(abs(values)) < _ALL_BUT_ZERO * np.median(bounds)
+        ]
+    return []
+
+
+def of_a_pass(
+    tolerance: Tolerance, seen: dict[str, float], in_float32: bool
+) -> tuple[dict[str, Any], list[Caveat | NotTested]]:
+    """`seen` holds the sensitivities, and `tolerance` is the finest that was used."""
+    noisy = [name for name, error in seen.items() if error > TOO_NOISY]
+    zeros = zero_but_for_rounding(tolerance, noisy) if noisy else []
+    judged = {name: error for name, error in seen.items() if name not in zeros} or seen
+    worst = max(judged, key=judged.__getitem__)
+    proof = {
+        "leaves": len(seen),
+        "identical": sum(not error for error in seen.values()),
+        "smallest error seen": float(f"{judged[worst]:.2g}"),
+        "least sensitive leaf": worst if judged[worst] else None,
+        "judged again in float32": in_float32,
+    }
+    remarks: list[Caveat | NotTested] = []
+    if zeros:
+        remarks.append(NotTested(f"{some(zeros, 3)}: zero but for rounding, on both sides"))
+    if hidden := [name for name in noisy if name in judged]:
+        text = f"rounding alone moves {some(hidden, 3)} so far that an error of "
+        text += f"{min(judged[worst], 1):.0%} could hide"
+        remarks.append(Caveat("weak-reference", text))
+    return proof, remarks
+
+
+def other_remarks(
+    program: Program, values: Sequence[Array], outputs: list[Any], compiled: jax.stages.Compiled
+) -> Iterator[Caveat | NotTested]:
+    replicated = all(array.sharding.is_fully_replicated for array in outputs)
+    if replicated and not collectives_in(compiled.as_text()):
+        several = sharded.devices_of(outputs)[1:]
+        how = "every device computes all of it" if several else "one device ran it"
+        yield Caveat("not-sharded", f"the function ended up not sharded at all: {how}")
+    if leaf := sharded.unequal_copies(program.names, outputs):
+        text = f"the copies of {leaf} differ, within its rounding noise; is a reduction missing?"
+        yield Caveat("weak-reference", text)
+    named = functools.partial(zip, program.names, values, strict=True)
+    for name, leaf_values in named():
+        if leaf_values.size and np.isinf(as_number(leaf_values)).all():
+            yield Caveat("weak-reference", f"{name} is all infinite, so an error could hide")
+    if nans := [f"{name} ({(x != x).sum()} of {x.size})" for name, x in named() if (x != x).any()]:
+        yield NotTested(f"elements that are NaN on both sides, in {some(nans, 4)}")
+    if program.callbacks.are_replayed:
+        yield NotTested("what io_callback is given: it ran once, and its answers were replayed")

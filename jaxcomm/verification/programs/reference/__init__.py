@@ -1,0 +1,1 @@
+"""What a program should give: its values on one device, and their rounding noise."""

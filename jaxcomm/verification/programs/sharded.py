@@ -1,0 +1,112 @@
+"""Runs a program on its mesh, and holds every shard against the reference."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcomm.core.events import Comparison, Phase
+from jaxcomm.core.task import Devices
+from jaxcomm.device import compat, fingerprint, oracles
+from jaxcomm.device.shards import HostShard
+from jaxcomm.device.supervisor_link import Emit
+from jaxcomm.verification.programs.reference.tolerance import (
+    Tolerance,
+    as_number,
+    distance,
+    is_inexact,
+)
+from jaxcomm.verification.programs.tracing.program import Program
+
+
+def lower(program: Program, emit: Emit) -> jax.stages.Lowered:
+    emit(Phase("lay out the function", "trace"))
+    return program.lower(program.placed())
+
+
+def compile_(lowered: jax.stages.Lowered, emit: Emit, **options: Any) -> jax.stages.Compiled:
+    emit(Phase("compile the sharded function", "compile"))
+    return compat.compiled(lowered, **options)
+
+
+def run(program: Program, compiled: jax.stages.Compiled, emit: Emit) -> list[Any]:
+    placed = program.placed()
+    emit(Phase("run the sharded function", "connect"))
+    with program.layout.context():
+        outputs: list[Any] = jax.block_until_ready(compiled(*placed))
+    emit(Phase("judge the result", "host"))
+    return outputs
+
+
+def outputs_of(program: Program, emit: Emit) -> list[Any]:
+    return run(program, compile_(lower(program, emit), emit), emit)
+
+
+def compare(names: Sequence[str], tolerance: Tolerance, outputs: Sequence[Any]) -> list[Comparison]:
+    """One for each leaf that has elements."""
+    devices = devices_of(outputs)
+    return [
+        _compare_leaf(name, shares_of(array), leaf, tolerance, devices)
+        for leaf, (name, array) in enumerate(zip(names, outputs, strict=True))
+        if array.size
+    ]
+
+
+def wrong_leaves(
+    names: Sequence[str], tolerance: Tolerance, outputs: Sequence[Any]
+) -> list[Comparison]:
+    return [each for each in compare(names, tolerance, outputs) if each.mismatches]
+
+
+def unequal_copies(names: Sequence[str], outputs: Sequence[Any]) -> str | None:
+    """The first leaf whose replicas differ."""
+    leaves = zip(names, outputs, strict=True)
+    return next((name for name, x in leaves if oracles.replicas({name: shares_of(x)})), None)
+
+
+def devices_of(outputs: Sequence[Any]) -> Devices:
+    return tuple(sorted({device for array in outputs for device in _holders(array)}))
+
+
+def _holders(array: Any) -> Devices:
+    if not isinstance(array, jax.Array):
+        return (0,)
+    return tuple(n for n, each in enumerate(jax.devices()) if each in array.sharding.device_set)
+
+
+def shares_of(array: Any) -> list[HostShard]:
+    """Values on the host are the reference's, from the first device."""
+    if not isinstance(array, jax.Array):
+        return [HostShard(0, (slice(None),) * array.ndim, array)]
+    everyone = jax.devices()
+    return [
+        HostShard(everyone.index(shard.device), shard.index, np.asarray(shard.data))
+        for shard in compat.valid_shards(array)
+    ]
+
+
+def _compare_leaf(
+    name: str, shares: list[HostShard], leaf: int, tolerance: Tolerance, devices: Devices
+) -> Comparison:
+    right, digest = tolerance.values[leaf], fingerprint.digest({name: shares})
+    gaps = [distance(share.values, right[share.index]) for share in shares]
+    if not any(gap.any() for gap in gaps):
+        return Comparison(name, "exact", devices, digest=digest)
+    wrong = oracles.marked(
+        {name: shares}, {name: right}, lambda s: tolerance.wrong(leaf, s.index, s.values)
+    )
+    if not wrong and (unequal := oracles.replicas({name: shares})) and _replicas_must_agree(right):
+        return Comparison(name, "replicas", devices, unequal, digest=digest)
+    bounds = tolerance.bounds[leaf]
+    if not bounds.any() or not is_inexact(right):
+        return Comparison(name, "exact", devices, wrong, digest=digest)
+    scale = np.nan_to_num(np.abs(as_number(right)), posinf=0).max() or 1.0
+    error, bound = max(gap.max() for gap in gaps) / scale, bounds.max() / scale
+    finite = float(error) if np.isfinite(error) else None
+    return Comparison(name, "calibrated", devices, wrong, finite, float(bound), digest)
+
+
+def _replicas_must_agree(values: Any) -> bool:
+    """On GPUs, atomic additions let two copies of one computation round differently."""
+    return compat.platform().sums_in_one_order or not is_inexact(values)

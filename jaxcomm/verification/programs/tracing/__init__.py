@@ -1,0 +1,1 @@
+"""Turns a user's function into a flat program, and makes variants of that."""

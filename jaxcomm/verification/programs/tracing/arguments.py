@@ -1,0 +1,108 @@
+"""A function's arguments as leaves, from which it gets fresh copies of the caller's objects."""
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import keystr, tree_flatten_with_path
+
+from jaxcomm.device import compat
+
+NUMBERS = (int, float, complex)
+ARRAYS = (jax.Array, np.ndarray, np.generic)
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Arguments:
+    """NNX's objects are split together, as a pytree would forget which of them share state."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        self._items, self._outer = jax.tree.flatten((args, dict(kwargs)), is_leaf=_is_nnx)
+        objects = [item for item in self._items if _is_nnx(item)]
+        self._graph: Any
+        self._graph, state = _nnx().split(objects) if objects else (None, None)
+        others = [None if _is_nnx(item) else item for item in self._items]
+        self.leaves, self._inner = jax.tree.flatten((others, state))
+
+    def rebuilt(self, leaves: Sequence[Any]) -> Call:
+        others, state = jax.tree.unflatten(self._inner, leaves)
+        objects = iter(_nnx().merge(self._graph, state) if self._graph else ())
+        items = [next(objects) if item is None else item for item in others]
+        return jax.tree.unflatten(self._outer, items)  # type: ignore[no-any-return]
+
+    def copied(self) -> Call:
+        def copy(leaf: Any) -> Any:
+            if compat.is_ref(leaf):
+                return compat.new_ref(leaf[...])
+            return leaf.copy() if isinstance(leaf, ARRAYS) else leaf
+
+        return self.rebuilt(list(map(copy, self.leaves)))
+
+    def by_leaf(self, of_pytree_leaves: Sequence[Any]) -> list[Any]:
+        """Puts values for the leaves of the positional arguments in the order of `leaves`."""
+        given = iter(of_pytree_leaves)
+        plain_ones = []
+        of_state: dict[int, Any] = {}
+        for item in self._items:
+            for leaf in jax.tree.leaves(item):
+                value = next(given, None)
+                if _is_nnx(item):
+                    of_state |= {id(each): value for _, each in named_leaves(leaf, "")}
+                else:
+                    plain_ones.append(value)
+        return [*plain_ones, *(of_state.get(id(x)) for x in self.leaves[len(plain_ones) :])]
+
+
+def named_leaves(tree: Any, root: str) -> Iterator[tuple[str, Any]]:
+    """Older releases of NNX have objects that are no pytrees."""
+    for path, leaf in tree_flatten_with_path(tree)[0]:
+        if _is_nnx(leaf):
+            yield from named_leaves(_nnx().state(leaf), root + keystr(path))
+        else:
+            yield root + keystr(path), leaf
+
+
+def is_array(leaf: Any) -> bool:
+    numeric = isinstance(leaf, ARRAYS) and getattr(leaf.dtype, "kind", "") not in ("O", "S", "U")
+    return numeric or compat.is_ref(leaf)
+
+
+def is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def plain(leaf: Any) -> Any:
+    """As an array that NumPy can hold."""
+    if compat.is_ref(leaf):
+        return plain(leaf[...])
+    if getattr(leaf, "dtype", None) == jax.dtypes.float0:  # the gradient of an integer
+        return np.zeros(leaf.shape, bool)
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
+
+
+def like(leaf: Any, value: Any) -> Any:
+    """The reverse: `value` as the kind of object that `leaf` is."""
+    if is_key(leaf):
+        impl = jax.random.key_impl(leaf[...])
+        value = jax.random.wrap_key_data(value, impl=impl)
+    return compat.new_ref(value) if compat.is_ref(leaf) else value
+
+
+def on_host(leaf: Any) -> Any:
+    if type(leaf) in NUMBERS:
+        return leaf
+    if getattr(leaf, "weak_type", False) and not leaf.ndim and not compat.is_ref(leaf):
+        return leaf.item()
+    return np.array(plain(leaf))
+
+
+def _nnx() -> Any:
+    return sys.modules.get("flax.nnx")
+
+
+def _is_nnx(value: Any) -> bool:
+    base = getattr(_nnx(), "Pytree", None) or getattr(_nnx(), "Object", ())
+    return isinstance(value, base)

@@ -1,0 +1,162 @@
+"""Reads and rewrites jaxprs, at any depth."""
+
+import functools
+import os
+import sysconfig
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jaxcomm
+from jaxcomm.core.events import Operation
+from jaxcomm.device import compat
+from jaxcomm.device.compat import Equation, Jaxpr
+
+Source = tuple[str, int]  # a file and a line
+MANUAL = ("shard_map", "xla_pmap")  # their bodies run once on each device
+CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print")
+
+_LIBRARIES = (
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")),
+    os.path.dirname(os.path.dirname(jax.__file__)) + os.sep,
+    os.path.dirname(jaxcomm.__file__) + os.sep,
+    "<frozen ",
+)
+# Other equations that hold a jaxpr, such as a scatter or a kernel, are one operation.
+_CONTAINERS = frozenset((*MANUAL, "scan", "while", "cond", "custom_linear_solve"))
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """An equation, with the one that holds it."""
+
+    equation: Equation
+    parent: "Site | None" = None
+
+    @property
+    def name(self) -> str:
+        return str(self.equation.primitive.name)
+
+    @property
+    def is_manual(self) -> bool:
+        return self.name in MANUAL
+
+    @functools.cached_property
+    def source(self) -> Source | None:
+        """The user's innermost line."""
+        return _users_line(self.equation) or (self.parent.source if self.parent else None)
+
+    @property
+    def operation(self) -> Operation:
+        """A shard_map that is the user's function itself has lines only in its body."""
+        bodies = () if self.source else filter(is_jaxpr, self.equation.params.values())
+        inside = (_users_line(each.equation) for body in bodies for each in sites(body))
+        return Operation(self.name, *(self.source or next(filter(None, inside), ())))
+
+    def within(self, *names: str) -> "Site | None":
+        if self.parent is None or self.parent.name in names:
+            return self.parent
+        return self.parent.within(*names)
+
+
+def rewritten(
+    jaxpr: Jaxpr, change: Callable[[Site], list[Equation]], parent: Site | None = None
+) -> Jaxpr:
+    """With what `change` gives in place of each equation, innermost first."""
+    changed: list[Equation] = []
+    for equation in jaxpr.eqns:
+        site = Site(equation, parent)
+        if site.name in _CONTAINERS or compat.called_jaxpr(equation) is not None:
+            inner = functools.partial(rewritten, change=change, parent=site)
+            site = Site(with_params(equation, is_jaxpr, inner), parent)
+        changed += change(site)
+    return jaxpr if _same(changed, jaxpr.eqns) else compat.with_parts(jaxpr, eqns=changed)
+
+
+def sites(jaxpr: Jaxpr) -> list[Site]:
+    found: list[Site] = []
+
+    def note(site: Site) -> list[Equation]:
+        found.append(site)
+        return [site.equation]
+
+    rewritten(jaxpr, note)
+    return found
+
+
+def holds(jaxpr: Jaxpr, *names: str) -> bool:
+    return any(site.name in names for site in sites(jaxpr))
+
+
+def types_in(jaxpr: Jaxpr) -> Iterator[Any]:
+    """Of every array that it takes or computes."""
+    made = (variable.aval for site in sites(jaxpr) for variable in site.equation.outvars)
+    return (aval for aval in (*jaxpr.in_avals, *made) if hasattr(aval, "dtype"))
+
+
+def is_jaxpr(value: Any) -> bool:
+    return hasattr(value, "eqns")
+
+
+def with_params(
+    equation: Equation, chosen: Callable[[Any], bool], change: Callable[[Any], Any]
+) -> Equation:
+    """Changes the chosen values among its parameters, those in tuples too."""
+
+    def changed(value: Any) -> Any:
+        if chosen(value):
+            return change(value)
+        if isinstance(value, tuple) and not _same(items := list(map(changed, value)), value):
+            return getattr(value, "_make", tuple)(items)
+        return value
+
+    params = {key: changed(value) for key, value in equation.params.items()}
+    unchanged = _same(params.values(), equation.params.values())
+    return equation if unchanged else equation.replace(params=params)
+
+
+def template(operation: Callable[[Any], Any]) -> Equation:
+    """The equation that an operation on one array is traced as."""
+    return jax.make_jaxpr(lambda x: operation(x))(jax.ShapeDtypeStruct((2,), jnp.int32)).eqns[-1]
+
+
+def instance(like: Equation, near: Equation, source: Any, target: Any, **params: Any) -> Equation:
+    """A template's operation from one variable to another, on the line of `near`."""
+    return near.replace(
+        primitive=like.primitive,
+        params={**like.params, **params},
+        effects=like.effects,
+        invars=[source],
+        outvars=[target],
+    )
+
+
+def surrounded(
+    equation: Equation,
+    step: Callable[[Any, Any], Equation],
+    inner_type: Callable[[Any], Any | None],
+) -> list[Equation]:
+    """Each operand and result passes through `step`, unless its variable has no `inner_type`."""
+
+    def twin(variable: Any) -> Any:
+        aval = inner_type(variable)
+        return variable if aval is None else compat.variable(aval)
+
+    operands, results = list(map(twin, equation.invars)), list(map(twin, equation.outvars))
+    return [
+        *(step(a, b) for a, b in zip(equation.invars, operands, strict=True) if a is not b),
+        equation.replace(invars=operands, outvars=results),
+        *(step(a, b) for a, b in zip(results, equation.outvars, strict=True) if a is not b),
+    ]
+
+
+def _users_line(equation: Equation) -> Source | None:
+    frames = compat.frames_of(equation)
+    return next((f for f in frames if not any(folder in f[0] for folder in _LIBRARIES)), None)
+
+
+def _same(these: Any, those: Any) -> bool:
+    return len(these) == len(those) and all(a is b for a, b in zip(these, those, strict=True))

@@ -1,0 +1,165 @@
+"""Traces a user's function into a program whose outputs are all of its effects."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from jaxcomm.core.errors import UsageError
+from jaxcomm.device import compat
+from jaxcomm.device.compat import Jaxpr
+from jaxcomm.verification.programs.tracing import arguments, jaxprs, layout
+from jaxcomm.verification.programs.tracing.arguments import NUMBERS, Arguments, named_leaves
+from jaxcomm.verification.programs.tracing.callbacks import Callbacks
+from jaxcomm.verification.programs.tracing.layout import Layout
+from jaxcomm.verification.programs.tracing.program import Program, placed
+
+
+@dataclass(frozen=True)
+class VerifyRequest:
+    """What the user gave."""
+
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    mesh: Mesh | Mapping[str, int] | None = None
+    in_shardings: Any = None
+    out_shardings: Any = None
+    expected: Callable[..., Any] | None = None
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    mesh_dependent: bool = False  # on purpose
+
+
+class FlatFunction:
+    """The function over plain arrays. Each call gets fresh copies of the user's objects."""
+
+    def __init__(self, fn: Callable[..., Any], given: Arguments, traces_numbers: bool) -> None:
+        self._fn, self.arguments = fn, given
+        self.slots = [
+            n
+            for n, leaf in enumerate(given.leaves)
+            if arguments.is_array(leaf) or (traces_numbers and type(leaf) in NUMBERS)
+        ]
+        # Of the last trace: the outputs' names, the result's shape, and which leaves of it count.
+        self.names: list[str] = []
+        self.result: Any = None
+        self.returned: list[int] = []
+
+    def trace(self, inputs: Sequence[Any], laid_out: Layout, variant: str = "") -> Jaxpr:
+        """JAX's caches keep the traces of each `variant` apart."""
+        axis_env = [(variant, 1)] if variant else None
+        on_devices = placed(inputs, laid_out)
+        with laid_out.context():
+            # A new function each time, as JAX would remember what the last one was given.
+            jaxpr = jax.make_jaxpr(lambda *xs: self._call(xs), axis_env=axis_env)(*on_devices)
+            if any(map(compat.is_ref, jaxpr.consts)):
+                own = jax.make_jaxpr(lambda *xs: self._with_own_refs(jaxpr, xs), axis_env=axis_env)
+                jaxpr = own(*on_devices)
+            return compat.without_refs(jaxpr, jaxprs.holds(jaxpr, "new_ref", "empty_ref"))
+
+    def _call(self, inputs: Sequence[Any]) -> list[Any]:
+        leaves = list(self.arguments.leaves)
+        for slot, value in zip(self.slots, inputs, strict=True):
+            leaves[slot] = arguments.like(leaves[slot], value)
+        args, kwargs = self.arguments.rebuilt(leaves)
+        before = dict(_state_of(args, kwargs))
+        result = self._fn(*args, **kwargs)
+        self.result = jax.tree.map(lambda _: 0, result)
+        outputs, self.returned = [], []
+        for n, (path, item) in enumerate(jax.tree_util.tree_flatten_with_path(result)[0]):
+            found = comparable_leaves(item, f"result{jax.tree_util.keystr(path)}")
+            outputs += found
+            self.returned += [n] * len(found)
+        seen = {id(leaf) for _, leaf in outputs}
+        for name, leaf in _state_of(args, kwargs):
+            updated = leaf is not before.get(name) or compat.is_ref(leaf)
+            if updated and arguments.is_array(leaf) and id(leaf) not in seen:
+                seen.add(id(leaf))
+                outputs.append((f"{name} (updated in place)", leaf))
+        self.names = [name for name, _ in outputs]
+        return [arguments.plain(leaf) for _, leaf in outputs]
+
+    def _with_own_refs(self, jaxpr: Jaxpr, inputs: Sequence[Any]) -> list[Any]:
+        """Copies stand for the Refs that the function has closed over."""
+        with jax.ensure_compile_time_eval():
+            values = [each[...] if compat.is_ref(each) else None for each in jaxpr.consts]
+        pairs = zip(jaxpr.consts, values, strict=True)
+        consts = [each if value is None else compat.new_ref(value) for each, value in pairs]
+        refs = list(filter(compat.is_ref, consts))
+        self.names += [f"Ref {n} of its closure (updated in place)" for n in range(len(refs))]
+        outputs = compat.as_function(compat.with_parts(jaxpr, consts=consts))(*inputs)
+        return [*outputs, *map(arguments.plain, refs)]
+
+
+def comparable_leaves(tree: Any, root: str) -> list[tuple[str, Any]]:
+    """A model may also hold functions and names, as Equinox's do."""
+    leaves = named_leaves(tree, root)
+    return [(name, x) for name, x in leaves if arguments.is_array(x) or isinstance(x, NUMBERS)]
+
+
+def _state_of(args: Any, kwargs: Any) -> Iterator[tuple[str, Any]]:
+    return itertools.chain(named_leaves(args, "args"), named_leaves(kwargs, "kwargs"))
+
+
+def trace(request: VerifyRequest) -> tuple[Program, FlatFunction]:
+    """Of the ways to call the function, the first that it accepts. Else its first error."""
+    given = Arguments(request.args, request.kwargs)
+    mesh = layout.mesh_for(
+        request.mesh, (request.in_shardings, request.out_shardings), given.leaves
+    )
+    specs = request.in_shardings
+    if len(request.args) == 1 and not (isinstance(specs, (tuple, list)) and len(specs) == 1):
+        specs = (specs,)  # as jax.jit allows
+    asked = given.by_leaf(layout.shardings_of("in_shardings", specs, request.args, mesh))
+    # A Python number may be a size or a switch, which no traced value can be.
+    has_numbers = any(type(leaf) in NUMBERS for leaf in given.leaves)
+    errors: list[Exception] = []
+    for way, traces_numbers in itertools.product(_ways(mesh), (True, False)[: 1 + has_numbers]):
+        function = FlatFunction(request.fn, given, traces_numbers)
+        inputs = [arguments.on_host(given.leaves[slot]) for slot in function.slots]
+        own = (asked[n] or _own_sharding(given.leaves[n], mesh) for n in function.slots)
+        laid_out = Layout(mesh, tuple(own))
+        try:
+            jaxpr = function.trace(inputs, way(laid_out))
+        except Exception as error:
+            errors.append(error)
+            continue
+        by_itself = way is _left_to_the_function
+        if (
+            jaxprs.holds(jaxpr, *jaxprs.MANUAL)
+            if by_itself
+            else not jaxprs.holds(jaxpr, "xla_pmap")
+        ):
+            break
+    else:
+        raise errors[0] from (errors[-1] if errors[1:] else errors[0].__cause__)
+    if not any(math.prod(aval.shape) for aval in jaxpr.out_avals):
+        raise UsageError("the function returns no array to compare")
+    wanted = layout.shardings_of("out_shardings", request.out_shardings, function.result, mesh)
+    outputs = [wanted[n] for n in function.returned]
+    outputs += [None] * (len(function.names) - len(outputs))
+    callbacks = Callbacks(jaxpr)
+    laid_out = way(replace(laid_out, outputs=tuple(outputs)))
+    return Program(callbacks.quiet, inputs, tuple(function.names), laid_out, callbacks), function
+
+
+def _ways(mesh: Mesh | None) -> Iterator[Callable[[Layout], Layout]]:
+    yield lambda as_given: as_given
+    if mesh and compat.with_explicit_axes(mesh) != mesh:
+        yield lambda as_given: as_given.moved(compat.with_explicit_axes)
+    yield _left_to_the_function
+
+
+def _left_to_the_function(given: Layout) -> Layout:
+    """pmap makes a mesh of its own, and accepts no other."""
+    return Layout(None, (None,) * len(given.inputs), (None,) * len(given.outputs))
+
+
+def _own_sharding(leaf: Any, mesh: Mesh | None) -> Sharding | None:
+    """An argument that is already sharded stays as it is. Others are replicated."""
+    if hasattr(leaf, "sharding") and len(leaf.sharding.device_set) > 1:
+        return arguments.plain(leaf).sharding  # type: ignore[no-any-return]
+    return NamedSharding(mesh, PartitionSpec()) if mesh else None

@@ -1,0 +1,80 @@
+"""jaxcomm verify on GPUs, where a wrong value may be a card's, a link's or the compiler's."""
+
+import pytest
+
+from tests.cases import UNREDUCED, write_case
+from tests.command import ROOT, site
+from tests.gpu.machines import emulated, healthy
+
+pytestmark = pytest.mark.gpu
+
+MAPPED = """
+    from jax.sharding import Mesh, PartitionSpec as P
+    from jaxcomm.device.compat import shard_map
+
+    OUT_SPECS = ()
+    total = lambda x: jax.lax.psum(x.mean(), "a")
+    fn = shard_map(total, Mesh(jax.devices()[:2], ("a",)), P("a"), P())
+"""
+MISCOMPILED = f"""
+    import sys; sys.path.append({str(ROOT)!r})
+    from tests.verification.data import miscompiled
+
+    def fn(x):
+        return miscompiled(2, unless_replicated=True)(x + 1)
+"""
+PRODUCT = """
+    IN_SPECS, OUT_SPECS = (("a",), ()), ()
+
+    def make_args():
+        return tuple(np.random.default_rng(0).integers(1, 9, (2, 64, 64)).astype(np.float32))
+
+    def fn(x, w):
+        return jax.numpy.dot(x, w, precision="highest")
+"""
+
+
+def test_the_verdicts_are_those_of_virtual_devices(tmp_path):
+    cases = {"unreduced": UNREDUCED, "summed": MAPPED, "miscompiled": MISCOMPILED}
+    paths = [write_case(tmp_path, name, text) for name, text in cases.items()]
+    run = healthy(2).jaxcomm("verify", *paths, ROOT / "tests/samples/case.py", env={"WRONG": 1})
+    assert list(run.statuses.values()) == ["fail", "warn", "fail", "pass"], run.text
+    found = {each["cause"]: each for each in run.findings}
+    assert set(found) == {"missing-reduction", "mesh-dependent", "compiler-bug"}, run.text
+    assert found["compiler-bug"]["cure"]["verified"]
+    assert "rotated, the wrong values stay at their place" in run.text
+    assert not [line for line in run.report["not_tested"] if "CPU" in line]
+
+
+@pytest.mark.parametrize("card", [0, 1])
+def test_a_bad_card_is_named_and_not_called_a_compiler_bug(tmp_path, card):
+    machine = emulated("A100,A100", f"matmul-flip:{card}")
+    run = machine.jaxcomm("verify", write_case(tmp_path, "product", PRODUCT))
+    assert (run.code, run.blamed) == (1, [("wrong-result", [card], [])]), run.text
+    assert run.findings[0]["cure"] is None
+
+
+def test_nor_is_the_link_between_two_cards(tmp_path):
+    machine = emulated("A100,A100", "nccl-flip:0,1")
+    run = machine.jaxcomm("verify", write_case(tmp_path, "product", PRODUCT))
+    assert (run.code, run.blamed) == (1, [("wrong-result", [], [])]), run.text
+    assert "plain transfers between them are wrong" in run.text
+
+
+WRONG_OUTSIDE_JIT = """
+    import jax
+    from jax._src.lax import lax
+
+    def sqrt(x, original=lax.sqrt_p.impl, **options):
+        y = original(x, **options)
+        return y * 0 if next(iter(y.devices())).platform == "gpu" else y
+
+    lax.sqrt_p.def_impl(sqrt)
+"""
+
+
+def test_an_operation_that_every_card_gets_wrong_is_found_by_the_cpu(tmp_path):
+    case = write_case(tmp_path, "root", "def fn(x): return jax.numpy.sqrt(x)")
+    run = healthy(2).jaxcomm("verify", case, env=site(tmp_path, WRONG_OUTSIDE_JIT))
+    assert (run.code, run.blamed) == (1, [("compiler-bug", [], [])]), run.text
+    assert "against the CPU" in run.findings[0]["summary"]
