@@ -24,7 +24,7 @@ _DROPPED_ADVICE = (
 
 @dataclass(frozen=True)
 class Requirements:
-    """What the user has asked of the devices, by --platform and --expect-gpus."""
+    """What the user has asked of the devices, by --platform, --expect-gpus and --no-diagnose."""
 
     platform: str
     gpus: int | None

@@ -92,7 +92,8 @@ def measure() -> Iterator[Sequence[str]]:
     def score(row: tuple[str, str], steps: list[_Step], got: list[ShardsByLeaf]) -> None:
         exact, calibrated = (step.is_caught(g) for step, g in zip(steps, got, strict=True))
         fixed = steps[1].fails_fixed_tolerance(got[1])
-        caught[row].append((exact or calibrated, calibrated, fixed))
+        assert exact, f"the exact test has missed {row}"
+        caught[row].append((calibrated, fixed))
 
     earlier = [_Step(healthy, _TRIALS, exact) for exact in (True, False)]
     for seed in range(_TRIALS):
@@ -104,6 +105,6 @@ def measure() -> Iterator[Sequence[str]]:
         faulty = replace(healthy, faults=(Fault("drop-reduce", (seed % len(_DEVICES),)),))
         score(dropped, steps, [_Step(faulty, seed, exact).got for exact in (True, False)])
         earlier = steps
-    yield ("Fault", "Size", "Caught by jaxcomm", "By its calibrated test alone", "By a fixed 1e-4")
+    yield ("Fault", "Size", "Caught by the calibrated test", "By a fixed 1e-4")
     for (kind, size), trials in caught.items():
         yield (f"`{kind}`", size, *(f"{share:.0%}" for share in np.mean(trials, axis=0)))

@@ -15,7 +15,10 @@ def measure() -> Iterator[Sequence[str]]:
     from tools.benchmark.samples.slips import SLIPS
 
     yield ("Programs", "Pass", "Warn", "Fail", "No verdict")
-    kinds = {"healthy programs": [*HEALTHY, None], "slips in a transformer step": list(SLIPS)}
+    kinds: dict[str, list[str | None]] = {
+        "healthy programs": [*HEALTHY, None],
+        "slips in a transformer step": list(SLIPS),
+    }
     # A process for each, as JAX keeps something of every program that it has compiled.
     with multiprocessing.get_context("spawn").Pool(maxtasksperchild=1) as pool:
         for kind, names in kinds.items():
@@ -31,9 +34,9 @@ def verdict_on(name: str | None) -> str:
     from tools.benchmark.samples.slips import transformer_step
 
     sample = HEALTHY[name]() if name and name in HEALTHY else transformer_step(name)
-    layout = {"mesh": sample.mesh, "in_shardings": sample.in_shardings}
+    options = {"mesh": sample.mesh, "in_shardings": sample.in_shardings, **sample.kwargs}
     try:
-        report = jaxcomm.verify(sample.fn, *sample.args, **layout, **sample.kwargs)
+        report = jaxcomm.verify(sample.fn, *sample.args, **options)
     except Exception as error:
         print(name, repr(error), file=sys.stderr, flush=True)
         return "error"

@@ -73,8 +73,9 @@ class Examination:
         if self._program.is_manual:
             # Its emulation is a program that nobody runs, so what the compiler makes of that is
             # no finding, and must not come before one.
-            outputs, compiled = self._run_sharded()
+            early = self._run_sharded() if stepwise else None
             tolerance, wrong = self._one_device(stepwise, "judging")
+            outputs, compiled = early or self._run_sharded()
             tolerance = stepwise if wrong and stepwise else tolerance
             expected = self._expected()
         else:
@@ -166,15 +167,15 @@ class Examination:
         except Exception as error:
             if stepwise and stage == "one device":
                 raise
-            self._without_reference(error)
+            self._without_reference(error, stepwise is not None)
         self._enter("op by op")
         proof.require_numbers(self._program.names, (stepwise.values if stepwise else values))
         self._enter("judging")
         return Tolerance(self._reference, values), self._wrong(stepwise, values) if stepwise else []
 
-    def _without_reference(self, error: Exception) -> NoReturn:
+    def _without_reference(self, error: Exception, works_op_by_op: bool) -> NoReturn:
         """The error is the function's own if it also raises when sharded."""
-        if not self._program.is_manual:  # which has run already
+        if not works_op_by_op:
             if not self._supervised and jaxprs.holds(self._program.jaxpr, *jaxprs.CALLBACKS):
                 raise error  # the devices might wait for ever for one whose callback raises
             self._emit(Fact("raises on one device", clip(f"{error}".strip().rpartition("\n")[2])))

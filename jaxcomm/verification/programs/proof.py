@@ -39,7 +39,8 @@ def sensitivities(tolerance: Tolerance, comparisons: Sequence[Comparison]) -> di
 
     def of_leaf(leaf: int) -> float:
         size = np.abs(as_number(tolerance.values[leaf]))
-        shares = tolerance.bounds[leaf][counted := (size > 0) & np.isfinite(size)] / size[counted]
+        counted = (size > 0) & np.isfinite(size)
+        shares = tolerance.widest_bounds()[leaf][counted] / size[counted]
         return min(float(np.median(shares)), _LARGEST) if shares.size else 0.0
 
     return {c.what: of_leaf(leaves[c.what]) if c.bound else 0.0 for c in comparisons}

@@ -1,5 +1,6 @@
 """How far from the right values rounding alone can lead."""
 
+import collections
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -55,6 +56,9 @@ class Tolerance:
             return np.asarray(beyond & (off > self._rough_bounds[leaf][index]))
         return beyond
 
+    def widest_bounds(self) -> list[Array]:
+        return self.bounds
+
     def accepts(self, outputs: Sequence[Array]) -> bool:
         return not any(self.wrong(leaf, ..., values).any() for leaf, values in enumerate(outputs))
 
@@ -89,6 +93,10 @@ class LooseTolerance(Tolerance):
             if not next(self._widening, False):
                 break
         return beyond
+
+    def widest_bounds(self) -> list[Array]:
+        collections.deque(self._widening, maxlen=0)
+        return self.bounds
 
     def _widen(self) -> Iterator[bool]:
         calm = next(self.reference.jittered(0.0))
