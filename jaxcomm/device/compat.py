@@ -143,6 +143,15 @@ def unreduced_axes(spec: PartitionSpec) -> frozenset[str]:
     return frozenset(getattr(spec, "unreduced", None) or ())
 
 
+def reduced(array: Any) -> Any:
+    """An unreduced array is a sum that has not been formed yet, and has no shards to read."""
+    is_typed = hasattr(jax, "typeof") and isinstance(array, jax.Array)
+    sharding: Any = jax.typeof(array).sharding if is_typed else None
+    if sharding is None or not unreduced_axes(sharding.spec):
+        return array
+    return jax.sharding.reshard(array, PartitionSpec(*partitions(sharding.spec)))
+
+
 @contextlib.contextmanager
 def without_debug_checks() -> Iterator[None]:
     """The user's settings may refuse what only the reference does."""
@@ -172,6 +181,10 @@ def without_refs(jaxpr: Jaxpr, has_refs: bool) -> Jaxpr:
     if "consts" not in inspect.signature(discharge).parameters:
         return discharge(jaxpr)
     return type(jaxpr)(*discharge(jaxpr.jaxpr, jaxpr.consts))
+
+
+def inputs_of(jaxpr: Jaxpr) -> list[Any]:
+    return list((jaxpr.jaxpr if hasattr(jaxpr, "consts") else jaxpr).invars)
 
 
 def is_literal(atom: Any) -> bool:
@@ -224,14 +237,29 @@ def valid_shards(array: jax.Array) -> list[Any]:
     return [shards[int(only[1])]] if only and len(shards) > 1 else shards
 
 
+_BODIES = {
+    **dict.fromkeys(("pjit", "jit", "remat2", "checkpoint", "remat", "composite"), "jaxpr"),
+    **dict.fromkeys(("xla_metadata_call", "compute_on"), "jaxpr"),
+    "custom_vmap_call": "call",
+    "remat_opt": "fwd_jaxpr",
+    "xla_pmap": "",  # which maps its body
+}
+
+
 def called_jaxpr(equation: Equation) -> Jaxpr | None:
     """The body of jit, remat, custom_jvp and their like: equations that only call another."""
-    name = equation.primitive.name
-    if name in ("pjit", "jit", "remat2", "checkpoint", "remat", "xla_metadata_call", "compute_on"):
-        return equation.params["jaxpr"]
-    if name == "xla_pmap":
-        return None
-    return equation.params.get("call_jaxpr") or equation.params.get("fun_jaxpr")
+    params = equation.params
+    if equation.primitive.name in _BODIES:
+        return params.get(_BODIES[equation.primitive.name])
+    return params.get("call_jaxpr") or params.get("fun_jaxpr")
+
+
+def linear_solver(equation: Equation, inputs: list[Any]) -> tuple[Jaxpr, list[Any]]:
+    """The jaxpr that a custom_linear_solve runs, and its inputs. The rest is for gradients."""
+    counts = equation.params["const_lengths"]
+    start = counts.matvec + counts.vecmat
+    constants = inputs[start : start + counts.solve]
+    return equation.params["jaxprs"].solve, [*constants, *inputs[sum(counts) :]]
 
 
 def scan_counts(equation: Equation) -> tuple[int, int]:

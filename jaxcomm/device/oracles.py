@@ -118,6 +118,7 @@ def _first_of_each_device(found: list[Mismatch]) -> tuple[Mismatch, ...]:
     return tuple(replace(first, other_leaves=len(others)) for first, *others in by_device.values())
 
 
+@np.errstate(invalid="ignore")
 def _mismatch(name: str, share: HostShard, right: Array, wrong: Array) -> Mismatch:
     values = share.values
     distance = np.nan_to_num(np.abs(values.astype(np.float64) - right), nan=np.inf)

@@ -122,3 +122,15 @@ def test_a_callbacks_error_is_raised_without_a_run_that_could_hang(mesh):
         jaxcomm.verify(
             lambda x: jax.pure_callback(guard, x, x), X, mesh=mesh, in_shardings=P("data")
         )
+
+
+def test_an_attribute_that_is_set_is_compared_on_a_copy(mesh):
+    class Average:
+        value = 0.0
+
+    def step(average, x):
+        average.value = 0.9 * average.value + x.mean(0)
+
+    average = Average()
+    report = jaxcomm.verify(step, average, X, mesh=mesh, in_shardings=(None, P("data")))
+    assert (outcome(report), vars(average)) == (("pass",), {})

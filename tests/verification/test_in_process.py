@@ -218,3 +218,13 @@ def test_expected_catches_a_sum_for_a_mean(mesh):
 def test_awkward_but_healthy_functions_pass(mesh, fn):
     x = np.tile(X, (16, 1))
     assert jaxcomm.verify(fn, x, mesh=mesh, in_shardings=P("data")).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    "local",
+    [lambda x: 1 - 1e-5 * x.mean(0), lambda x: jnp.where(W[0] > 0, x, -np.inf).max(0)],
+    ids=["under a small learning rate", "beside infinities"],
+)
+def test_a_missing_reduction_is_no_compiler_bug(mesh, local):
+    report = jaxcomm.verify(shard_map(local, mesh, P("data"), P()), X, mesh=mesh)
+    assert report.findings[0].cause == "missing-reduction"

@@ -1,5 +1,7 @@
 """Programs that the devices run as written, and that say the wrong thing."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,6 +42,10 @@ SLIPS = {
     "over one shard": lambda w, x: lax.pmean(gradient(w, x - x.mean(0)), "data"),
     "the norm for clipping": lambda w, x: lax.psum((g := x.T @ x) / jnp.linalg.norm(g), "data"),
     "same random numbers": lambda w, x: lax.pmean(gradient(w, dropped(x, KEY)), "data"),
+    "is 4 times what": lambda w, x: lax.psum(0.25 * (x @ w)[:, :4].mean(1).mean(), "data"),
+    "devices it is 4 times": lambda w, x: lax.psum(
+        (jax.random.bernoulli(own_key(), 0.15, x.shape) * x * x).mean(), "data"
+    ),
     "4 times what": lambda w, x: lax.psum(gradient(w, dropped(x, own_key())), "data"),
     "psum for pmean": lambda w, x: lax.psum(
         gradient(*(a.astype("bfloat16") for a in (w, x))), "data"
@@ -59,12 +65,11 @@ def test_a_slip_warns_with_its_ratio_and_its_likely_reason(mesh, words):
 @pytest.mark.parametrize(
     "local",
     [
-        lambda w, x, mesh: lax.psum(gradient(w, x), "data") / 4,
         lambda w, x, mesh: lax.psum(x.reshape(16 // mesh.shape["data"], 8).sum(0), "data"),
         lambda w, x, mesh: lax.pmean(gradient(w, dropped(x, own_key())), "data"),
         lambda w, x, mesh: lax.pmean(gradient(dropped(w, KEY), x), "data"),
     ],
-    ids=["the size as a number", "mesh.shape", "own keys", "one mask for the weights"],
+    ids=["mesh.shape", "own keys", "one mask for the weights"],
 )
 def test_healthy_programs_are_tried_with_size_one_and_pass(mesh, local):
     report = verify(mesh, lambda w, x: local(w, x, mesh))
@@ -82,6 +87,43 @@ def test_healthy_programs_are_tried_with_size_one_and_pass(mesh, local):
 def test_where_size_one_has_no_meaning_the_report_says_so(mesh, local, reason):
     report = verify(mesh, local, P("data"))
     assert outcome(report) == ("pass",) and reason in report.not_tested[1]
+
+
+def test_a_division_by_the_size_as_a_number_is_named_and_passes(mesh):
+    report = verify(mesh, lambda w, x: lax.psum(gradient(w, x), "data") / 4)
+    assert outcome(report) == ("pass",) and f"if the 4 at {__file__}" in report.not_tested[1]
+
+
+def test_a_leaf_that_changes_with_every_trace_does_not_warn(mesh):
+    traces = itertools.count()
+    assert verify(mesh, lambda w, x: lax.psum(x.sum(), "data") + next(traces)).verdict == "pass"
+
+
+def test_a_small_slip_is_seen_in_bfloat16_and_one_against_expected_is_not_silent(mesh):
+    def local(w, x):
+        return (x + 0.01 * x.mean(0)).astype("bfloat16")
+
+    assert outcome(verify(mesh, local, P("data"))) == WARNS
+
+    def deep(w, x):
+        x, w = x.astype("bfloat16"), w.astype("bfloat16")
+        return lax.pmean(jnp.exp(jnp.sin(jnp.sin(x @ w) @ w)), "data").astype("float32")
+
+    right = jax.jit(shard_map(deep, mesh, (P(), P("data")), P()))(W, X)
+    assert verify(mesh, deep, expected=lambda w, x: 1.06 * right).verdict != "pass"
+
+
+@pytest.mark.parametrize("reduce", [lax.pmean, lax.psum])
+def test_a_pmaps_arguments_may_be_unmapped_or_a_mask_of_ones(reduce):
+    def loss(w, x, mask):
+        return reduce(((x @ w).sum(1) ** 2 * mask).sum() / mask.sum(), "i")
+
+    fn, mask = jax.pmap(loss, "i", in_axes=(None, 0, 0)), np.ones((8, 2), np.float32)
+    report = jaxcomm.verify(fn, W, X.reshape(8, 2, 8), mask)
+    assert (outcome(report), report.not_tested[1:]) == (
+        WARNS if reduce is lax.psum else ("pass",),
+        (),
+    )
 
 
 def test_a_pipeline_whose_stages_take_a_slice_each_is_no_slip(mesh):
@@ -143,4 +185,6 @@ def test_a_pmap_is_held_against_one_replica_with_the_whole_batch(reduce, words):
 
     report = jaxcomm.verify(jax.pmap(step, "i"), np.stack([W] * 4), X.reshape(4, 4, 8))
     assert outcome(report) == (WARNS if words else ("pass",))
-    assert words in report.findings[0].summary if words else not report.not_tested[1:]
+    assert (
+        words in report.findings[0].summary if words else "result[1] with" in report.not_tested[1]
+    )

@@ -164,3 +164,37 @@ def test_a_metric_that_is_nan_on_both_sides_is_named_and_on_one_side_fails(mesh)
 )
 def test_what_the_compiler_may_simplify_is_no_bug(mesh, fn):
     assert jaxcomm.verify(fn, X, mesh=mesh, in_shardings=P("data")).exit_code == 0
+
+
+def test_a_loop_in_a_branch_runs_only_where_it_is_taken(mesh):
+    def doubled_up(x):
+        return lax.while_loop(lambda s: s < 1, lambda s: s * 2, x)
+
+    fn = shard_map(
+        lambda x: lax.cond(x[0] > 0, doubled_up, abs, x[0])[None], mesh, P("data"), P("data")
+    )
+    assert jaxcomm.verify(fn, np.float32([0.1, 0, 0.3, 0]), mesh=mesh).verdict == "pass"
+
+
+def test_a_solver_may_hold_a_shard_map(mesh):
+    def solve(x, b):
+        normal = shard_map(
+            lambda x, v: lax.psum(x.T @ (x @ v), "data"), mesh, (P("data"), P()), P()
+        )
+        return jax.scipy.sparse.linalg.cg(lambda v: normal(x, v) + 9 * v, b, maxiter=8)[0]
+
+    assert outcome(jaxcomm.verify(solve, X, W[0], mesh=mesh, in_shardings=(P("data"), P()))) == PASS
+
+
+def test_a_layout_that_does_not_fit_is_not_dropped(mesh):
+    fn = shard_map(jnp.sin, mesh, P(), P())
+    with pytest.raises(ValueError, match="divi"):
+        jaxcomm.verify(fn, X[:6], mesh=mesh, in_shardings=P("data"))
+
+
+@needs_explicit_axes
+def test_an_unreduced_result_is_summed():
+    def fn(x):
+        return jnp.dot(x.T, x, out_sharding=P(unreduced={"data"}))
+
+    assert outcome(jaxcomm.verify(fn, X, mesh={"data": 4}, in_shardings=P("data"))) == PASS

@@ -123,7 +123,9 @@ class Examination:
         proved, remarks = proof.of_a_pass(finest, seen, finest is not tolerance)
         for event in (Fact("proof", proved), *remarks):
             self._emit(event)
-        if not expected and not self._request.mesh_dependent:
+        if loosely := expected and expected.passed_only_by_noise(tolerance):
+            self._emit(Caveat("weak-reference", loosely))
+        if (loosely or not expected) and not self._request.mesh_dependent:
             self._mesh_dependence(finest.reference)
         return None
 
@@ -138,8 +140,12 @@ class Examination:
             self._emit(NotTested.because("operation by operation", error))
             return None
         if interpreter.compiled_a_loop:
-            self._emit(NotTested("a long loop operation by operation: it was compiled whole"))
-        if interpreter.copies_differ or not interpreter.compiled_a_loop:
+            self._emit(
+                NotTested("operation by operation inside a loop or branch that was compiled whole")
+            )
+        if interpreter.copies_differ or (
+            interpreter.saw_all_copies and not interpreter.compiled_a_loop
+        ):
             self._copies_differ = interpreter.copies_differ
         return LooseTolerance(self._reference, values)
 

@@ -17,11 +17,13 @@ from jaxcomm.verification.programs.reference.tolerance import (
     distance,
     is_inexact,
 )
+from jaxcomm.verification.programs.tracing import precision
 from jaxcomm.verification.programs.tracing.arguments import plain
 from jaxcomm.verification.programs.tracing.program import Program
 from jaxcomm.verification.programs.tracing.trace import FlatFunction, comparable_leaves
 
 _ROUNDING = 4  # epsilons: the answer may be worked out in another precision, by another formula
+_FAR = 0.05
 
 
 class Expected:
@@ -42,6 +44,20 @@ class Expected:
         for leaf, wrong in self._wrong(tolerance):
             name = self._names[leaf]
             return f"{name} differs from expected in {wrong.sum()} of {wrong.size} elements"
+        return ""
+
+    def passed_only_by_noise(self, tolerance: Tolerance) -> str:
+        """The answer cannot be lifted to float32 with the function, so wide bounds stay wide."""
+        for name, wanted, got in zip(self._names, self._values, tolerance.values, strict=False):
+            gap, size = (
+                np.nan_to_num(x, posinf=0) for x in (distance(wanted, got), abs(as_number(got)))
+            )
+            if (
+                precision.is_coarse(tolerance.reference.program.jaxpr)
+                and gap.sum() > _FAR * size.sum() > 0
+            ):
+                off = gap.sum() / size.sum()
+                return f"{name} is {off:.0%} off expected, which its rounding noise can explain"
         return ""
 
     def comparisons(self, tolerance: Tolerance, outputs: list[Any]) -> Iterator[Comparison]:

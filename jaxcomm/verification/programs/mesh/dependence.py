@@ -3,7 +3,7 @@
 The devices do what such a program says, so only this can show that it says the wrong thing.
 """
 
-import itertools
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,15 +12,14 @@ from jaxcomm.core.events import Caveat, NotTested, Phase
 from jaxcomm.core.text import some
 from jaxcomm.device.supervisor_link import Emit
 from jaxcomm.models.problem import Array
-from jaxcomm.verification.programs.mesh import draws, shrinking, slips
+from jaxcomm.verification.programs.mesh import draws, shrinking, slips, written_sizes
+from jaxcomm.verification.programs.mesh.replicas import NoMeaning, is_replicated
 from jaxcomm.verification.programs.mesh.shrinking import Axis
 from jaxcomm.verification.programs.reference.reruns import Reference
-from jaxcomm.verification.programs.reference.tolerance import LooseTolerance, Tolerance
+from jaxcomm.verification.programs.reference.tolerance import LooseTolerance, Tolerance, as_number
 from jaxcomm.verification.programs.tracing import precision
 from jaxcomm.verification.programs.tracing.program import Program
 from jaxcomm.verification.programs.tracing.trace import FlatFunction
-
-_MOST_GUESSES = 4  # at which number in the code is the axis's size
 
 
 class MeshDependence:
@@ -30,8 +29,9 @@ class MeshDependence:
         self, function: FlatFunction, program: Program, reference: Reference, emit: Emit
     ) -> None:
         self._function, self._program, self._emit = function, program, emit
-        self._reference = reference
-        self._as_written: Tolerance | None = None
+        self._is_coarse = precision.is_coarse(program.jaxpr)
+        must_lift = self._is_coarse and reference.program is program
+        self._reference = reference.variant(precision.lifted(program)) if must_lift else reference
 
     def report(self) -> None:
         for axis in shrinking.axes_of(self._program):
@@ -41,7 +41,7 @@ class MeshDependence:
             try:
                 shrunk = shrinking.shrunk(self._function, self._program, axis)
                 found = self._difference(shrunk, axis)
-            except shrinking.NoMeaning as reason:
+            except NoMeaning as reason:
                 self._emit(NotTested(f"{what}: {reason}"))
             except Exception as error:
                 self._emit(NotTested.because(f"{what}, as it does not run with size 1", error))
@@ -53,52 +53,71 @@ class MeshDependence:
             for caveat in filter(None, (found, alike)):
                 self._emit(caveat)
 
-    def _difference(self, shrunk: Program, axis: Axis) -> Caveat | None:
-        if self._as_written is None:
-            steady = draws.without_chance(self._reference.program)
+    @functools.cached_property
+    def _as_written(self) -> tuple[Tolerance, float]:
+        """With the constant for its draws that masks out the fewest leaves."""
+        tried = []
+        for constant in draws.CONSTANTS:
+            steady = draws.without_chance(self._reference.program, constant)
             same = steady is self._reference.program
             reference = self._reference if same else self._reference.variant(steady)
-            self._as_written = LooseTolerance(reference, reference.quickly())
-        if not (leaves := self._differing(shrunk, axis)):
+            values = reference.quickly()
+            blank = sum(not np.nan_to_num(as_number(each)).any() for each in values)
+            tried.append((blank, LooseTolerance(reference, values), constant))
+            if same or not blank:
+                break
+        return min(tried, key=lambda each: each[0])[1:]
+
+    def _difference(self, shrunk: Program, axis: Axis) -> Caveat | None:
+        program, alone = self._program, self._values(shrunk, axis)
+        if not alone:
+            raise NoMeaning("the shape of its result does")
+        if left_out := [name for n, name in enumerate(program.names) if n not in alone]:
+            text = f"{some(left_out, 3)} with {axis} of size 1, where it has another meaning"
+            self._emit(NotTested(text))
+        if leaves := self._differing(alone):
+            # Some leaves, such as checkify's error codes, change with every trace.
+            control = shrinking.retraced(self._function, program, "jaxcomm again", program.inputs)
+            leaves -= self._differing(self._values(control, axis))
+        if not leaves:
             return None
-        if shrinking.drops_slices(self._program, shrunk, axis):
-            raise shrinking.NoMeaning("each device takes one slice of an argument")
-        if shrinking.groups_rows_by_itself(self._program, axis):
-            raise shrinking.NoMeaning("it does, as each shard forms its own groups for ragged_dot")
-        guesses = shrinking.without_written_sizes(self._program, shrunk, axis)
-        if any(not self._differing(g, axis) for g in itertools.islice(guesses, _MOST_GUESSES)):
-            return None
-        slip = slips.likely_slip(leaves, self._program.inputs, axis)
-        text = f"{slip.leaf} depends on the size of {axis}: {slip.how}"
-        others = [name for name in leaves if name != slip.leaf]
+        if shrinking.drops_slices(program, shrunk, axis):
+            raise NoMeaning("each device takes one slice of an argument")
+        if shrinking.groups_rows_by_itself(program, axis):
+            raise NoMeaning("it does, as each shard forms its own groups for ragged_dot")
+        for division, guess in written_sizes.guesses(program, shrunk, axis):
+            if leaves.isdisjoint(self._differing(self._values(guess, axis))):
+                place = " at {}:{}".format(*division.source) if division.source else ""
+                raise NoMeaning(f"it does not, if the {division.by}{place} stands for that size")
+        pairs = {
+            program.names[n]: (self._as_written[0].values[n], alone[n]) for n in sorted(leaves)
+        }
+        slip = slips.likely_slip(pairs, program.inputs, axis)
+        others = [name for name in pairs if name != slip.leaf]
         lines = (f"likely: {slip.guess}", *([f"also: {some(others, 4)}"] if others else ()))
+        text = f"{slip.leaf} depends on the size of {axis}: {slip.how}"
         return Caveat("mesh-dependent", text, lines, axis.operation)
 
-    def _differing(self, shrunk: Program, axis: Axis) -> dict[str, tuple[Array, Array]]:
-        """Each such leaf as written, and with the axis of size 1."""
-        assert self._as_written
-        if self._reference.program is not self._program:
-            shrunk = precision.lifted(shrunk)
-        variant = self._reference.variant(draws.without_chance(shrunk))
-        comparable, differing = 0, {}
-        for leaf, alone in self._comparable(variant.quickly(), axis):
-            comparable += 1
-            if self._as_written.wrong(leaf, ..., alone).any():
-                differing[self._program.names[leaf]] = (self._as_written.values[leaf], alone)
-        if not comparable:
-            raise shrinking.NoMeaning("the shape of its result does")
-        return differing
+    def _differing(self, values: dict[int, Array]) -> set[int]:
+        return {n for n, each in values.items() if self._as_written[0].wrong(n, ..., each).any()}
+
+    def _values(self, program: Program, axis: Axis) -> dict[int, Array]:
+        """Of the leaves that can be compared, in the shapes that they have as written."""
+        program = precision.lifted(program) if self._is_coarse else program
+        variant = self._reference.variant(draws.without_chance(program, self._as_written[1]))
+        return dict(self._comparable(variant.quickly(), axis))
 
     def _comparable(self, outputs: list[Array], axis: Axis) -> Iterator[tuple[int, Array]]:
-        assert self._as_written
-        for leaf, (alone, written) in enumerate(zip(outputs, self._as_written.values, strict=True)):
-            if alone.shape == written.shape:
-                yield leaf, alone
+        pairs = zip(outputs, self._as_written[0].values, strict=True)
+        for leaf, (alone, written) in enumerate(pairs):
+            of_the_batch = alone.size == written.size and alone.shape[2:] == written.shape[2:]
+            if alone.shape == written.shape or (axis.of_pmap and of_the_batch):
+                yield leaf, alone.reshape(written.shape)
             elif axis.of_pmap and alone.shape == (1, *written.shape[1:]):
                 # Copies that differ may be each device's own loss. Parameters must not differ.
                 like_state = written.ndim > 1 and any(
-                    np.shape(each) == written.shape and shrinking.is_replicated(each)
+                    np.shape(each) == written.shape and is_replicated(each)
                     for each in self._program.inputs
                 )
-                if like_state or shrinking.is_replicated(written):
+                if like_state or is_replicated(written):
                     yield leaf, np.broadcast_to(alone, written.shape)

@@ -12,6 +12,7 @@ from jaxcomm.core.events import Caveat, Operation
 from jaxcomm.device import compat
 from jaxcomm.device.compat import Equation
 from jaxcomm.verification.programs.mesh import shrinking
+from jaxcomm.verification.programs.mesh.replicas import is_replicated
 from jaxcomm.verification.programs.mesh.shrinking import Axis
 from jaxcomm.verification.programs.reference.interpreter import OneDevice
 from jaxcomm.verification.programs.reference.reruns import Reference
@@ -19,17 +20,19 @@ from jaxcomm.verification.programs.tracing import jaxprs
 from jaxcomm.verification.programs.tracing.jaxprs import Site
 from jaxcomm.verification.programs.tracing.program import Program
 
-_UNIFORM = 0.3  # so dropout keeps everything, and noise is not zero
+# As uniform numbers. The first lets dropout keep everything; the others suit rare or common masks.
+CONSTANTS = (0.3, 0.01, 0.95)
 
 
-def without_chance(program: Program) -> Program:
+def without_chance(program: Program, constant: float) -> Program:
     """Every draw on a device gives one and the same number, whatever its key and its shape."""
 
     def change(site: Site) -> list[Equation]:
         if not _is_a_draw(site):
             return [site.equation]
         (bits,) = site.equation.outvars
-        value = np.array(_UNIFORM * np.iinfo(bits.aval.dtype).max).astype(bits.aval.dtype)
+        scale = np.iinfo(bits.aval.dtype).max if site.name == "random_bits" else 1
+        value = np.array(constant * scale).astype(bits.aval.dtype)
         filling = jax.make_jaxpr(lambda: lax.broadcast(value, bits.aval.shape or (1,)))().eqns[-1]
         source, shape = compat.literal(value), bits.aval.shape
         return [jaxprs.instance(filling, site.equation, source, bits, shape=shape)]
@@ -48,7 +51,7 @@ def alike_on_all_shards(
     keys_differ: dict[Operation, bool] = {}
 
     def note(operation: Operation, keys: Any) -> None:
-        keys_differ[operation] = keys_differ.get(operation) or not shrinking.is_replicated(keys)
+        keys_differ[operation] = keys_differ.get(operation) or not is_replicated(keys)
 
     class KeyWatcher(OneDevice):
         def compute(self, equation: Equation, inputs: list[Any], **changes: Any) -> list[Any]:
@@ -90,7 +93,7 @@ def _draws_for_split_arrays(
 
 
 def _is_a_draw(site: Site) -> bool:
-    return site.name == "random_bits" and site.within(*jaxprs.MANUAL) is not None
+    return site.name in ("random_bits", "random_gamma") and site.within(*jaxprs.MANUAL) is not None
 
 
 def _sizes(program: Program) -> dict[Operation, int]:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxcomm.models.problem import Array
-from jaxcomm.verification.programs.mesh.shrinking import Axis, is_replicated
+from jaxcomm.verification.programs.mesh.replicas import is_replicated
+from jaxcomm.verification.programs.mesh.shrinking import Axis
 from jaxcomm.verification.programs.reference.tolerance import as_number
 
 _FIT = 0.02  # what a ratio may leave unexplained
@@ -42,7 +43,7 @@ def likely_slip(
                 times = f"{axis.size**power} times" if power > 0 else f"1/{axis.size**-power} of"
                 return Slip(name, f"{devices} {what} is {times} what it is on one", guess)
     name, (written, alone) = next(iter(leaves.items()))
-    if axis.of_pmap and not is_replicated(written):
+    if axis.of_pmap and is_replicated(alone) and not is_replicated(written):
         return Slip(name, "its replicas come out different", "a pmean of the gradients is missing")
     for name, what, ratio in ratios:
         if not math.isclose(ratio, 1, rel_tol=_FIT):
@@ -59,7 +60,8 @@ def likely_slip(
 def _ratios(written: Array, alone: Array, inputs: Sequence[Any]) -> Iterator[tuple[str, float]]:
     """Of the leaf, or of its change from the argument that it is nearest to."""
     got, right = _flat(written), _flat(alone)
-    alike = (_flat(each) for each in inputs if np.shape(each) == written.shape)
+    shapes = (written.shape, written.shape[1:])  # pmap's result has a copy for each device
+    alike = (_flat(np.broadcast_to(x, written.shape)) for x in inputs if np.shape(x) in shapes)
     start = min(alike, key=lambda each: _norm(right - each), default=0)
     for what, a, b in (("it", got, right), ("its update", got - start, right - start)):
         ratio = float(np.vdot(b, a).real) / (_norm(b) ** 2 or math.inf)

@@ -16,7 +16,8 @@ from jax.sharding import PartitionSpec, Sharding
 from jaxcomm.device import compat
 from jaxcomm.device.compat import Equation, Jaxpr
 from jaxcomm.verification.programs.reference import collectives
-from jaxcomm.verification.programs.tracing import arguments
+from jaxcomm.verification.programs.tracing import arguments, jaxprs
+from jaxcomm.verification.programs.tracing.jaxprs import Site
 
 Apply = Callable[[Equation, list[Any]], list[Any]]
 
@@ -24,6 +25,7 @@ _LAYOUT_ONLY = frozenset(
     """sharding_constraint reshard mesh_cast device_put layout_constraint relayout pvary preduced
     reduced_vary_cast vary_unreduced_cast vary_unreduced_cast_p""".split()  # noqa: SIM905
 )
+_MOST_TURNS_IN_A_BRANCH = 100_000
 # vmap refuses these, or gives them another meaning.
 _ONE_AT_A_TIME = (
     *("ragged_dot", "rng_bit_generator", "pure_callback", "io_callback", "custom_partitioning"),
@@ -84,6 +86,8 @@ class OneDevice:
             return inputs
         if (called := compat.called_jaxpr(equation)) is not None:
             return self.run(called, inputs)
+        if name == "custom_linear_solve":
+            return self.run(*compat.linear_solver(equation, inputs))
         holders = {
             "scan": self.scan,
             "while": self.loop,
@@ -139,7 +143,17 @@ class OneDevice:
             named = zip(platforms, branches, strict=True)
             by_name = {name: branch for names, branch in named for name in names or ("default",)}
             return list(lax.platform_dependent(inputs[1:], **by_name))
-        return list(lax.switch(inputs[0], branches, inputs[1:]))
+        switch = functools.partial(_switch, branches)
+        if not self.mapped_axes or not needs_real_branches(equation):
+            return switch(*inputs)
+        # Under vmap every position takes every branch.
+        if not any(map(_knows_its_position, _sites_in(equation))):
+            return list(sequential_vmap(switch)(*inputs))
+        outer, self.most_turns = self.most_turns, self.most_turns or _MOST_TURNS_IN_A_BRANCH
+        try:
+            return switch(*inputs)
+        finally:
+            self.most_turns = outer
 
     def joined(self, array: Any, spec: PartitionSpec, axes: dict[str, int]) -> Any:
         """Along an axis that the spec leaves out, the first copy stands for all."""
@@ -182,6 +196,23 @@ class OneDevice:
             yield
         finally:
             self.mapped_axes = outer
+
+
+def needs_real_branches(cond: Equation) -> bool:
+    """A branch that is not meant for some data may never end on them, or have an effect."""
+    return any(site.name in ("while", *jaxprs.CALLBACKS) for site in _sites_in(cond))
+
+
+def _sites_in(cond: Equation) -> Iterator[Site]:
+    return (site for branch in cond.params["branches"] for site in jaxprs.sites(branch))
+
+
+def _knows_its_position(site: Site) -> bool:
+    return site.name == "axis_index" or collectives.is_collective(site.equation)
+
+
+def _switch(branches: list[Any], index: Any, *operands: Any) -> list[Any]:
+    return list(lax.switch(index, branches, list(operands)))
 
 
 def _defies_vmap(equation: Equation) -> bool:

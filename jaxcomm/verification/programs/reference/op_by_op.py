@@ -12,13 +12,16 @@ from jax.sharding import PartitionSpec
 
 from jaxcomm.device import compat
 from jaxcomm.device.compat import Equation, Jaxpr
-from jaxcomm.verification.programs.reference.interpreter import OneDevice, axes_by_dimension
+from jaxcomm.verification.programs.reference.interpreter import (
+    OneDevice,
+    axes_by_dimension,
+    needs_real_branches,
+)
 from jaxcomm.verification.programs.tracing import arguments, jaxprs
 
 # Beyond this many operations, which take some seconds, what is left of a loop is compiled.
 _MOST_OPERATIONS = 50_000
 _LEAST_BYTES_ALLOWED = 1 << 30
-_ROUNDING_OF_COPIES = 1e-4
 
 
 def fits_in_memory(jaxpr: Jaxpr) -> bool:
@@ -39,6 +42,7 @@ class OpByOp(OneDevice):
         self.compiled_a_loop = False
         self.longest_loop = 0
         self.copies_differ = False  # where a shard_map claims one value
+        self.saw_all_copies = True
 
     def compute(self, equation: Equation, inputs: list[Any], **changes: Any) -> list[Any]:
         self._operations += 1
@@ -75,18 +79,20 @@ class OpByOp(OneDevice):
         branches, chosen = equation.params["branches"], self._for_all(inputs[0])
         if chosen is not None:
             return self.run(branches[chosen], inputs[1:])
+        if needs_real_branches(equation):
+            return self._compiled(equation, inputs)
         results = zip(*(self.run(branch, inputs[1:]) for branch in branches), strict=True)
         return [lax.select_n(inputs[0], *each) for each in results]
 
     def joined(self, array: Any, spec: PartitionSpec, axes: dict[str, int]) -> Any:
         named = axes_by_dimension(spec, array.ndim - len(axes), axes)
         apart = {*compat.unreduced_axes(spec), *(axis for names in named for axis in names)}
-        if array.size and not self.mapped_axes and set(axes) - apart:
-            copies = np.asarray(arguments.plain(array)).astype(np.complex128)
+        if self.mapped_axes:
+            self.saw_all_copies = False  # the outer vmap hides the values
+        elif array.size and set(axes) - apart:
+            copies = np.asarray(arguments.plain(array))
             first = copies[tuple(slice(None if axis in apart else 1) for axis in axes)]
-            with np.errstate(all="ignore"):
-                share = _ROUNDING_OF_COPIES * jnp.issubdtype(array.dtype, jnp.inexact)
-                self.copies_differ |= bool((abs(copies - first) > share * abs(first).max()).any())
+            self.copies_differ |= _differ(copies, first)
         return super().joined(array, spec, axes)
 
     def _for_all(self, value: Any) -> int | None:
@@ -104,3 +110,15 @@ class OpByOp(OneDevice):
         whole = OneDevice()
         whole.mapped_axes = self.mapped_axes
         return whole.apply(equation, inputs)
+
+
+@np.errstate(all="ignore")
+def _differ(copies: Any, first: Any) -> bool:
+    """By more than two lanes of one kernel may: a little in many elements, or much in one."""
+    unequal = (copies != first) & ((copies == copies) | (first == first))
+    if not unequal.any() or not jnp.issubdtype(copies.dtype, jnp.inexact):
+        return bool(unequal.any())
+    gap, size = np.nan_to_num(abs(copies.astype(complex) - first), nan=np.inf), abs(first)
+    gap, size = np.where(unequal, gap, 0), np.where(np.isfinite(size), size, 0).astype(float)
+    in_many = (gap > 2 * np.finfo(np.float32).eps * size).mean() > 0.1
+    return bool(in_many or (gap > 1e-4 * size.max()).any())

@@ -1,5 +1,7 @@
 """A function's arguments as leaves, from which it gets fresh copies of the caller's objects."""
 
+import contextlib
+import copy
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -30,16 +32,16 @@ class Arguments:
     def rebuilt(self, leaves: Sequence[Any]) -> Call:
         others, state = jax.tree.unflatten(self._inner, leaves)
         objects = iter(_nnx().merge(self._graph, state) if self._graph else ())
-        items = [next(objects) if item is None else item for item in others]
+        items = [next(objects) if item is None else _own_copy(item) for item in others]
         return jax.tree.unflatten(self._outer, items)  # type: ignore[no-any-return]
 
     def copied(self) -> Call:
-        def copy(leaf: Any) -> Any:
+        def duplicate(leaf: Any) -> Any:
             if compat.is_ref(leaf):
                 return compat.new_ref(leaf[...])
             return leaf.copy() if isinstance(leaf, ARRAYS) else leaf
 
-        return self.rebuilt(list(map(copy, self.leaves)))
+        return self.rebuilt(list(map(duplicate, self.leaves)))
 
     def by_leaf(self, of_pytree_leaves: Sequence[Any]) -> list[Any]:
         """Puts values for the leaves of the positional arguments in the order of `leaves`."""
@@ -65,6 +67,14 @@ def named_leaves(tree: Any, root: str) -> Iterator[tuple[str, Any]]:
             yield root + keystr(path), leaf
 
 
+def state_of(tree: Any, root: str) -> Iterator[tuple[str, Any]]:
+    """Its leaves, and the attributes of the user's own objects among them."""
+    for name, leaf in named_leaves(tree, root):
+        yield name, leaf
+        for attribute, value in vars(leaf).items() if _is_plain_object(leaf) else ():
+            yield from named_leaves(value, f"{name}.{attribute}")
+
+
 def is_array(leaf: Any) -> bool:
     numeric = isinstance(leaf, ARRAYS) and getattr(leaf.dtype, "kind", "") not in ("O", "S", "U")
     return numeric or compat.is_ref(leaf)
@@ -80,7 +90,7 @@ def plain(leaf: Any) -> Any:
         return plain(leaf[...])
     if getattr(leaf, "dtype", None) == jax.dtypes.float0:  # the gradient of an integer
         return np.zeros(leaf.shape, bool)
-    return jax.random.key_data(leaf) if is_key(leaf) else leaf
+    return jax.random.key_data(leaf) if is_key(leaf) else compat.reduced(leaf)
 
 
 def like(leaf: Any, value: Any) -> Any:
@@ -97,6 +107,19 @@ def on_host(leaf: Any) -> Any:
     if getattr(leaf, "weak_type", False) and not leaf.ndim and not compat.is_ref(leaf):
         return leaf.item()
     return np.array(plain(leaf))
+
+
+def _own_copy(leaf: Any) -> Any:
+    """A function that sets an attribute would otherwise leave a tracer in the caller's object."""
+    with contextlib.suppress(Exception):
+        return copy.copy(leaf) if _is_plain_object(leaf) else leaf
+    return leaf
+
+
+def _is_plain_object(leaf: Any) -> bool:
+    home = type(leaf).__module__.partition(".")[0]
+    has_attributes = hasattr(leaf, "__dict__") and not (is_array(leaf) or isinstance(leaf, type))
+    return has_attributes and home not in ("builtins", "functools", "jax", "jaxlib")
 
 
 def _nnx() -> Any:

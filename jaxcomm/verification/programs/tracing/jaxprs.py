@@ -44,6 +44,11 @@ class Site:
     def is_manual(self) -> bool:
         return self.name in MANUAL
 
+    @property
+    def is_pmap(self) -> bool:
+        callers = (each.equation for each in (self, self.parent) if each)
+        return self.is_manual and any(map(compat.is_pmap, callers))
+
     @functools.cached_property
     def source(self) -> Source | None:
         """The user's innermost line."""

@@ -13,7 +13,12 @@ from jaxcomm.core.errors import UsageError
 from jaxcomm.device import compat
 from jaxcomm.device.compat import Jaxpr
 from jaxcomm.verification.programs.tracing import arguments, jaxprs, layout
-from jaxcomm.verification.programs.tracing.arguments import NUMBERS, Arguments, named_leaves
+from jaxcomm.verification.programs.tracing.arguments import (
+    NUMBERS,
+    Arguments,
+    named_leaves,
+    state_of,
+)
 from jaxcomm.verification.programs.tracing.callbacks import Callbacks
 from jaxcomm.verification.programs.tracing.layout import Layout
 from jaxcomm.verification.programs.tracing.program import Program, placed
@@ -101,7 +106,7 @@ def comparable_leaves(tree: Any, root: str) -> list[tuple[str, Any]]:
 
 
 def _state_of(args: Any, kwargs: Any) -> Iterator[tuple[str, Any]]:
-    return itertools.chain(named_leaves(args, "args"), named_leaves(kwargs, "kwargs"))
+    return itertools.chain(state_of(args, "args"), state_of(kwargs, "kwargs"))
 
 
 def trace(request: VerifyRequest) -> tuple[Program, FlatFunction]:
@@ -127,15 +132,10 @@ def trace(request: VerifyRequest) -> tuple[Program, FlatFunction]:
         except Exception as error:
             errors.append(error)
             continue
-        by_itself = way is _left_to_the_function
-        if (
-            jaxprs.holds(jaxpr, *jaxprs.MANUAL)
-            if by_itself
-            else not jaxprs.holds(jaxpr, "xla_pmap")
-        ):
+        if (way is _left_to_the_function) == any(site.is_pmap for site in jaxprs.sites(jaxpr)):
             break
     else:
-        raise errors[0] from (errors[-1] if errors[1:] else errors[0].__cause__)
+        raise errors[0]
     if not any(math.prod(aval.shape) for aval in jaxpr.out_avals):
         raise UsageError("the function returns no array to compare")
     wanted = layout.shardings_of("out_shardings", request.out_shardings, function.result, mesh)
@@ -150,6 +150,7 @@ def _ways(mesh: Mesh | None) -> Iterator[Callable[[Layout], Layout]]:
     yield lambda as_given: as_given
     if mesh and compat.with_explicit_axes(mesh) != mesh:
         yield lambda as_given: as_given.moved(compat.with_explicit_axes)
+    yield lambda as_given: replace(as_given, mesh=None)  # some code refuses a mesh as its context
     yield _left_to_the_function
 
 
