@@ -105,6 +105,21 @@ def compiled(
         return compiled(lowered, effort, tuned, extra)
 
 
+def quick_jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For one operation, whose machine code is not worth optimising. On GPUs it stays eager."""
+    options = _least_effort()
+    return jax.jit(function, compiler_options=options) if options else function
+
+
+@functools.cache
+def _least_effort() -> dict[str, Any]:
+    if not platform().virtual or "compiler_options" not in inspect.signature(jax.jit).parameters:
+        return {}
+    compiled(jax.jit(lambda: 0).lower(), "least")  # which finds the options that are unknown
+    options = {name: value for own in _CPU_OPTIONS.values() for name, value in own.items()}
+    return {name: value for name, value in options.items() if name not in _unknown_options}
+
+
 def under_mesh(mesh: Mesh) -> contextlib.AbstractContextManager[Any]:
     """Gives bare PartitionSpecs a meaning."""
     context: Any = jax.set_mesh(mesh) if hasattr(jax, "set_mesh") else mesh

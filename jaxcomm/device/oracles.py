@@ -121,7 +121,9 @@ def _first_of_each_device(found: list[Mismatch]) -> tuple[Mismatch, ...]:
 @np.errstate(invalid="ignore")
 def _mismatch(name: str, share: HostShard, right: Array, wrong: Array) -> Mismatch:
     values = share.values
-    distance = np.nan_to_num(np.abs(values.astype(np.float64) - right), nan=np.inf)
+    distance = np.nan_to_num(
+        np.abs(values.astype("D" if values.dtype.kind == "c" else "d") - right), nan=np.inf
+    )
     worst = np.unravel_index(np.argmax(np.where(wrong, distance, -1.0)), values.shape)
     return Mismatch(
         leaf=name,
@@ -150,6 +152,8 @@ def _pattern(values: Array, right: Array) -> str:
 
 
 def _bits(values: Array) -> Array:
+    if values.itemsize == 16:  # no integer is as wide as a complex128
+        return _bits(np.asarray(values.real)) ^ (_bits(np.asarray(values.imag)) * np.uint64(3))
     return values.view(f"u{values.itemsize}")
 
 

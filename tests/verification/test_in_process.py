@@ -12,10 +12,11 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxcomm
+from jaxcomm.device import compat
 from jaxcomm.device.compat import shard_map
 from jaxcomm.testing import assert_sharding_invariant
 from tests.command import LIMIT, environment
-from tests.verification.data import W, X
+from tests.verification.data import W, X, miscompiled
 from tools.benchmark import healthy
 
 
@@ -209,11 +210,19 @@ def test_expected_catches_a_sum_for_a_mean(mesh):
             .add(0.1 + 0 * x.ravel().astype("bfloat16"))
         ),
         lambda x: (x * 9999).round().T @ (x * 7777).round(),
+        lambda x: jnp.fft.fft((x * 99).round().astype("complex64") + 500, axis=0),
         lambda x: x + np.random.default_rng().random(),
         lambda x: jax.jit(lambda x, n: x.reshape(n, -1), static_argnums=1)(x, 4),
         lambda x: jax.grad(lambda x, n: (x * n).sum(), (0, 1), allow_int=True)(x, x.astype(int)),
     ],
-    ids=["repeated indices", "large whole numbers", "another trace each time", "static", "float0"],
+    ids=[
+        "repeated indices",
+        "large whole numbers",
+        "fft of whole numbers",
+        "another trace each time",
+        "static",
+        "float0",
+    ],
 )
 def test_awkward_but_healthy_functions_pass(mesh, fn):
     x = np.tile(X, (16, 1))
@@ -228,3 +237,15 @@ def test_awkward_but_healthy_functions_pass(mesh, fn):
 def test_a_missing_reduction_is_no_compiler_bug(mesh, local):
     report = jaxcomm.verify(shard_map(local, mesh, P("data"), P()), X, mesh=mesh)
     assert report.findings[0].cause == "missing-reduction"
+
+
+def test_wrong_complex_values_are_described(mesh):
+    with compat.with_float64():
+        report = jaxcomm.verify(
+            miscompiled(1j),
+            X.astype(np.complex128),
+            mesh=mesh,
+            in_shardings=P("data"),
+            diagnose=False,
+        )
+    assert report.verdict == "fail" and "j, expected" in "".join(report.findings[0].evidence)

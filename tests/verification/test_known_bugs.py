@@ -57,7 +57,7 @@ BUGS = {
     ),
     "jax_39103_last_row_norm": Bug(
         """
-        IN_SPECS, ARGS = (P("a"), P()), (counting(2**16 + 2, 3) % 7, counting(3, 3) % 4)
+        IN_SPECS, ARGS = (P("a"), P()), (counting(2**16 + 2, 3) % 7 + 1, counting(3, 3) % 4 + 1)
         def fn(rows, matrix): return jax.vmap(lambda row: jnp.square(matrix @ row).sum())(rows)
         """,
         (LAST_FOR_3_11,),
@@ -137,7 +137,7 @@ BUGS = {
         @jax.grad
         def fn(x): return lax.reduce_window(x, -np.inf, lax.max, (3, 1), (1, 1), "SAME").sum()
         """,
-        (OLD, LAST_FOR_3_11, NEW),
+        (OLD, LAST_FOR_3_11),
         ("select_and_scatter_add",),
     ),
 }

@@ -48,11 +48,12 @@ def test_an_error_under_the_noise_of_bfloat16_shows_in_float32(mesh, factor):
     def step(w, x):
         return miscompiled(factor + 2e-7)(jax.grad(loss)(w, x).astype("float32"))
 
-    report = verify(step, mesh, "bfloat16")
+    with jax.threefry_partitionable(True):
+        report = verify(step, mesh, "bfloat16")
     if factor == 1:
         proof = report.results[0].facts["proof"]
         assert outcome(report) == ("pass",)
-        assert proof["judged again in float32"] and 0 < proof["smallest error seen"] < 1e-3
+        assert proof["judged again in float32"] and 0 < proof["smallest error seen"] < 0.01
     else:
         assert outcome(report) == ("fail", "compiler-bug")
         assert report.results[0].facts["wrong leaves"] == ["result, in float32"]

@@ -120,14 +120,14 @@ def test_a_bug_on_one_device_is_the_compilers(mesh, faulty_compiler, condition, 
     faulty_compiler(condition, action)
     report = jaxcomm.verify(wave, X, mesh=mesh, in_shardings=P("data"))
     (found,) = report.findings
-    assert (outcome(report), found.operation.name) == (("fail", "compiler-bug"), "cos")
+    assert (outcome(report), found.operation.name) == (("fail", "compiler-bug"), "sin")
     assert "operation by operation" in found.summary and "optimization_barrier" in found.cure.change
 
 
 def test_a_barrier_is_found_inside_a_shard_map(mesh, faulty_compiler):
     faulty_compiler(ON_THE_MESH)
     (found,) = jaxcomm.verify(shard_map(wave, mesh, P("data"), P("data")), X, mesh=mesh).findings
-    assert (found.cause, found.operation.name) == ("compiler-bug", "cos")
+    assert (found.cause, found.operation.name) == ("compiler-bug", "sin")
     assert "optimization_barrier" in found.cure.change
 
 
@@ -141,6 +141,7 @@ def test_with_explicit_axes_the_edit_is_a_reshard(faulty_compiler):
     assert found.operation.name == "cos" and "reshard" in found.cure.change
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 5), reason="it takes no such option")
 def test_a_pass_that_cures_is_given_as_a_flag(mesh, faulty_compiler, monkeypatch):
     faulty_compiler('"num_partitions = 8" in text and "cse" not in str(options)')
     monkeypatch.setenv("XLA_FLAGS", "--own=1")
@@ -171,7 +172,7 @@ def test_the_search_outlives_the_workers_that_abort(tmp_path, condition, cause):
     done = by_command(tmp_path, condition, "os.abort()")
     (found,) = done.findings
     assert (done.code, found["cause"], found["cure"]["verified"]) == (1, cause, True), done.text
-    assert found["operation"] == {"name": "cos", "file": str(tmp_path / "case.py"), "line": 13}
+    assert found["operation"] == {"name": "sin", "file": str(tmp_path / "case.py"), "line": 13}
 
 
 def test_no_diagnose_seeks_no_workaround(tmp_path):

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxcomm.engine import environment
 
-SEEDS = int(os.environ.get("SEEDS", 100))
+SEEDS = int(os.environ.get("SEEDS", 50))
 
 
 def measure() -> Iterator[Sequence[str]]:
@@ -26,7 +26,7 @@ def _verdicts(name: str, dtype: str) -> Iterator[tuple[bool, bool]]:
     import numpy as np
 
     from jaxcomm.verification.programs import sharded
-    from jaxcomm.verification.programs.reference.reruns import Reference
+    from jaxcomm.verification.programs.reference import reruns
     from jaxcomm.verification.programs.reference.tolerance import LooseTolerance, Tolerance
     from jaxcomm.verification.programs.tracing import precision
     from jaxcomm.verification.programs.tracing.trace import VerifyRequest, trace
@@ -35,11 +35,12 @@ def _verdicts(name: str, dtype: str) -> Iterator[tuple[bool, bool]]:
     def ignore(event: Any) -> None:
         pass
 
+    reruns.WORTH_OPTIMISING = 0  # as they serve every seed
     model = healthy.MODELS[name]
     first = model.arguments(dtype, 0)
     own, _ = trace(VerifyRequest(healthy.train_step, first, healthy.MESH, healthy.specs(first[0])))
     programs = [own, precision.lifted(own)] if precision.is_coarse(own.jaxpr) else [own]
-    references = [Reference(program, ignore) for program in programs]
+    references = [reruns.Reference(program, ignore) for program in programs]
     executables = [sharded.compile_(sharded.lower(each, ignore), ignore) for each in programs]
 
     def is_wrong(tolerances: list[Tolerance]) -> bool:

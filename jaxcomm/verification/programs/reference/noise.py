@@ -69,7 +69,8 @@ class Jittered(OneDevice):
             return value
         value = jnp.asarray(value)
         if jnp.iscomplexobj(value):
-            return lax.complex(self.jitter(value.real, least), self.jitter(value.imag, least))
+            parts = (self.jitter(part, least, spare_whole) for part in (value.real, value.imag))
+            return lax.complex(*parts)
         self._count += 1
         salt = np.uint32(self._count * _ODD % 2**32)
         return _jittered(value, self._settings, salt, spare_whole, least)

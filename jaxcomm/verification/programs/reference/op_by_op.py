@@ -1,7 +1,8 @@
 """Evaluates a program one operation at a time, so the compiler never sees two together."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -35,10 +36,11 @@ def fits_in_memory(jaxpr: Jaxpr) -> bool:
 
 
 class OpByOp(OneDevice):
-    """Runs outside jit. `on_operation` is told of each, as a sign of life."""
+    """`on_operation` is told of each, as a sign of life; `kernels` is a cache."""
 
-    def __init__(self, on_operation: Callable[[], None]) -> None:
+    def __init__(self, on_operation: Callable[[], None], kernels: dict[Hashable, Any]) -> None:
         self._on_operation, self._operations = on_operation, 0
+        self._kernels = kernels
         self.compiled_a_loop = False
         self.longest_loop = 0
         self.copies_differ = False  # where a shard_map claims one value
@@ -47,7 +49,23 @@ class OpByOp(OneDevice):
     def compute(self, equation: Equation, inputs: list[Any], **changes: Any) -> list[Any]:
         self._operations += 1
         self._on_operation()
-        return super().compute(equation, inputs)
+        operation = functools.partial(super().compute, equation)
+        if equation.primitive.name in jaxprs.CALLBACKS:
+            return operation(inputs)
+        return list(
+            self._kernels.setdefault(self._key(equation), compat.quick_jit(operation))(inputs)
+        )
+
+    def _key(self, equation: Equation) -> Hashable:
+        """Equal for equations that can share their compiled code."""
+        shapes = tuple(getattr(each.aval, "shape", None) for each in equation.outvars)
+        types = tuple(getattr(each.aval, "dtype", None) for each in equation.invars)
+        key = (equation.primitive, tuple(equation.params.items()), shapes, types, self.mapped_axes)
+        try:
+            hash(key)
+        except TypeError:
+            return id(equation)
+        return key
 
     def scan(self, equation: Equation, inputs: list[Any]) -> list[Any]:
         body, length = equation.params["jaxpr"], equation.params["length"]

@@ -26,7 +26,7 @@ Replay = Callable[[OneDevice, Sequence[Any]], list[Any]]
 
 RERUNS = 32
 _MOST_TURNS = 1_000_000
-_WORTH_OPTIMISING = 10_000  # elements in the average operation
+WORTH_OPTIMISING = 10_000  # elements in the average operation
 
 
 class Reference:
@@ -42,6 +42,7 @@ class Reference:
         self.program, self._emit, self._device = program, emit, device
         self._replay = replay or (lambda one, inputs: one.run(program.jaxpr, inputs))
         self._compiled: dict[str, Any] = {}
+        self._kernels: dict[Any, Any] = {}
         self.most_turns = _MOST_TURNS  # of a while loop in a variant
 
     def variant(
@@ -60,7 +61,7 @@ class Reference:
                 last = time.monotonic()
                 self._phase("evaluate the function operation by operation", "compile")
 
-        interpreter = OpByOp(alive)
+        interpreter = OpByOp(alive, self._kernels)
         with self._alone():
             outputs = self._replay(interpreter, self._typed_inputs())
             values = list(map(np.asarray, outputs))
@@ -74,10 +75,11 @@ class Reference:
             return replay.lower(*self.program.inputs)
 
     def compiled(self, lowered: jax.stages.Lowered | None = None) -> list[Array]:
-        """As a job on one device would compile it."""
+        """As a job on one device would compile it, unless it is an emulation of several."""
         if "the function" not in self._compiled:
             self._phase("compile the function", "compile")
-            self._compiled["the function"] = compat.compiled(lowered or self.lowered())
+            effort: compat.Effort = "least" if self.program.is_manual else "full"
+            self._compiled["the function"] = compat.compiled(lowered or self.lowered(), effort)
         return self.run("the function", self._compiled["the function"])
 
     def quickly(self) -> list[Array]:
@@ -148,4 +150,4 @@ def _effort_for_many_runs(jaxpr: Jaxpr) -> compat.Effort:
         return int(size)
 
     sizes = list(map(elements, jaxprs.sites(jaxpr)))
-    return "full" if sum(sizes) > _WORTH_OPTIMISING * len(sizes) else "least"
+    return "full" if sum(sizes) > WORTH_OPTIMISING * len(sizes) else "least"

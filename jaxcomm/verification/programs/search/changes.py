@@ -50,7 +50,8 @@ def compiler_options() -> Mapping[str, Any]:
 
 def operations(program: Program, kind: EditKind) -> list[Operation]:
     """Those that the edit applies to, the likelier culprits first."""
-    sites = (site for site in jaxprs.sites(program.jaxpr) if _applies(site, kind))
+    # Replication spreads forwards, so of the operations that cure, the last is nearest to the bug.
+    sites = (site for site in reversed(jaxprs.sites(program.jaxpr)) if _applies(site, kind))
     return list(dict.fromkeys(site.operation for site in sorted(sites, key=_plainness)))
 
 
