@@ -43,7 +43,7 @@ def test_every_cause_is_in_the_manual():
 
 
 def test_the_example_of_a_case_passes(tmp_path):
-    (tmp_path / "example.py").write_text(blocks("upgrades.md", "python")[0])
+    (tmp_path / "example.py").write_text(blocks("verify.md", "python")[0])
     assert run("verify", tmp_path / "example.py").statuses == {"verify.example": "pass"}
 
 
@@ -66,17 +66,6 @@ def path_with(folder, **scripts):
 
 def brief_jaxcomm(options):
     return f'{sys.executable} -m jaxcomm "$@" --platform cpu --only ordinal.executable {options}'
-
-
-@pytest.mark.parametrize(("fault", "drained"), [("", False), ("--inject zeros,device=1", True)])
-def test_the_prolog_drains_a_bad_node_with_its_reason(tmp_path, fault, drained):
-    path = path_with(tmp_path, jaxcomm=brief_jaxcomm(f"--devices 3 {fault}"), scontrol='echo "$@"')
-    env = environment(PATH=path, SLURMD_NODENAME="gpu7")
-    done = subprocess.run(
-        ["sh", "-c", recipe("DRAIN")], env=env, capture_output=True, text=True, timeout=LIMIT
-    )
-    said = "update NodeName=gpu7 State=DRAIN Reason=jaxcomm FAIL: wrong-result on device 1\n"
-    assert (done.returncode, done.stdout) == (0, said * drained)
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,7 @@ class CaseProgress:
 class Operation:
     """A primitive of JAX, and the user's line that it comes from."""
 
-    name: str
+    name: str = ""
     file: str | None = None
     line: int | None = None
 

@@ -170,7 +170,7 @@ class CheckContext:
 
     def run_eagerly(self, what: str, operations: Callable[[], Any], device: int) -> Any:
         """JAX compiles each of them as it comes, so only the wait for the results is a run."""
-        self.phase(f"compile {what}", "compile", (device,))
+        self.phase(f"dispatch {what}", "trace", (device,))
         with jax.default_device(self.devices[device]):
             results = operations()
         strike = self.faults.strike(what, {device: ()}, lambda: largest_share(results))

@@ -25,6 +25,12 @@ def test_a_jaxcomm_that_does_not_run_is_not_silent(tmp_path, damage, status):
     assert run(install(tmp_path, venv=folder)) == (0, said)
 
 
+@pytest.mark.parametrize(("fault", "drained"), [("", False), ("--inject zeros,device=1", True)])
+def test_only_a_bad_node_is_drained_with_its_reason(tmp_path, fault, drained):
+    said = f"{DRAIN}{WRONG} on device 1\n"
+    assert run(install(tmp_path, venv=venv(tmp_path, f"{BRIEF} {fault}"))) == (0, said * drained)
+
+
 def test_no_verdict_is_logged_and_drains_nothing(tmp_path):
     status, calls = run(install(tmp_path, venv=venv(tmp_path, f"{BRIEF} --deadline 0.01")))
     assert (status, calls.count("\n")) == (0, 1)

@@ -85,7 +85,7 @@ def test_an_xla_flag_of_the_users_can_be_the_cause(tmp_path):
     env = {**around_programs(tmp_path, bug), "XLA_FLAGS": f"{harmless} --xla_gpu_autotune_level=1"}
     run = check("--devices", 2, "--only", "collective.permute", env=env)
     cure = {"env": {"XLA_FLAGS": harmless}, "unset": [], "verified": True, "still_broken": []}
-    assert (run.code, run.findings[0]["cure"]) == (1, cure)
+    assert (run.code, run.findings[0]["cure"]) == (1, cure | {"change": None})
 
 
 def test_no_diagnose_runs_no_experiment():

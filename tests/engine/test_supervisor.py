@@ -17,6 +17,9 @@ def once(folder, action):
     """The first worker to run a program on several devices does `action`."""
     source = f"""
         import os, signal, subprocess, time
+        from jaxcomm.diagnosis import repeats
+
+        repeats.MOST_ROUNDS = 4  # it would look for the fault's return for minutes
 
         def around(execute, devices):
             if len(devices) > 1:

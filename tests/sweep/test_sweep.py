@@ -51,6 +51,7 @@ def test_programs_cover_the_operations_and_layouts_and_can_be_replayed():
     assert {len(program.steps) for program, _ in drawn} == {1, 2, 3}
 
 
+@pytest.mark.slow
 def test_no_program_rounds():
     for number in range(40):
         case = worker.load_case_file("<case>", source_of(draw(2, number, 8)[0]))

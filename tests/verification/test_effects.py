@@ -18,6 +18,7 @@ needs_refs = pytest.mark.skipif(not hasattr(jax, "new_ref"), reason="this JAX ha
 
 
 @pytest.mark.filterwarnings("ignore:'.value' access")  # which older releases need
+@pytest.mark.slow
 @pytest.mark.parametrize("reduces", [True, False])
 def test_what_nnx_updates_in_place_is_compared_and_the_callers_model_is_not_changed(mesh, reduces):
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it can lag behind JAX

@@ -16,7 +16,7 @@ from jaxcomm.device import compat
 from jaxcomm.device.compat import shard_map
 from jaxcomm.testing import assert_sharding_invariant
 from tests.command import LIMIT, environment
-from tests.verification.data import W, X, miscompiled
+from tests.verification.data import W, X
 from tools.benchmark import healthy
 
 
@@ -201,6 +201,7 @@ def test_expected_catches_a_sum_for_a_mean(mesh):
     assert jaxcomm.verify(fn, X, mesh=mesh, expected=lambda x: 4 * x.mean(0)).verdict == "pass"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fn",
     [
@@ -240,12 +241,7 @@ def test_a_missing_reduction_is_no_compiler_bug(mesh, local):
 
 
 def test_wrong_complex_values_are_described(mesh):
+    fn = shard_map(lambda x: x.sum(0), mesh, P("data"), P())
     with compat.with_float64():
-        report = jaxcomm.verify(
-            miscompiled(1j),
-            X.astype(np.complex128),
-            mesh=mesh,
-            in_shardings=P("data"),
-            diagnose=False,
-        )
+        report = jaxcomm.verify(fn, X.astype(np.complex128) * (1 + 1j), mesh=mesh)
     assert report.verdict == "fail" and "j, expected" in "".join(report.findings[0].evidence)

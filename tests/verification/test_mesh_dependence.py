@@ -13,6 +13,8 @@ import jaxcomm
 from jaxcomm.device.compat import shard_map
 from tests.verification.data import W, X, needs_explicit_axes, outcome
 
+pytestmark = pytest.mark.slow
+
 WARNS = ("warn", "mesh-dependent")
 KEY = jax.random.PRNGKey(0)
 

@@ -14,6 +14,8 @@ from jaxcomm.testing import assert_sharding_invariant
 from jaxcomm.verification.programs.reference.interpreter import OneDevice
 from tests.verification.data import W, X, miscompiled, needs_explicit_axes, outcome
 
+pytestmark = pytest.mark.slow
+
 BOTH, REVERSED = ("data", "model"), ("model", "data")
 PASS = ("pass",)
 

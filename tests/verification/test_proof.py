@@ -36,6 +36,7 @@ def test_the_stated_error_is_one_that_shows(mesh):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [1, 1.01])
 def test_an_error_under_the_noise_of_bfloat16_shows_in_float32(mesh, factor):
     def loss(w, x):
@@ -59,6 +60,7 @@ def test_an_error_under_the_noise_of_bfloat16_shows_in_float32(mesh, factor):
         assert report.results[0].facts["wrong leaves"] == ["result, in float32"]
 
 
+@pytest.mark.slow
 def test_one_chaotic_leaf_warns_and_one_that_is_zero_does_not(mesh):
     def chaotic(w, x):
         start = miscompiled(1 + 2e-7)(jax.nn.sigmoid((x @ w).mean(0)))

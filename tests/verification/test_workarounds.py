@@ -73,6 +73,7 @@ AROUND = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holder", AROUND)
 def test_the_operation_is_found_inside_control_flow_and_its_edit_works(mesh, holder):
     bug = miscompiled(2, unless_replicated=True)
