@@ -17,9 +17,6 @@ def once(folder, action):
     """The first worker to run a program on several devices does `action`."""
     source = f"""
         import os, signal, subprocess, time
-        from jaxcomm.diagnosis import repeats
-
-        repeats.MOST_ROUNDS = 4  # it would look for the fault's return for minutes
 
         def around(execute, devices):
             if len(devices) > 1:
@@ -31,7 +28,13 @@ def once(folder, action):
                 {action}
             return execute()
     """
-    return around_programs(folder, source)
+    env = around_programs(folder, source)
+    # The supervisor would wait two minutes for the fault to come back.
+    with (folder / "sitecustomize.py").open("a") as file:
+        file.write(
+            "\nelse:\n    from jaxcomm.diagnosis import repeats\n    repeats.MOST_ROUNDS = 4\n"
+        )
+    return env
 
 
 @pytest.mark.parametrize(
