@@ -71,7 +71,7 @@ def conclude(
 
 
 def _has_other_culprit(findings: Sequence[Finding], cause: str) -> bool:
-    return any(found.cause == cause and (found.devices or found.links) for found in findings)
+    return any(f.cause == cause and (f.devices or f.links or f.suspects) for f in findings)
 
 
 def _all_else_passed(results: Sequence[Result], findings: Sequence[Finding]) -> bool:

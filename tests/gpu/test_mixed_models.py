@@ -100,7 +100,10 @@ def test_allow_mixed_does_not_excuse_a_hung_link(tmp_path, skipped):
     options = (*only("mixed.mesh"), "--skip=mixed.pipeline", *skipped, "--timeout=2")
     env = site(tmp_path, other_names) if skipped else None
     run = machine.check(*options, "--allow-mixed", "--no-diagnose", env=env)
-    assert (run.code, run.findings[0]["cause"]) == (1, "hang"), run.text
+    failures = {found["cause"] for found in run.findings if found["severity"] == "fail"}
+    assert (run.code, failures) == (1, {"hang"} if skipped else {"hang", "mixed-gpu-models"}), (
+        run.text
+    )
 
 
 def test_another_capability_is_no_control_for_wrong_code():

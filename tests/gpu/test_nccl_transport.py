@@ -11,8 +11,7 @@ P2P = (*only("p2p.*"), "--no-diagnose")
 
 def test_a_failed_constructor_names_the_pair_the_phase_nccls_warning_and_a_cure():
     run = emulated("A100,A100", "nccl-refuse:0,1").check(*only("p2p.*"))
-    assert (run.code, run.findings[0]["cause"]) == (1, "p2p-broken")
-    assert [0, 1] in run.findings[0]["suspects"]
+    assert (run.code, run.blamed) == (1, [("p2p-broken", [], [[0, 1]])])
     assert "in phase 'create the NCCL communicator of devices 0, 1'" in run.text
     assert "NCCL WARN Cuda failure 'invalid argument'" in run.text
     cure = run.findings[0]["cure"]
