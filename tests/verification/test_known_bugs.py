@@ -57,7 +57,8 @@ BUGS = {
     ),
     "jax_39103_last_row_norm": Bug(
         """
-        IN_SPECS, ARGS = (P("a"), P()), (counting(2**16 + 2, 3) % 7 + 1, counting(3, 3) % 4 + 1)
+        ROWS = np.random.default_rng(1).integers(1, 30, (2**16 + 2, 3)).astype(np.float32)
+        IN_SPECS, ARGS = (P("a"), P()), (ROWS, np.float32([[2, 1, 0], [0, 3, 1], [1, 0, 2]]))
         def fn(rows, matrix): return jax.vmap(lambda row: jnp.square(matrix @ row).sum())(rows)
         """,
         (LAST_FOR_3_11,),
