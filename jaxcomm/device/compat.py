@@ -198,8 +198,9 @@ def without_refs(jaxpr: Jaxpr, has_refs: bool) -> Jaxpr:
     return type(jaxpr)(*discharge(jaxpr.jaxpr, jaxpr.consts))
 
 
-def inputs_of(jaxpr: Jaxpr) -> list[Any]:
-    return list((jaxpr.jaxpr if hasattr(jaxpr, "consts") else jaxpr).invars)
+def opened(jaxpr: Jaxpr) -> Jaxpr:
+    """The part that has the variables. Before JAX 0.12 a closed jaxpr only wraps it."""
+    return getattr(jaxpr, "jaxpr", jaxpr)
 
 
 def is_literal(atom: Any) -> bool:

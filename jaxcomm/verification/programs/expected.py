@@ -48,14 +48,13 @@ class Expected:
 
     def passed_only_by_noise(self, tolerance: Tolerance) -> str:
         """The answer cannot be lifted to float32 with the function, so wide bounds stay wide."""
+        if not precision.is_coarse(tolerance.reference.program.jaxpr):
+            return ""
         for name, wanted, got in zip(self._names, self._values, tolerance.values, strict=False):
             gap, size = (
                 np.nan_to_num(x, posinf=0) for x in (distance(wanted, got), abs(as_number(got)))
             )
-            if (
-                precision.is_coarse(tolerance.reference.program.jaxpr)
-                and gap.sum() > _FAR * size.sum() > 0
-            ):
+            if gap.sum() > _FAR * size.sum() > 0:
                 off = gap.sum() / size.sum()
                 return f"{name} is {off:.0%} off expected, which its rounding noise can explain"
         return ""

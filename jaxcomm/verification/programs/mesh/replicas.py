@@ -50,7 +50,7 @@ def _are_keys(value: Any) -> bool:
 
 def _unmapped(jaxpr: Jaxpr) -> set[int]:
     """Its inputs that reach a pmap with `in_axes=None`."""
-    places = {id(each): n for n, each in enumerate(compat.inputs_of(jaxpr))}
+    places = {id(each): n for n, each in enumerate(compat.opened(jaxpr).invars)}
     found: set[int] = set()
     for equation in jaxpr.eqns:
         if (called := compat.called_jaxpr(equation)) is not None:

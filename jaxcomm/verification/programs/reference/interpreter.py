@@ -35,7 +35,7 @@ _ONE_AT_A_TIME = (
 
 def walk(jaxpr: Jaxpr, inputs: Sequence[Any], apply: Apply) -> list[Any]:
     """Runs a jaxpr with `apply` in place of each of its equations."""
-    constants, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+    constants, jaxpr = getattr(jaxpr, "consts", ()), compat.opened(jaxpr)
     values = dict(zip(jaxpr.constvars, map(_unplaced, constants), strict=True))
     values.update(zip(jaxpr.invars, inputs, strict=True))
     last_use = {id(atom): equation for equation in jaxpr.eqns for atom in equation.invars}

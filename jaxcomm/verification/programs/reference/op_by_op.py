@@ -1,7 +1,6 @@
 """Evaluates a program one operation at a time, so the compiler never sees two together."""
 
 import functools
-import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -27,12 +26,9 @@ _LEAST_BYTES_ALLOWED = 1 << 30
 
 def fits_in_memory(jaxpr: Jaxpr) -> bool:
     """The compiler may never build a large value whole. This evaluation has to."""
-
-    def size(aval: Any) -> int:
-        return int(math.prod(aval.shape) * aval.dtype.itemsize)
-
-    at_hand = sum(map(size, (*jaxpr.in_avals, *jaxpr.out_avals)))
-    return max(map(size, jaxprs.types_in(jaxpr)), default=0) <= max(_LEAST_BYTES_ALLOWED, at_hand)
+    at_hand = sum(map(jaxprs.bytes_of, (*jaxpr.in_avals, *jaxpr.out_avals)))
+    largest = max(map(jaxprs.bytes_of, jaxprs.types_in(jaxpr)), default=0)
+    return largest <= max(_LEAST_BYTES_ALLOWED, at_hand)
 
 
 class OpByOp(OneDevice):
@@ -52,9 +48,9 @@ class OpByOp(OneDevice):
         operation = functools.partial(super().compute, equation)
         if equation.primitive.name in jaxprs.CALLBACKS:
             return operation(inputs)
-        return list(
-            self._kernels.setdefault(self._key(equation), compat.quick_jit(operation))(inputs)
-        )
+        if (key := self._key(equation)) not in self._kernels:
+            self._kernels[key] = compat.quick_jit(operation)
+        return list(self._kernels[key](inputs))
 
     def _key(self, equation: Equation) -> Hashable:
         """Equal for equations that can share their compiled code."""

@@ -3,7 +3,6 @@
 import bisect
 import functools
 import hashlib
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -14,6 +13,7 @@ from jaxcomm.verification.programs import sharded
 from jaxcomm.verification.programs.reference.tolerance import Tolerance
 from jaxcomm.verification.programs.search import changes
 from jaxcomm.verification.programs.search.attempts import Attempts
+from jaxcomm.verification.programs.tracing import jaxprs
 from jaxcomm.verification.programs.tracing.program import Program
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ class WorkaroundSearch:
     def __init__(self, tolerance: Tolerance, attempts: Attempts, emit: Emit) -> None:
         self._tolerance, self._attempts, self._emit = tolerance, attempts, emit
         self._program, self._alone = tolerance.reference.program, False
-        at_hand = sum(math.prod(a.shape) * a.dtype.itemsize for a in self._program.jaxpr.in_avals)
+        at_hand = sum(map(jaxprs.bytes_of, self._program.jaxpr.in_avals))
         self._most_bytes = max(_LEAST_BYTES_ALLOWED, _GROWTH_ALLOWED**2 * at_hand)
 
     def run(self, suspect: Operation | None, alone_too: bool) -> None:

@@ -1,6 +1,7 @@
 """Reads and rewrites jaxprs, at any depth."""
 
 import functools
+import math
 import os
 import sysconfig
 from collections.abc import Callable, Iterator
@@ -100,6 +101,10 @@ def types_in(jaxpr: Jaxpr) -> Iterator[Any]:
     """Of every array that it takes or computes."""
     made = (variable.aval for site in sites(jaxpr) for variable in site.equation.outvars)
     return (aval for aval in (*jaxpr.in_avals, *made) if hasattr(aval, "dtype"))
+
+
+def bytes_of(aval: Any) -> int:
+    return int(math.prod(aval.shape) * aval.dtype.itemsize)
 
 
 def is_jaxpr(value: Any) -> bool:

@@ -64,7 +64,7 @@ def lifted_jaxpr(jaxpr: Jaxpr, dtype: Any) -> Jaxpr:
             equations += _converted_around(wide, equation)
         else:
             equations.append(_with_wide_params(wide, dtype))
-    parts = getattr(jaxpr, "jaxpr", jaxpr)
+    parts = compat.opened(jaxpr)
     variables = {n: list(map(twin, getattr(parts, n))) for n in ("constvars", "invars", "outvars")}
     consts = [
         np.asarray(each, dtype) if _is_narrower(getattr(each, "dtype", None), dtype) else each
