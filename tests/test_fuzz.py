@@ -96,19 +96,12 @@ def test_logs(tmp_path_factory, pieces):
 @given(st.data())
 def test_messages_of_workers_and_agents(data):
     wrong = Comparison("x", "exact", (0,), (Mismatch("x", 0, 1, 2, (0,), "1", "2"),), 1.0, 2.0)
-    protocol, message = data.draw(
-        st.sampled_from(
-            [
-                (wire, wrong),
-                (wire, Phase("a", "run", (1,))),
-                (relay.FROM_AGENT, relay.State(1, 0, True, False)),
-            ]
-        )
-    )
-    line = json.dumps(damaged(data, json.loads(protocol.dump(message)))).encode()
+    messages = [wrong, Phase("a", "run", (1,)), relay.State(1, 0, True, False)]
+    message = data.draw(st.sampled_from(messages))
+    line = json.dumps(damaged(data, json.loads(wire.dump(message)))).encode()
     with contextlib.suppress(DecodeError):
-        loaded = protocol.load(line[: data.draw(st.sampled_from([len(line), 20]))])
-        assert protocol.load(protocol.dump(loaded)) == loaded
+        loaded = wire.load(line[: data.draw(st.sampled_from([len(line), 20]))], wire.Message)
+        assert wire.load(wire.dump(loaded), wire.Message) == loaded
 
 
 @seeded

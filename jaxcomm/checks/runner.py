@@ -9,9 +9,9 @@ from jaxcomm.core import catalog
 from jaxcomm.core.task import Devices, Groups, Task
 from jaxcomm.core.topology import Topology, two_meshes
 from jaxcomm.core.trial import Trial
-from jaxcomm.core.wire import Assignment, Preload
 from jaxcomm.engine.environment import for_experiment
 from jaxcomm.engine.pool import Reuse, WorkerPool, WorkerSpec, none_broke_down
+from jaxcomm.engine.requests import Assignment, Preload
 
 PRELOAD = Preload(("numpy", "jax", "flax.linen", "optax"), "checks.programs.worker")
 

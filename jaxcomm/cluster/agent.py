@@ -24,7 +24,7 @@ from jaxcomm.cluster.relay import (
     WorkerOutput,
 )
 from jaxcomm.cluster.rendezvous import TOKEN
-from jaxcomm.core import catalog
+from jaxcomm.core import catalog, wire
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.options import Options
 from jaxcomm.core.progress import Progress
@@ -103,18 +103,18 @@ class _Agent:
 
     def send(self, message: relay.FromAgent) -> None:
         if not self._writer.is_closing():
-            self._writer.write(relay.FROM_AGENT.dump(message))
+            self._writer.write(wire.dump(message))
 
     async def listen(self, reader: asyncio.StreamReader, silence: float | None) -> None:
         with contextlib.suppress(ConnectionError, asyncio.TimeoutError):
             while (line := await asyncio.wait_for(reader.readline(), silence)).endswith(b"\n"):
-                order = relay.TO_AGENT.load(line)
+                order = wire.load(line, relay.ToAgent)
                 if isinstance(order, Concluded):
                     self.report = order.report
                     return
                 if isinstance(order, Interrupt):
                     self._cancellation.request(order.reason, order.expired)
-                elif not isinstance(order, Beat):
+                elif isinstance(order, (CheckNode, TakeInventory, Command)):
                     self._orders.put_nowait(order)
 
     async def obey(self) -> None:

@@ -14,7 +14,7 @@ from jaxcomm.cluster.history import UnresponsiveNode
 from jaxcomm.cluster.relay import Beat, CheckNode, Concluded, Hello, Interrupt, TakeInventory
 from jaxcomm.cluster.remote import Agent
 from jaxcomm.cluster.rendezvous import Rendezvous
-from jaxcomm.core import catalog
+from jaxcomm.core import catalog, wire
 from jaxcomm.core.codec import DecodeError
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.events import Phase
@@ -23,8 +23,8 @@ from jaxcomm.core.report import Report
 from jaxcomm.core.task import Task
 from jaxcomm.core.text import clip, count
 from jaxcomm.core.trial import Trial
-from jaxcomm.core.wire import Assignment, Network
 from jaxcomm.engine.pool import Reuse, WorkerPool, WorkerSpec
+from jaxcomm.engine.requests import Assignment, Network
 from jaxcomm.engine.tool import Tool
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.node import other_jobs
@@ -253,7 +253,7 @@ class Fleet:
             DecodeError, ValueError, OSError, asyncio.TimeoutError, asyncio.CancelledError
         ):
             line = await asyncio.wait_for(reader.readline(), self._options.timeout)
-            hello = relay.FROM_AGENT.load(line)
+            hello = wire.load(line, relay.FromAgent)
             if (
                 isinstance(hello, Hello)
                 and hmac.compare_digest(ascii(hello.token), ascii(self._token))

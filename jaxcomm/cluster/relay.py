@@ -5,14 +5,22 @@ from typing import Literal
 
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Report
-from jaxcomm.core.wire import Protocol, Stream
+from jaxcomm.core.wire import Message, Stream
 from jaxcomm.engine.activity import Activity
 
 MAX_LINE_BYTES = 32 << 20
 
 
+class FromAgent(Message):
+    """An agent sends this to the supervisor."""
+
+
+class ToAgent(Message):
+    """The supervisor sends this to an agent."""
+
+
 @dataclass(frozen=True)
-class Hello:
+class Hello(FromAgent):
     """An agent's first message."""
 
     token: str
@@ -22,26 +30,26 @@ class Hello:
 
 
 @dataclass(frozen=True)
-class Beat:
+class Beat(FromAgent, ToAgent):
     """The sender is alive. Whether workers make progress is for their own events to show."""
 
 
 @dataclass(frozen=True)
-class Checked:
+class Checked(FromAgent):
     """An agent has finished its node's own checks."""
 
     report: Report
 
 
 @dataclass(frozen=True)
-class WorkerOutput:
+class WorkerOutput(FromAgent):
     worker: int
     stream: Stream
     data: str  # bytes, as Latin-1
 
 
 @dataclass(frozen=True)
-class State:
+class State(FromAgent):
     """What an agent sees of one of its workers."""
 
     worker: int
@@ -52,7 +60,7 @@ class State:
 
 
 @dataclass(frozen=True)
-class CheckNode:
+class CheckNode(ToAgent):
     """Asks for the node's own checks."""
 
     options: Options
@@ -60,35 +68,29 @@ class CheckNode:
 
 
 @dataclass(frozen=True)
-class TakeInventory:
+class TakeInventory(ToAgent):
     """Asks for the inventory of all the node's GPUs, whatever the launcher hides."""
 
     timeout: float
 
 
 @dataclass(frozen=True)
-class Interrupt:
+class Interrupt(ToAgent):
     reason: str
     expired: float | None = None  # the deadline, if that is the reason
 
 
 @dataclass(frozen=True)
-class Concluded:
+class Concluded(ToAgent):
     """The report of the whole run, for the nodes that are to exit with its verdict."""
 
     report: Report
 
 
 @dataclass(frozen=True)
-class Command:
+class Command(ToAgent):
     """What the supervisor wants an agent to do with one of its workers."""
 
     worker: int
     action: Literal["fork", "send", "stack", "kill"]
     line: str = ""
-
-
-FromAgent = Hello | Beat | Checked | WorkerOutput | State
-ToAgent = CheckNode | TakeInventory | Interrupt | Command | Concluded | Beat
-FROM_AGENT = Protocol[FromAgent](FromAgent)
-TO_AGENT = Protocol[ToAgent](ToAgent)

@@ -6,6 +6,7 @@ import time
 
 from jaxcomm.cluster import relay
 from jaxcomm.cluster.relay import Checked, Command, State, WorkerOutput
+from jaxcomm.core import wire
 from jaxcomm.core.codec import DecodeError
 from jaxcomm.core.report import Report
 from jaxcomm.core.task import Devices
@@ -29,7 +30,7 @@ class Agent:
 
     def send(self, message: relay.ToAgent) -> None:
         if not self._writer.is_closing():
-            self._writer.write(relay.TO_AGENT.dump(message))
+            self._writer.write(wire.dump(message))
 
     async def fork(self, gpus: Devices | None) -> "RemoteWorker":
         """The agent itself waits until its GPUs are free."""
@@ -44,7 +45,7 @@ class Agent:
         try:
             while (line := await reader.readline()).endswith(b"\n"):
                 self.last_heard = time.monotonic()
-                self._take(relay.FROM_AGENT.load(line))
+                self._take(wire.load(line, relay.FromAgent))
             self.give_up("its agent ended")
         except (DecodeError, ValueError) as error:
             self.give_up(f"its agent broke the protocol ({error})")

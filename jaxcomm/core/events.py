@@ -5,34 +5,19 @@ from traceback import format_exception
 from typing import Any, Literal
 
 from jaxcomm.core import platforms
-from jaxcomm.core.load import Reading, Remeasured, Sample, Tally
-from jaxcomm.core.node import Node
 from jaxcomm.core.platforms import Platform
 from jaxcomm.core.task import Devices
 from jaxcomm.core.text import clip, first_line
-from jaxcomm.core.values import KeptLeaf
+from jaxcomm.core.wire import Event
 
 Method = Literal["exact", "calibrated", "bitwise", "replicas"]
 PhaseKind = Literal["import", "start", "host", "trace", "compile", "connect", "run", "wait"]
-CaseStage = Literal[
-    "op by op",  # the function on one device, one operation at a time
-    "one device",  # compiled for one device, after that has worked
-    "expected",  # the user's own answer
-    "as called",  # by the user's own command, before anything else is known of it
-    "laying out",
-    "sharded",
-    "judging",  # jaxcomm's own work on the results
-    "variants",  # in float32, or with a smaller mesh, after the function itself has passed
-    "float32",
-    "searching",  # the diagnosis of a failure
-]
-EditKind = Literal["replicate", "reshard", "barrier", "isolate"]
 
 _MAX_TEXT = 20_000
 
 
 @dataclass(frozen=True)
-class Phase:
+class Phase(Event):
     """Announced before each operation that can block."""
 
     name: str
@@ -58,7 +43,7 @@ class Mismatch:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(Event):
     """Values held against what they should be."""
 
     what: str
@@ -71,7 +56,7 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class Measurement:
+class Measurement(Event):
     """A timed operation. Sizes and bandwidths are defined as in nccl-tests."""
 
     operation: str
@@ -96,14 +81,24 @@ class Measurement:
 
 
 @dataclass(frozen=True)
-class AllGatherRequest:
+class Sample(Event):
+    """A speed is in percent of the usual one for that model, and a temperature in Celsius."""
+
+    quantity: Literal["speed", "temperature"] = "speed"
+    device: int = 0
+    seconds: float = 0.0  # in a report, since the first sample
+    value: float = 0.0
+
+
+@dataclass(frozen=True)
+class AllGatherRequest(Event):
     """A text for the other processes of the task. The sender waits until all have offered one."""
 
     text: str
 
 
 @dataclass(frozen=True)
-class Fact:
+class Fact(Event):
     """Something worth keeping in the report, such as the collectives in a program."""
 
     key: str
@@ -111,17 +106,10 @@ class Fact:
 
 
 @dataclass(frozen=True)
-class Notice:
+class Notice(Event):
     """A line for the user during a long task. It is not kept."""
 
     text: str
-
-
-@dataclass(frozen=True)
-class CaseProgress:
-    """How far the examination of a case has come. It decides who is at fault for what follows."""
-
-    name: CaseStage
 
 
 @dataclass(frozen=True)
@@ -141,54 +129,7 @@ class Operation:
 
 
 @dataclass(frozen=True)
-class Divergence:
-    """The first operation of a case whose sharded value differs from that on one device."""
-
-    operation: Operation | None  # None where none was found; `remark` may then say why
-    remark: str = ""
-    unreduced: bool = False  # a shard_map's copies of one value differ
-
-
-@dataclass(frozen=True)
-class CardTrial:
-    """What each GPU made of a failed case by itself, and all of them in another order."""
-
-    right_alone: Devices
-    wrong_alone: Devices
-    transfers_work: bool | None = None
-    same_when_rotated: bool | None = None
-    clears_the_cards: bool = False
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """An experiment in the search for a workaround."""
-
-    name: str
-    succeeded: bool
-
-
-@dataclass(frozen=True)
-class Workaround:
-    """The end of that search: an edit around some operations, an XLA flag, or neither."""
-
-    kind: EditKind | None = None
-    operations: tuple[Operation, ...] = ()
-    flag: str = ""
-
-
-@dataclass(frozen=True)
-class Caveat:
-    """A reason why a pass proves less than it seems to. It becomes a warning."""
-
-    cause: str
-    text: str
-    lines: tuple[str, ...] = ()
-    operation: Operation | None = None
-
-
-@dataclass(frozen=True)
-class NotTested:
+class NotTested(Event):
     """Something that the pass of a case does not cover."""
 
     text: str
@@ -199,52 +140,7 @@ class NotTested:
 
 
 @dataclass(frozen=True)
-class ProgramCall:
-    """The user's command calls a function, and the events up to Done or Failed are about that."""
-
-    name: str
-    number: int  # in its process; again, if the search for a workaround follows
-    step: int  # which call of a function of this name
-    process: int = 0  # JAX's index
-
-
-@dataclass(frozen=True)
-class HeldShard:
-    """A part of a result, of which other processes may hold copies."""
-
-    leaf: str
-    step: int
-    shard: str
-    device: int
-    digest: str
-    exact: bool  # otherwise its copies may round differently
-    is_manual: bool
-
-
-@dataclass(frozen=True)
-class NoProgram:
-    """That call ran on one device, or raised an error of the command's own."""
-
-
-@dataclass(frozen=True)
-class Pulse:
-    """What a process of the user's command is doing between such calls."""
-
-    calls: int
-    waits_for: str = ""  # a function that has not finished on its devices
-
-
-@dataclass(frozen=True)
-class StepsDone:
-    """The command has taken as many steps as it may."""
-
-    name: str
-    calls: int
-    is_a_step: bool  # otherwise it has shown no sign of training
-
-
-@dataclass(frozen=True)
-class Failed:
+class Failed(Event):
     """The worker cannot go on with what it was asked to do."""
 
     message: str
@@ -258,7 +154,7 @@ class Failed:
 
 
 @dataclass(frozen=True)
-class Done:
+class Done(Event):
     pass
 
 
@@ -273,7 +169,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Backend:
+class Backend(Event):
     """What JAX found when it started."""
 
     name: str  # JAX's own, such as cpu, gpu or tpu
@@ -290,48 +186,15 @@ class Backend:
 
 
 @dataclass(frozen=True)
-class Started:
+class Started(Event):
     """A process names its folder in /proc, which need not be of its own PID namespace."""
 
     proc_id: str
 
 
 @dataclass(frozen=True)
-class Exited:
+class Exited(Event):
     """The fork server reports the end of a worker that it forked."""
 
     worker: int
     status: int  # negative for a signal
-
-
-Event = (
-    Phase
-    | Comparison
-    | Measurement
-    | AllGatherRequest
-    | Fact
-    | KeptLeaf
-    | Tally
-    | Remeasured
-    | Sample
-    | Reading
-    | Notice
-    | CaseProgress
-    | Divergence
-    | CardTrial
-    | Attempt
-    | Workaround
-    | Caveat
-    | NotTested
-    | ProgramCall
-    | HeldShard
-    | NoProgram
-    | Pulse
-    | StepsDone
-    | Failed
-    | Done
-    | Backend
-    | Node
-    | Started
-    | Exited
-)

@@ -44,13 +44,6 @@ class Fault:
             )
 
 
-@dataclass(frozen=True)
-class FaultActed:
-    """A worker's word that a planted fault took effect. It is no Event, so no trial can hold it."""
-
-    fault: str
-
-
 def parse_fault(spec: str) -> Fault:
     try:
         return _parse(spec)

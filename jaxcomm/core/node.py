@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
+from jaxcomm.core.wire import Event
+
 ComputeMode = Literal["default", "exclusive", "prohibited"]
 FabricState = Literal["not started", "in progress", "complete", "failed"]
 Slowdown = Literal["hardware slowdown", "thermal slowdown", "power brake"]
@@ -149,7 +151,7 @@ class SavedOutput:
 
 
 @dataclass(frozen=True)
-class Node:
+class Node(Event):
     driver: Driver = Driver()
     gpus: tuple[Gpu, ...] = ()  # the visible ones, in CUDA's order
     pairs: tuple[GpuPair, ...] = ()

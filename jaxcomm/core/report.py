@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from jaxcomm.core import codec, platforms
-from jaxcomm.core.events import Comparison, Device, Measurement, Operation
-from jaxcomm.core.load import Sample
+from jaxcomm.core.events import Comparison, Device, Measurement, Operation, Sample
 from jaxcomm.core.machine import Machine
 from jaxcomm.core.node import Driver, Gpu, GpuPair, Host, Nccl, Node
 from jaxcomm.core.platforms import PlatformName

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from jaxcomm.core.events import Event, Phase
+from jaxcomm.core.events import Phase
 from jaxcomm.core.task import Task
+from jaxcomm.core.wire import Event
 
 E = TypeVar("E")
 

@@ -5,13 +5,15 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from jaxcomm.core.wire import Event
+
 BUCKETS = 32
 KEPT_STEPS = 5  # calls of each program of a command
 IN_FLOAT32 = " (in float32)"  # ends the names of the leaves of a half-precision program's twin
 
 
 @dataclass(frozen=True)
-class KeptLeaf:
+class KeptLeaf(Event):
     """A sketch of an array: its elements, each times a fixed weight, summed into buckets.
 
     An array with no more elements than there are buckets is its own sketch.

@@ -12,10 +12,10 @@ from jaxcomm.core.events import Backend, Device, Phase
 from jaxcomm.core.faults import Fault
 from jaxcomm.core.platforms import Platform
 from jaxcomm.core.text import name_devices
-from jaxcomm.core.wire import StartBackend
 from jaxcomm.device import compat, world
 from jaxcomm.device.compat import JaxDevice
 from jaxcomm.device.supervisor_link import Supervisor
+from jaxcomm.engine.requests import StartBackend
 from jaxcomm.node.survey import libnccl
 
 

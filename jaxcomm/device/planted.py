@@ -10,7 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcomm.core.faults import VALUE_KINDS, Fault, FaultActed
+from jaxcomm.core.faults import VALUE_KINDS, Fault
+from jaxcomm.core.wire import FaultActed
 from jaxcomm.device import payloads
 from jaxcomm.device.compat import JaxDevice
 from jaxcomm.device.damage import damage_values

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from jaxcomm.core.events import Event
-from jaxcomm.core.wire import FromWorker
+from jaxcomm.core.wire import Event, FromWorker
 
 Emit = Callable[[FromWorker], None]
 

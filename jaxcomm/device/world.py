@@ -9,9 +9,9 @@ import time
 import jax
 
 from jaxcomm.core.events import Phase
-from jaxcomm.core.wire import Network, StartBackend
 from jaxcomm.device import compat
 from jaxcomm.device.supervisor_link import Supervisor
+from jaxcomm.engine.requests import Network, StartBackend
 from jaxcomm.node.survey import libnccl
 
 _LOOPBACK = "127.0.0.1"

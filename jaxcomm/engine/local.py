@@ -14,6 +14,7 @@ from jaxcomm.core import wire
 from jaxcomm.core.events import Exited, Phase
 from jaxcomm.core.task import Devices
 from jaxcomm.core.trial import Outcome
+from jaxcomm.engine import requests
 from jaxcomm.engine.process import Process
 from jaxcomm.engine.tool import REAPER_SECONDS, reaped
 from jaxcomm.engine.watch import Watcher
@@ -94,7 +95,7 @@ class LocalWorkers:
 
     def __init__(
         self,
-        preload: wire.Preload,
+        preload: requests.Preload,
         environment: Mapping[str, str],
         watcher: Watcher,
         python: str = sys.executable,

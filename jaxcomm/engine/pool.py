@@ -11,9 +11,10 @@ from jaxcomm.core.events import Phase
 from jaxcomm.core.faults import Fault
 from jaxcomm.core.task import Devices, EnvOverrides, Groups, Task
 from jaxcomm.core.trial import Outcome
-from jaxcomm.core.wire import Network, Request, StartBackend
+from jaxcomm.core.wire import Request
 from jaxcomm.engine.local import LocalWorkers
 from jaxcomm.engine.process import Worker
+from jaxcomm.engine.requests import Network, StartBackend
 from jaxcomm.engine.watch import Watcher
 
 Outcomes = tuple[Outcome, ...]  # one for each worker

@@ -110,13 +110,11 @@ class Worker(abc.ABC):
             if len(self._partial) > wire.MAX_LINE_BYTES:
                 raise DecodeError("a message without an end")
             for line in lines:
-                self._take(wire.load(bytes(line)))
+                self._take(wire.load(bytes(line), wire.FromWorker))
         except DecodeError as error:
             self.protocol_error = str(error)
 
-    def _take(self, message: wire.FromWorker | wire.Request) -> None:
-        if not isinstance(message, wire.FromWorker):
-            raise DecodeError(f"a {type(message).__name__} is not an event")
+    def _take(self, message: wire.FromWorker) -> None:
         if not isinstance(message, Started):
             self.inbox.append(message)
         elif self.proc_id is None and message.proc_id.isdecimal():

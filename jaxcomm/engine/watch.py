@@ -7,15 +7,15 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from jaxcomm.core.events import AllGatherRequest, Done, Event, Failed, Notice, Phase
-from jaxcomm.core.faults import FaultActed
+from jaxcomm.core.events import AllGatherRequest, Done, Failed, Notice, Phase
 from jaxcomm.core.progress import Progress
 from jaxcomm.core.task import Task
 from jaxcomm.core.trial import Breakdown, Ending, Outcome
-from jaxcomm.core.wire import AllGatherReply, FromWorker
+from jaxcomm.core.wire import Event, FaultActed, FromWorker
 from jaxcomm.engine.activity import SAMPLE_SECONDS
 from jaxcomm.engine.cancellation import Cancellation
 from jaxcomm.engine.process import Worker
+from jaxcomm.engine.requests import AllGatherReply
 from jaxcomm.engine.worker_logs import dooms_the_launch, is_starting_nccl
 
 FLOOD_BYTES = 64 << 20
@@ -123,7 +123,7 @@ class _WatchedWorker:
         elif isinstance(event, Failed):
             self.failure = event
             self.end("raised", event.message)
-        else:
+        elif isinstance(event, Event):
             self.events.append(event)
 
     async def _last_words(self) -> str:

@@ -13,13 +13,13 @@ from jaxcomm.core.node import Node
 from jaxcomm.core.progress import Progress
 from jaxcomm.core.report import Report
 from jaxcomm.core.trial import Outcome
-from jaxcomm.core.wire import Monitor, Survey
 from jaxcomm.engine import environment, worker_logs
 from jaxcomm.engine.cancellation import Cancellation
 from jaxcomm.engine.local import LocalWorkers, ReapedProcess
 from jaxcomm.engine.pool import WorkerPool
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.node import devices, host, inventory, other_jobs
+from jaxcomm.node.events import Monitor, Survey
 from jaxcomm.node.rules.vetting import HostResults
 
 

@@ -6,9 +6,9 @@ from statistics import median
 
 from jaxcomm.core import catalog, platforms
 from jaxcomm.core.causes import finding
-from jaxcomm.core.load import shares_of_usual
 from jaxcomm.core.redaction import redacted
 from jaxcomm.core.report import Finding, NodeSummary, Report, Result
+from jaxcomm.core.speed import shares_of_usual
 from jaxcomm.core.text import clip, count, some
 
 _ABSENT = "(none)"

@@ -9,7 +9,7 @@ from jaxcomm.core import catalog, conclusion, platforms
 from jaxcomm.core.catalog import NODES_ALIKE
 from jaxcomm.core.causes import finding
 from jaxcomm.core.conclusion import Invocation
-from jaxcomm.core.load import Sample
+from jaxcomm.core.events import Sample
 from jaxcomm.core.machine import Machine
 from jaxcomm.core.node import Gpu, Node
 from jaxcomm.core.report import WORST_FIRST, Finding, NodeSummary, Report, Result, Verdict

@@ -11,7 +11,6 @@ from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.naming import mask_of
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Finding, Report, Result
-from jaxcomm.core.wire import Examine
 from jaxcomm.engine.interpreter import Interpreter
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.sweep import bugs
@@ -23,6 +22,7 @@ from jaxcomm.sweep.generator.source import source_of
 from jaxcomm.sweep.shrink import Shrinker
 from jaxcomm.verification import cases
 from jaxcomm.verification.cases import Judged
+from jaxcomm.verification.events import Examine
 from jaxcomm.verification.runner import CaseRunner
 
 _AT_ONCE = 64

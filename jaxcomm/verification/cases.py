@@ -3,17 +3,17 @@
 from dataclasses import dataclass, replace
 
 from jaxcomm.core import causes
-from jaxcomm.core.events import Attempt, Caveat, Comparison, Divergence, NotTested, Workaround
+from jaxcomm.core.events import Comparison, NotTested
 from jaxcomm.core.machine import Machine
 from jaxcomm.core.naming import name_card
 from jaxcomm.core.report import Finding, Result, Status
 from jaxcomm.core.task import Task
 from jaxcomm.core.text import count, some
 from jaxcomm.core.trial import Outcome, Trial
-from jaxcomm.core.wire import Resume
 from jaxcomm.diagnosis import evidence, mixed
 from jaxcomm.diagnosis.results import result_of
 from jaxcomm.verification import cures, findings
+from jaxcomm.verification.events import Attempt, Caveat, Divergence, Resume, Workaround
 
 
 @dataclass(frozen=True)

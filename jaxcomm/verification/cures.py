@@ -3,9 +3,9 @@
 import os
 from dataclasses import replace
 
-from jaxcomm.core.events import EditKind, Workaround
 from jaxcomm.core.report import Cure, Finding
 from jaxcomm.core.text import assignment, some
+from jaxcomm.verification.events import EditKind, Workaround
 from jaxcomm.verification.findings import place_lines
 
 _REPLICATE = "x = jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec()))"

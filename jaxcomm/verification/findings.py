@@ -6,23 +6,21 @@ from dataclasses import replace
 
 from jaxcomm.core import causes
 from jaxcomm.core.causes import finding
-from jaxcomm.core.events import (
-    CardTrial,
-    CaseProgress,
-    CaseStage,
-    Caveat,
-    Comparison,
-    Divergence,
-    Fact,
-    Operation,
-    Workaround,
-)
+from jaxcomm.core.events import Comparison, Fact, Operation
 from jaxcomm.core.machine import Machine
 from jaxcomm.core.report import Finding
 from jaxcomm.core.text import clip, name_devices, some
 from jaxcomm.core.trial import Breakdown, Outcome
 from jaxcomm.diagnosis import evidence
 from jaxcomm.diagnosis.observations import cause_of
+from jaxcomm.verification.events import (
+    CardTrial,
+    CaseProgress,
+    CaseStage,
+    Caveat,
+    Divergence,
+    Workaround,
+)
 
 _LEAVES_SHOWN = 3
 _AS_CALLED = CaseProgress("as called")

@@ -4,14 +4,15 @@ import os
 import threading
 from collections import defaultdict
 
-from jaxcomm.core.events import Done, Event, Failed, NoProgram, Phase, ProgramCall
+from jaxcomm.core.events import Done, Failed, Phase
 from jaxcomm.core.node import Node
 from jaxcomm.core.trial import Breakdown, Outcome
-from jaxcomm.core.wire import FromWorker, Observe
+from jaxcomm.core.wire import Event, FromWorker
 from jaxcomm.device import backend
 from jaxcomm.node.devices import machine_of
 from jaxcomm.verification.cases import Judged
 from jaxcomm.verification.command.results import WatchedCall, judge_calls
+from jaxcomm.verification.events import NoProgram, Observe, ProgramCall
 from jaxcomm.verification.programs.live import hooks
 from jaxcomm.verification.programs.live.observer import Observer
 
@@ -35,7 +36,8 @@ class Recorder:
 
     def _take(self, event: FromWorker) -> None:
         if not isinstance(event, (Done, Failed)):
-            self._events[threading.get_ident()].append(event)  # type: ignore[arg-type]
+            assert isinstance(event, Event)
+            self._events[threading.get_ident()].append(event)
             return
         began, *events = self._events.pop(threading.get_ident())
         assert isinstance(began, ProgramCall)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from jaxcomm.core.text import count, printable
-from jaxcomm.core.wire import Observe
 from jaxcomm.reports.render import lines
 from jaxcomm.verification.command.process import STARTUP
+from jaxcomm.verification.events import Observe
 from jaxcomm.verification.startup.jaxcomm_import_hook import after_jax
 
 if TYPE_CHECKING:

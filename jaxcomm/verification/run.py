@@ -13,9 +13,9 @@ from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Report, Result
-from jaxcomm.core.wire import Examine
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.verification import cases
+from jaxcomm.verification.events import Examine
 from jaxcomm.verification.runner import CaseRunner
 
 

@@ -8,16 +8,17 @@ from jaxcomm.core.machine import Machine
 from jaxcomm.core.options import MAX_VIRTUAL_DEVICES, Options
 from jaxcomm.core.task import Devices, EnvOverrides
 from jaxcomm.core.trial import Outcome
-from jaxcomm.core.wire import Examine, Preload
 from jaxcomm.engine import environment
 from jaxcomm.engine.interpreter import Interpreter
 from jaxcomm.engine.local import LocalWorkers
 from jaxcomm.engine.pool import Outcomes, Reuse, WorkerPool, WorkerSpec
+from jaxcomm.engine.requests import Preload
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.node.devices import Requirements, limited_to, topology_of
 from jaxcomm.node.rules.vetting import HostResults
 from jaxcomm.node.run import start_node
 from jaxcomm.verification.cases import Judged, judge_case, resumption
+from jaxcomm.verification.events import Examine
 
 _MOST_LANES = 16
 _MOST_WORKERS_OF_A_SEARCH = 24

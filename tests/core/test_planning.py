@@ -56,7 +56,7 @@ def test_a_fault_is_refused_or_survives_printing(spec):
 @given(st.binary() | st.sampled_from([b"[]", b'{"type": []}', b'{"type": "Phase", "name": 1}']))
 def test_a_garbled_message_is_refused(line):
     try:
-        wire.load(line)
+        wire.load(line, wire.Message)
     except DecodeError:
         return
     raise AssertionError(line)

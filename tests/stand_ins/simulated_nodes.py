@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from jaxcomm.cluster import relay
 from jaxcomm.cluster.run import ClusterRun
-from jaxcomm.core import catalog, platforms
+from jaxcomm.core import catalog, platforms, wire
 from jaxcomm.core.events import Comparison, Device, Mismatch, Phase
 from jaxcomm.core.node import Driver, Gpu, GpuPair
 from jaxcomm.core.options import Options
@@ -69,8 +69,8 @@ class SimulatedNodes:
             report = node_report(name)
             if int(name[1:]) in self.old_driver:
                 report = replace(report, driver=Driver("ok", version="535.54"))
-            line = relay.FROM_AGENT.dump(relay.Checked(report))
-            reports[name] = relay.FROM_AGENT.load(line).report
+            line = wire.dump(relay.Checked(report))
+            reports[name] = wire.load(line, relay.FromAgent).report
         return reports
 
     async def run(self, task, names):

@@ -8,16 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxcomm.core.events import CaseProgress, Comparison, Phase
+from jaxcomm.core.events import Comparison, Phase
 from jaxcomm.core.machine import Machine
 from jaxcomm.core.trial import Breakdown, Outcome
-from jaxcomm.core.wire import Examine, StartBackend
 from jaxcomm.device import backend, compat, oracles
 from jaxcomm.device.shards import HostShard
+from jaxcomm.engine.requests import StartBackend
 from jaxcomm.sweep import bugs
 from jaxcomm.sweep.generator.program import Argument, Program, ProgramStep
 from jaxcomm.sweep.generator.source import source_of
 from jaxcomm.verification.cases import judge_case
+from jaxcomm.verification.events import CaseProgress, Examine
 from jaxcomm.verification.programs import sharded, worker
 
 X = Argument("x", "numbers((4,))", ("a",))

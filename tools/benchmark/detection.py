@@ -15,12 +15,12 @@ from jaxcomm.checks.programs import training
 from jaxcomm.checks.programs.layouts import LAYOUTS
 from jaxcomm.core.faults import Fault
 from jaxcomm.core.task import Task
-from jaxcomm.core.wire import StartBackend
 from jaxcomm.device import backend, damage, oracles
 from jaxcomm.device.context import CheckContext
 from jaxcomm.device.shards import ShardsByLeaf, named_leaves
 from jaxcomm.device.supervisor_link import NoSupervisor
 from jaxcomm.engine import environment
+from jaxcomm.engine.requests import StartBackend
 from jaxcomm.models.problem import Array, Problem
 
 _TRIALS = 200

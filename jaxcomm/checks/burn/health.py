@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from jaxcomm.core.catalog import BURN_HEALTH
 from jaxcomm.core.causes import finding
-from jaxcomm.core.load import Reading
 from jaxcomm.core.naming import about_card
 from jaxcomm.core.node import Gpu, Node
 from jaxcomm.core.report import Finding, Result, Severity
@@ -13,6 +12,7 @@ from jaxcomm.core.text import count, name_devices
 from jaxcomm.core.trial import Outcome
 from jaxcomm.diagnosis import evidence
 from jaxcomm.explain.rules import RULES
+from jaxcomm.node.events import Reading
 from jaxcomm.node.host import node_of
 from jaxcomm.node.rules import cards, links
 from jaxcomm.node.rules.vetting import HostResults

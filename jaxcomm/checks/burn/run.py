@@ -6,17 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from jaxcomm.checks.burn import health, judge
+from jaxcomm.checks.burn.events import MOST_SAMPLES
 from jaxcomm.checks.schedule import Schedule
 from jaxcomm.core import catalog, plan
-from jaxcomm.core.load import MOST_SAMPLES, Reading, Sample
+from jaxcomm.core.events import Sample
 from jaxcomm.core.machine import Machine
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Finding, Result
 from jaxcomm.core.task import Task
 from jaxcomm.core.topology import Topology
 from jaxcomm.core.trial import Outcome, Trial
-from jaxcomm.core.wire import Monitor
 from jaxcomm.engine.watch import Watcher
+from jaxcomm.node.events import Monitor, Reading
 from jaxcomm.node.run import monitoring, survey_quietly
 
 # XLA keeps to three quarters of a card. It refuses to have both names of this setting.

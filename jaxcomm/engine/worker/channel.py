@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from jaxcomm.core import wire
 from jaxcomm.core.events import AllGatherRequest, Failed, Started
+from jaxcomm.engine import requests
 
 
 class Channel:
@@ -25,17 +26,17 @@ class Channel:
     def emit(self, event: wire.FromWorker) -> None:
         self.socket.sendall(wire.dump(event))
 
-    def receive(self) -> wire.FromWorker | wire.Request:
+    def receive(self) -> wire.Request:
         """Waits for the supervisor, whose end also ends this process."""
         line = self._lines.readline()
         if not line:
             os._exit(0)
-        return wire.load(line)
+        return wire.load(line, wire.Request)
 
     def gather(self, text: str) -> tuple[str, ...]:
         self.emit(AllGatherRequest(text))
         answer = self.receive()
-        assert isinstance(answer, wire.AllGatherReply)
+        assert isinstance(answer, requests.AllGatherReply)
         return answer.texts
 
     def fail(self, error: BaseException, cause: str | None = None) -> None:

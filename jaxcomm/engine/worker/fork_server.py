@@ -11,7 +11,8 @@ import sys
 from typing import NoReturn
 
 from jaxcomm.core.events import Done, Exited, Phase
-from jaxcomm.core.wire import FORK_ORDER, Preload
+from jaxcomm.core.wire import FORK_ORDER
+from jaxcomm.engine.requests import Preload
 from jaxcomm.engine.worker import boot
 from jaxcomm.engine.worker.channel import Channel
 

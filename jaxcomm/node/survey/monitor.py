@@ -9,10 +9,9 @@ from typing import Any
 import pynvml
 
 from jaxcomm.core.events import Phase
-from jaxcomm.core.load import Reading
 from jaxcomm.core.node import Gpu
-from jaxcomm.core.wire import Monitor
 from jaxcomm.engine.worker.channel import Channel
+from jaxcomm.node.events import Monitor, Reading
 from jaxcomm.node.survey import nvml
 
 _POLL_SECONDS = 1.0

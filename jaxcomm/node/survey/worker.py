@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from jaxcomm.core.events import Done, Phase
 from jaxcomm.core.node import Node
-from jaxcomm.core.wire import Survey
 from jaxcomm.engine.worker.channel import Channel
+from jaxcomm.node.events import Survey
 from jaxcomm.node.survey import host, libnccl
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jaxcomm.core.catalog import BURN_SPEED
-from jaxcomm.core.load import Sample
+from jaxcomm.core.events import Sample
 from jaxcomm.core.report import Report, Result
 from jaxcomm.core.text import count, some
 from jaxcomm.reports.render.lines import Line, plain

@@ -7,22 +7,21 @@ import os
 import time
 from dataclasses import dataclass, field, replace
 
-from jaxcomm.core.events import (
-    Backend,
+from jaxcomm.core.events import Backend, Fact, Phase
+from jaxcomm.core.progress import Progress
+from jaxcomm.core.trial import Breakdown, Outcome
+from jaxcomm.core.wire import FromWorker
+from jaxcomm.engine.watch import Watcher
+from jaxcomm.verification.command.process import Command, Connection, RunningCommand
+from jaxcomm.verification.command.results import WatchedCall
+from jaxcomm.verification.events import (
     CaseProgress,
-    Fact,
     NoProgram,
-    Phase,
+    Observe,
     ProgramCall,
     Pulse,
     StepsDone,
 )
-from jaxcomm.core.progress import Progress
-from jaxcomm.core.trial import Breakdown, Outcome
-from jaxcomm.core.wire import FromWorker, Observe
-from jaxcomm.engine.watch import Watcher
-from jaxcomm.verification.command.process import Command, Connection, RunningCommand
-from jaxcomm.verification.command.results import WatchedCall
 
 _TICK, _LONGEST_TICK = 0.05, 1.0
 # In time-outs: for a program that has passed before, and for the command's own code.

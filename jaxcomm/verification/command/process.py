@@ -16,11 +16,11 @@ from pathlib import Path
 
 from jaxcomm.core import codec
 from jaxcomm.core.errors import UsageError
-from jaxcomm.core.wire import Observe
 from jaxcomm.engine.activity import Activity, ActivityMeter, stat_of
 from jaxcomm.engine.interpreter import Interpreter
 from jaxcomm.engine.process import Excerpt, Worker
 from jaxcomm.engine.tool import REAPER_SECONDS, reaped
+from jaxcomm.verification.events import Observe
 
 STARTUP = str(Path(__file__).parents[1] / "startup")
 _READ_BYTES = 1 << 16

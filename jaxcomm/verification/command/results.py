@@ -4,22 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from jaxcomm.core.events import (
-    CaseProgress,
-    Caveat,
-    Comparison,
-    Divergence,
-    Event,
-    Fact,
-    HeldShard,
-    Mismatch,
-    NotTested,
-    ProgramCall,
-)
+from jaxcomm.core.events import Comparison, Fact, Mismatch, NotTested
 from jaxcomm.core.machine import Machine
 from jaxcomm.core.trial import Outcome
 from jaxcomm.core.values import KeptLeaf
+from jaxcomm.core.wire import Event
 from jaxcomm.verification.cases import Judged, judge_case
+from jaxcomm.verification.events import CaseProgress, Caveat, Divergence, HeldShard, ProgramCall
 
 _OF_SAVING = ("draft", "not saved")
 

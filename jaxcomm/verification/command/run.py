@@ -18,7 +18,6 @@ from jaxcomm.core.options import Options
 from jaxcomm.core.report import Finding, Report, Result
 from jaxcomm.core.text import count
 from jaxcomm.core.values import KEPT_STEPS
-from jaxcomm.core.wire import Observe
 from jaxcomm.diagnosis import evidence
 from jaxcomm.engine.watch import Watcher, describe_exit
 from jaxcomm.node import devices
@@ -29,6 +28,7 @@ from jaxcomm.verification.command import saving
 from jaxcomm.verification.command.follow import Record, follow
 from jaxcomm.verification.command.process import Command
 from jaxcomm.verification.command.results import judge_calls
+from jaxcomm.verification.events import Observe
 
 
 @dataclass(frozen=True)

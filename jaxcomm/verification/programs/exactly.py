@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcomm.core.events import CaseProgress, Comparison, Fact, Phase
+from jaxcomm.core.events import Comparison, Fact, Phase
 from jaxcomm.device import compat, fingerprint, oracles
 from jaxcomm.device.supervisor_link import Emit
 from jaxcomm.models.problem import Array
+from jaxcomm.verification.events import CaseProgress
 from jaxcomm.verification.programs import keeping, sharded
 from jaxcomm.verification.programs.reference.in_numpy import InNumPy
 from jaxcomm.verification.programs.tracing.trace import VerifyRequest, trace

@@ -9,11 +9,12 @@ import jax
 import numpy as np
 
 from jaxcomm.core.errors import UsageError
-from jaxcomm.core.events import Caveat, Comparison, NotTested
+from jaxcomm.core.events import Comparison, NotTested
 from jaxcomm.core.text import some
 from jaxcomm.device import compat
 from jaxcomm.device.proof import collectives_in
 from jaxcomm.models.problem import Array
+from jaxcomm.verification.events import Caveat
 from jaxcomm.verification.programs import sharded
 from jaxcomm.verification.programs.reference.spread import is_inexact
 from jaxcomm.verification.programs.reference.tolerance import Tolerance

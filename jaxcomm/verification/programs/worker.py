@@ -10,9 +10,10 @@ import jax
 
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.events import Done, Fact, Failed, Phase
-from jaxcomm.core.wire import Examine, StartBackend
 from jaxcomm.device import backend
+from jaxcomm.engine.requests import StartBackend
 from jaxcomm.engine.worker.channel import Channel
+from jaxcomm.verification.events import Examine
 from jaxcomm.verification.programs.exactly import examine_exactly
 from jaxcomm.verification.programs.examine import Examination, NoReference, subject_of
 from jaxcomm.verification.programs.keeping import Keeper

@@ -7,24 +7,18 @@ import numpy as np
 import pytest
 
 from jaxcomm.checks.burn import health, judge
+from jaxcomm.checks.burn.events import MOST_SAMPLES, Remeasured, Tally
 from jaxcomm.checks.programs.burn import ledger, products
 from jaxcomm.checks.programs.burn.cards import Checked
 from jaxcomm.core import platforms
-from jaxcomm.core.events import Device, Phase
-from jaxcomm.core.load import (
-    MOST_SAMPLES,
-    Reading,
-    Remeasured,
-    Sample,
-    Tally,
-    share_of_speed,
-    shares_of_usual,
-)
+from jaxcomm.core.events import Device, Phase, Sample
 from jaxcomm.core.machine import Machine
 from jaxcomm.core.node import Gpu, Node
 from jaxcomm.core.report import Report, Result
+from jaxcomm.core.speed import share_of_speed, shares_of_usual
 from jaxcomm.core.task import Task
 from jaxcomm.core.trial import Breakdown, Outcome, Trial
+from jaxcomm.node.events import Reading
 from jaxcomm.reports.merge import merge
 
 CARD = Gpu("NVIDIA H100", pcie_width=16, pcie_width_max=16, pcie_generation=5, pcie_replays=3)

@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
+from jaxcomm.checks.burn.events import MOST_SAMPLES, Tally
 from jaxcomm.checks.programs.burn.cards import Checked
-from jaxcomm.core.events import Notice
-from jaxcomm.core.load import MOST_SAMPLES, Sample, Tally
+from jaxcomm.core.events import Notice, Sample
 from jaxcomm.core.task import Devices
 from jaxcomm.core.text import name_devices
 from jaxcomm.device.supervisor_link import Emit

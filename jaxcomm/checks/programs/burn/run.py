@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from jaxcomm.checks.burn.events import Remeasured
 from jaxcomm.checks.programs.burn import memory, products
 from jaxcomm.checks.programs.burn.cards import Cards, Checked
 from jaxcomm.checks.programs.burn.ledger import Ledger
@@ -14,7 +15,7 @@ from jaxcomm.checks.programs.burn.steps import Steps
 from jaxcomm.checks.programs.burn.traffic import Traffic
 from jaxcomm.core.catalog import BURN_MEMORY, BURN_PRODUCTS, BURN_SPEED, BURN_STEPS, BURN_TRAFFIC
 from jaxcomm.core.events import NotTested
-from jaxcomm.core.load import Remeasured, share_of_speed, shares_of_usual
+from jaxcomm.core.speed import share_of_speed, shares_of_usual
 from jaxcomm.core.text import name_devices
 from jaxcomm.device.context import CheckContext
 

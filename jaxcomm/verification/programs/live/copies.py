@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcomm.core.events import Caveat, Comparison, Divergence, HeldShard
+from jaxcomm.core.events import Comparison
 from jaxcomm.device import compat, fingerprint, oracles, sketch
 from jaxcomm.device.shards import HostShard
+from jaxcomm.verification.events import Caveat, Divergence, HeldShard
 from jaxcomm.verification.programs import sharded
 from jaxcomm.verification.programs.live import calls
 from jaxcomm.verification.programs.mesh.replicas import is_replicated

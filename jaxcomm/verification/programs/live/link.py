@@ -14,9 +14,10 @@ from typing import Any
 import jax
 
 from jaxcomm.core import codec, wire
-from jaxcomm.core.events import Fact, ProgramCall, Pulse, Started
-from jaxcomm.core.wire import FromWorker, Observe
+from jaxcomm.core.events import Fact, Started
+from jaxcomm.core.wire import FromWorker
 from jaxcomm.device import backend
+from jaxcomm.verification.events import Observe, ProgramCall, Pulse
 from jaxcomm.verification.programs.live import hooks
 from jaxcomm.verification.programs.live.observer import Observer
 from jaxcomm.verification.programs.live.replay import OUR_THREADS

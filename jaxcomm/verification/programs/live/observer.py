@@ -8,11 +8,11 @@ from typing import Any
 
 import jax
 
-from jaxcomm.core.events import Done, NoProgram, ProgramCall, StepsDone
+from jaxcomm.core.events import Done
 from jaxcomm.core.values import KEPT_STEPS
-from jaxcomm.core.wire import Observe
 from jaxcomm.device.supervisor_link import Emit
 from jaxcomm.models.problem import Array
+from jaxcomm.verification.events import NoProgram, Observe, ProgramCall, StepsDone
 from jaxcomm.verification.programs.keeping import Keeper
 from jaxcomm.verification.programs.live.calls import Call, Target
 from jaxcomm.verification.programs.live.watched import History, Variant, WatchedCall

@@ -14,9 +14,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcomm.core.events import CaseStage, Caveat, Comparison, Phase
+from jaxcomm.core.events import Comparison, Phase
 from jaxcomm.device import compat, sketch
 from jaxcomm.device.supervisor_link import Emit
+from jaxcomm.verification.events import CaseStage, Caveat
 from jaxcomm.verification.programs import sharded
 from jaxcomm.verification.programs.examine import Examination, Subject
 from jaxcomm.verification.programs.keeping import Keeper

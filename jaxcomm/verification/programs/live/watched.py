@@ -8,24 +8,22 @@ from typing import Any
 
 import jax
 
-from jaxcomm.core.events import (
-    CaseProgress,
-    CaseStage,
-    Caveat,
-    Comparison,
-    Divergence,
-    Fact,
-    Failed,
-    NoProgram,
-    NotTested,
-    Phase,
-    ProgramCall,
-)
+from jaxcomm.core.events import Comparison, Fact, Failed, NotTested, Phase
 from jaxcomm.core.text import first_line
-from jaxcomm.core.wire import FromWorker, Observe, Resume
+from jaxcomm.core.wire import FromWorker
 from jaxcomm.device import compat
 from jaxcomm.device.shards import joined
 from jaxcomm.device.supervisor_link import Emit
+from jaxcomm.verification.events import (
+    CaseProgress,
+    CaseStage,
+    Caveat,
+    Divergence,
+    NoProgram,
+    Observe,
+    ProgramCall,
+    Resume,
+)
 from jaxcomm.verification.programs.examine import Examination, Subject
 from jaxcomm.verification.programs.keeping import Keeper
 from jaxcomm.verification.programs.live import calls, copies, replay, room

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxcomm.core.events import Caveat, NotTested, Phase
+from jaxcomm.core.events import NotTested, Phase
 from jaxcomm.core.text import some
 from jaxcomm.device.supervisor_link import Emit
 from jaxcomm.models.problem import Array
+from jaxcomm.verification.events import Caveat
 from jaxcomm.verification.programs.mesh import draws, shrinking, slips, written_sizes
 from jaxcomm.verification.programs.mesh.replicas import NoMeaning, is_replicated
 from jaxcomm.verification.programs.mesh.shrinking import Axis

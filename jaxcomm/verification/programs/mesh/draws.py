@@ -8,9 +8,10 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxcomm.core.events import Caveat, Operation
+from jaxcomm.core.events import Operation
 from jaxcomm.device import compat
 from jaxcomm.device.compat import Equation
+from jaxcomm.verification.events import Caveat
 from jaxcomm.verification.programs.mesh import shrinking
 from jaxcomm.verification.programs.mesh.replicas import is_replicated
 from jaxcomm.verification.programs.mesh.shrinking import Axis

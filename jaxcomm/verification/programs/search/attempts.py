@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable
 
-from jaxcomm.core.events import Attempt
 from jaxcomm.device.supervisor_link import Emit
+from jaxcomm.verification.events import Attempt
 
 _MOST_ATTEMPTS = 100
 _MOST_SECONDS = 600

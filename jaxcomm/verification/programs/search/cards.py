@@ -10,10 +10,11 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxcomm.core.events import CardTrial, CaseStage, Phase
+from jaxcomm.core.events import Phase
 from jaxcomm.device import compat, payloads
 from jaxcomm.device.compat import Equation, JaxDevice
 from jaxcomm.device.supervisor_link import Emit
+from jaxcomm.verification.events import CardTrial, CaseStage
 from jaxcomm.verification.programs import sharded
 from jaxcomm.verification.programs.reference.spread import distance
 from jaxcomm.verification.programs.reference.tolerance import Tolerance

@@ -8,9 +8,10 @@ import jax
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxcomm.core.events import EditKind, Operation
+from jaxcomm.core.events import Operation
 from jaxcomm.device import compat
 from jaxcomm.device.compat import Equation
+from jaxcomm.verification.events import EditKind
 from jaxcomm.verification.programs.tracing import jaxprs
 from jaxcomm.verification.programs.tracing.jaxprs import Site
 from jaxcomm.verification.programs.tracing.program import Program

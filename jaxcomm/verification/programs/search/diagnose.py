@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from jaxcomm.core.events import CaseStage, Divergence
 from jaxcomm.core.text import first_line
 from jaxcomm.device import compat
 from jaxcomm.device.supervisor_link import Emit
+from jaxcomm.verification.events import CaseStage, Divergence
 from jaxcomm.verification.programs.reference.tolerance import Tolerance
 from jaxcomm.verification.programs.search import cards, watch
 from jaxcomm.verification.programs.search.attempts import Attempts

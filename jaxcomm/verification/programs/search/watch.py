@@ -9,10 +9,11 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxcomm.core.events import Divergence, Operation, Phase
+from jaxcomm.core.events import Operation, Phase
 from jaxcomm.device import compat
 from jaxcomm.device.compat import Equation, Jaxpr
 from jaxcomm.device.supervisor_link import Emit
+from jaxcomm.verification.events import Divergence
 from jaxcomm.verification.programs import sharded
 from jaxcomm.verification.programs.reference import interpreter
 from jaxcomm.verification.programs.reference.tolerance import Tolerance

@@ -6,9 +6,10 @@ import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from jaxcomm.core.events import EditKind, Operation, Workaround
+from jaxcomm.core.events import Operation
 from jaxcomm.device import compat, fingerprint
 from jaxcomm.device.supervisor_link import Emit
+from jaxcomm.verification.events import EditKind, Workaround
 from jaxcomm.verification.programs import sharded
 from jaxcomm.verification.programs.reference.tolerance import Tolerance
 from jaxcomm.verification.programs.search import changes

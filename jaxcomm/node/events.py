@@ -1,0 +1,34 @@
+"""What is asked of the workers that read the node, and what they report beside its facts."""
+
+from dataclasses import dataclass
+
+from jaxcomm.core.node import Slowdown
+from jaxcomm.core.wire import Event, Request
+
+
+@dataclass(frozen=True)
+class Survey(Request):
+    """Asks for the facts of the node."""
+
+    use_cuda: bool
+
+
+@dataclass(frozen=True)
+class Monitor(Request):
+    """Asks for readings of some cards, until the worker is ended."""
+
+    cards: tuple[tuple[int, int], ...]  # each one's position, and NVML's index
+    interval: float
+
+
+@dataclass(frozen=True)
+class Reading(Event):
+    """What NVML has shown of one card since the last one."""
+
+    device: int
+    at: float
+    temperature: int | None = None  # the highest
+    slowdowns: tuple[Slowdown, ...] = ()
+    pcie_width: int | None = None  # the latest
+    pcie_generation: int | None = None
+    xids: tuple[int, ...] | None = None  # None where they cannot be read
