@@ -13,7 +13,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from jaxcomm.core.errors import UsageError
-from jaxcomm.engine.interpreter import Interpreter
+from jaxcomm.engine.environment import Interpreter
 from jaxcomm.environments import uv
 from jaxcomm.environments.uv import Unavailable, Uv
 

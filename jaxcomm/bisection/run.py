@@ -10,7 +10,7 @@ from jaxcomm.core.causes import finding
 from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.events import Phase
-from jaxcomm.core.machine import Machine
+from jaxcomm.core.node import Machine
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Bisection, Finding, Report, Result
 from jaxcomm.engine.watch import Watcher

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from jaxcomm.core import catalog
 from jaxcomm.core.events import NotTested
-from jaxcomm.core.machine import Machine
+from jaxcomm.core.node import Machine
 from jaxcomm.core.report import Finding, Result
 from jaxcomm.core.task import Level
 from jaxcomm.core.text import count, some

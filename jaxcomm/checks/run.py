@@ -8,14 +8,13 @@ from fnmatch import fnmatchcase
 from jaxcomm.checks import judge
 from jaxcomm.checks.burn.judge import with_experiments
 from jaxcomm.checks.burn.run import Burnt, burn
-from jaxcomm.checks.runner import PRELOAD, Runner, TaskRunner
+from jaxcomm.checks.runner import PRELOAD, Runner, SharedCardRunner, TaskRunner
 from jaxcomm.checks.schedule import Schedule
 from jaxcomm.checks.sequence import run_programs
-from jaxcomm.checks.shared_cards import SharedCardRunner
 from jaxcomm.core import catalog, conclusion, platforms
 from jaxcomm.core.catalog import Check
 from jaxcomm.core.conclusion import Invocation
-from jaxcomm.core.machine import Machine
+from jaxcomm.core.node import Machine
 from jaxcomm.core.options import Options
 from jaxcomm.core.progress import Progress
 from jaxcomm.core.report import Finding, Report, Result

@@ -8,7 +8,7 @@ from dataclasses import replace
 from jaxcomm.checks.schedule import Schedule
 from jaxcomm.core import catalog, causes, plan
 from jaxcomm.core.catalog import Check
-from jaxcomm.core.machine import Machine
+from jaxcomm.core.node import Machine
 from jaxcomm.core.options import Options
 from jaxcomm.core.task import Task
 from jaxcomm.core.topology import Topology

@@ -5,8 +5,8 @@ import argparse
 from jaxcomm.cli import check, output
 from jaxcomm.core import catalog
 from jaxcomm.core.errors import UsageError
-from jaxcomm.core.sizes import parse_size
 from jaxcomm.core.task import Timing
+from jaxcomm.core.text import parse_size
 
 SUMMARY = "measure the bandwidth of collectives and of every link, checking all values"
 

@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from jaxcomm.cli import check, output, user_command, workload
+from jaxcomm.cli import check, output, user_command
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.report import Report
 from jaxcomm.engine.cancellation import Cancellation
@@ -18,7 +18,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("case", metavar="CASE.py", help="a case file, or -- and a command, as for verify")
     add("--good", required=True, metavar="V", help="a release on which the case is right")
     add("--bad", required=True, metavar="V", help="a release on which it is wrong")
-    workload.add_options(parser)
+    user_command.add_environment_options(parser)
     add("--cache", metavar="DIR", help="where environments are kept (default: ~/.cache/jaxcomm)")
     check.add_device_options(parser, default="cpu")
     output.add_limits(parser, strict=False)
@@ -42,9 +42,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(f"--good and --bad take releases such as 0.6.2: {error}") from None
     if good == bad:
         raise UsageError("--good and --bad are the same release")
-    python, options = workload.base_python(arguments), check.options_from(arguments, diagnose=False)
-    tried = workload.workload_from(arguments, [arguments.case])
-    packages = [*workload.packages(arguments), *packages_used_by(tried.words)]
+    python, options = (
+        user_command.base_python(arguments),
+        check.options_from(arguments, diagnose=False),
+    )
+    tried = user_command.workload_from(arguments, [arguments.case])
+    packages = [*user_command.packages(arguments), *packages_used_by(tried.words)]
     destination = output.Output(arguments, user_command.inputs(arguments, [arguments.case]))
     cache = Path(os.path.abspath(arguments.cache or default_cache()))
 

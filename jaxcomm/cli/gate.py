@@ -5,7 +5,7 @@ import functools
 import os
 from dataclasses import replace
 
-from jaxcomm.cli import check, files, output, sweep, user_command, workload
+from jaxcomm.cli import check, files, output, sweep, user_command
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.report import Report
 from jaxcomm.engine.cancellation import Cancellation
@@ -32,7 +32,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--seed", type=int, metavar="N", help="seed of the sweep (default: 0)")
     add("--save", metavar="DIR", help="keep each side's reports there, and failing programs")
-    workload.add_options(parser)
+    user_command.add_environment_options(parser)
     check.add_device_options(parser)
     output.add_limits(parser)
     output.add_options(parser)
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     from jaxcomm.gate.sides import side_of
     from jaxcomm.sweep.run import Sweep
 
-    options, packages = check.options_from(arguments), workload.packages(arguments)
+    options, packages = check.options_from(arguments), user_command.packages(arguments)
     sweep.require_size(arguments.cases, 0)
     sides = side_of("old", arguments.old), side_of("new", arguments.new)
     wanted = " ".join([*packages, *(side.given for side in sides)])
@@ -57,14 +57,14 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.save == "":
         raise UsageError("--save needs a folder")
     cases = arguments.save and os.path.join(arguments.save, "cases")
-    tried = workload.workload_from(arguments, arguments.files, cases)
+    tried = user_command.workload_from(arguments, arguments.files, cases)
     save = functools.partial(sweep.save_case, tried.asked.save) if tried.asked.save else None
     gate = Gate(
         *sides,
         tried,
         Sweep(arguments.cases, True, save) if arguments.cases else None,
         packages,
-        workload.base_python(arguments),
+        user_command.base_python(arguments),
         functools.partial(_keep, arguments.save),
         [*arguments.words, *arguments.user_command[1:]],
     )

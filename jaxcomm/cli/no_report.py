@@ -13,7 +13,7 @@ from jaxcomm.cli.commands import COMMANDS
 from jaxcomm.cli.output import NotSaved
 from jaxcomm.core import conclusion
 from jaxcomm.core.errors import UsageError
-from jaxcomm.core.machine import Machine
+from jaxcomm.core.node import Machine
 from jaxcomm.core.redaction import redact
 from jaxcomm.core.text import printable
 from jaxcomm.reports.render import prometheus

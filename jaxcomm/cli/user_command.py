@@ -1,4 +1,4 @@
-"""The user's own command after `--`, for verify, gate and bisect."""
+"""The user's case files or command, and the environments in which gate and bisect run them."""
 
 import argparse
 import os
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from jaxcomm.verification.command.run import CommandOptions
 
 TAKERS = ("verify", "gate", "bisect")
+if TYPE_CHECKING:
+    from jaxcomm.verification.workload import Workload
 
 
 def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -77,3 +79,47 @@ def folder_for_cases(path: str) -> Path:
     except OSError as error:
         raise UsageError(f"cannot save cases in {path!r}: {error.strerror}") from None
     return Path(path)
+
+
+def add_environment_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--with",
+        dest="packages",
+        action="append",
+        default=[],
+        metavar="PACKAGE",
+        help="install this too, such as flax, 'jax[cuda12]' or requirements.txt; may repeat",
+    )
+    add(
+        "--python",
+        metavar="PATH",
+        help="the Python to build on (default: this one, or another if a release needs it)",
+    )
+    add_options(parser)
+
+
+def workload_from(
+    arguments: argparse.Namespace, cases: Sequence[str], save: str | None = None
+) -> "Workload":
+    from jaxcomm.verification.runner import case_ids
+    from jaxcomm.verification.workload import Workload
+
+    command = arguments.user_command
+    paths = {} if command else case_ids(cases)
+    return Workload(paths, command, options_from(arguments, cases, save))
+
+
+def base_python(arguments: argparse.Namespace) -> str | None:
+    python = arguments.python and shutil.which(arguments.python)
+    if arguments.python and not python:
+        raise UsageError(f"--python {arguments.python!r} is not a program")
+    return python or None
+
+
+def packages(arguments: argparse.Namespace) -> list[str]:
+    """A file that is missing must not be taken for a package of that name."""
+    for wanted in arguments.packages:
+        if wanted.endswith((".txt", ".in")) and not os.path.isfile(wanted):
+            raise UsageError(f"--with {wanted!r} does not exist")
+    return list(arguments.packages)

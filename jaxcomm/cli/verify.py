@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     from jaxcomm.engine.watch import Watcher
     from jaxcomm.verification.command.process import Command
     from jaxcomm.verification.command.run import verify_command
-    from jaxcomm.verification.run import case_ids, verify_cases
+    from jaxcomm.verification.runner import case_ids, verify_cases
 
     options, words = check.options_from(arguments), arguments.user_command
     if arguments.save is not None and not words:

@@ -13,7 +13,7 @@ from jaxcomm.core.catalog import NODES_ANSWER
 from jaxcomm.core.causes import finding
 from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.events import Phase
-from jaxcomm.core.machine import Machine
+from jaxcomm.core.node import Machine
 from jaxcomm.core.options import Options
 from jaxcomm.core.progress import Progress
 from jaxcomm.core.report import Report, Result

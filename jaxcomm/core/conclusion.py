@@ -10,7 +10,7 @@ from typing import Any
 
 import jaxcomm
 from jaxcomm.core import catalog, causes
-from jaxcomm.core.machine import Machine
+from jaxcomm.core.node import Machine
 from jaxcomm.core.redaction import is_secret, redacted
 from jaxcomm.core.report import Finding, Report, Result, Verdict
 from jaxcomm.core.task import Level

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from jaxcomm.core.errors import UsageError
-from jaxcomm.core.sizes import parse_size, size_text
+from jaxcomm.core.text import parse_size, size_text
 
 VALUE_KINDS = ("bitflip", "zeros", "stale", "swap", "nan", "scale", "bf16")
 KINDS = (*VALUE_KINDS, "drop-reduce", "hang", "crash", "slow")

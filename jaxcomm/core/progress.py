@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jaxcomm.core.events import Phase
-from jaxcomm.core.machine import Machine
+from jaxcomm.core.node import Machine
 from jaxcomm.core.report import Result
 from jaxcomm.core.task import Task
 

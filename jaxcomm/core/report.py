@@ -6,8 +6,7 @@ from typing import Any, Literal
 
 from jaxcomm.core import codec, platforms
 from jaxcomm.core.events import Comparison, Device, Measurement, Operation, Sample
-from jaxcomm.core.machine import Machine
-from jaxcomm.core.node import Driver, Gpu, GpuPair, Host, Nccl, Node
+from jaxcomm.core.node import Driver, Gpu, GpuPair, Host, Machine, Nccl, Node
 from jaxcomm.core.platforms import PlatformName
 from jaxcomm.core.task import Devices, Level, Link
 from jaxcomm.core.trial import Breakdown

@@ -10,6 +10,7 @@ from jaxcomm.core.redaction import is_secret as is_secret
 _CONTROL = re.compile(
     "[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
+_UNITS = {"G": 1 << 30, "M": 1 << 20, "K": 1 << 10, "": 1}
 
 
 def printable(line: str) -> str:
@@ -68,3 +69,14 @@ def name_parts(parts: Collection[tuple[int, ...]]) -> str:
 
 def first_line(error: BaseException) -> str:
     return clip(f"{type(error).__name__}: {error}".strip().partition("\n")[0])
+
+
+def parse_size(text: str) -> int | None:
+    """Of a text such as 512K, 1.5M or 8MiB."""
+    match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)([KMG]?)(?:I?B)?", text.upper())
+    return int(float(match[1]) * _UNITS[match[2]]) if match else None
+
+
+def size_text(size: int) -> str:
+    """The shortest text that `parse_size` reads back exactly."""
+    return next(f"{size // factor}{unit}" for unit, factor in _UNITS.items() if not size % factor)

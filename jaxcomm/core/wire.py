@@ -3,6 +3,7 @@
 import json
 import signal
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
@@ -43,6 +44,9 @@ class FaultActed(FromWorker):
     """A planted fault has taken effect. This is no Event, so no judge can learn of it."""
 
     fault: str
+
+
+Emit = Callable[[FromWorker], None]
 
 
 def dump(message: Message) -> bytes:

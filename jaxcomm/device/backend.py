@@ -14,8 +14,8 @@ from jaxcomm.core.platforms import Platform
 from jaxcomm.core.text import name_devices
 from jaxcomm.device import compat, world
 from jaxcomm.device.compat import JaxDevice
-from jaxcomm.device.supervisor_link import Supervisor
 from jaxcomm.engine.requests import StartBackend
+from jaxcomm.engine.worker.channel import Supervisor
 from jaxcomm.node.survey import libnccl
 
 

@@ -12,12 +12,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxcomm.core import catalog
 from jaxcomm.core.events import Comparison, Fact, Method, Mismatch, Phase, PhaseKind
 from jaxcomm.core.task import Devices, Task
-from jaxcomm.device import compat, fingerprint, oracles, proof, shards, sketch
+from jaxcomm.device import compat, oracles, proof, shards, sketch
 from jaxcomm.device.backend import WorkerDevices
 from jaxcomm.device.planted import PlantedFaults, Senders, largest_share
 from jaxcomm.device.program_key import program_key
 from jaxcomm.device.shards import HostShard, ShardsByLeaf, joined
-from jaxcomm.device.supervisor_link import Supervisor
+from jaxcomm.engine.worker.channel import Supervisor
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class CheckContext:
             del _programs[next(iter(_programs))]
         if len(devices) > 1:
             self.note("collectives", {name: sorted(program.collectives)})
-            self.note("memory", fingerprint.memory(name, program.executable))
+            self.note("memory", proof.memory(name, program.executable))
             proof.require_collectives(name, program.collectives, needs)
         return program
 
@@ -232,7 +232,7 @@ class CheckContext:
         error = oracles.relative_error(got, want)
         mismatches = () if error <= bound else oracles.within(got, want, bound)
         finite = error if math.isfinite(error) else None
-        digest = fingerprint.digest(got)
+        digest = shards.digest(got)
         self.emit(Comparison(what, "calibrated", devices, mismatches, finite, bound, digest))
         for name, shares in got.items():
             values, noise = joined(shares), bound * np.abs(want[name]).max()

@@ -11,11 +11,10 @@ import jax
 import numpy as np
 
 from jaxcomm.core.faults import VALUE_KINDS, Fault
-from jaxcomm.core.wire import FaultActed
+from jaxcomm.core.wire import Emit, FaultActed
 from jaxcomm.device import payloads
 from jaxcomm.device.compat import JaxDevice
 from jaxcomm.device.damage import damage_values
-from jaxcomm.device.supervisor_link import Emit
 from jaxcomm.models.problem import Array
 
 # For each device in an operation, the devices that it receives data from.

@@ -45,3 +45,9 @@ def require_placement(what: str, results: Any, shardings: Any) -> None:
         held = {shard.device: (shard.index, shard.data.shape) for shard in array.addressable_shards}
         if held != {device: (index, shape) for device, index in slices.items()}:
             raise NotSharded(f"{what}: {name} lives on {array.sharding}, not on {sharding}")
+
+
+def memory(name: str, executable: jax.stages.Compiled) -> dict[str, int]:
+    """The bytes of scratch memory that it needs on each device, where the backend says."""
+    size = getattr(executable.memory_analysis(), "temp_size_in_bytes", None)
+    return {} if size is None else {name: int(size)}

@@ -1,5 +1,6 @@
 """Reads device arrays back, one device's share at a time."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -62,3 +63,11 @@ def read(tree: Any, positions: Mapping[JaxDevice, int]) -> ShardsByLeaf:
         ]
         for name, array in named_leaves(tree).items()
     }
+
+
+def digest(got: ShardsByLeaf) -> str:
+    hashed = hashlib.sha1(usedforsecurity=False)
+    for name in sorted(got):
+        for share in sorted(got[name], key=lambda share: (share.origin, share.device)):
+            hashed.update(share.values.tobytes())
+    return hashed.hexdigest()[:16]

@@ -9,9 +9,9 @@ import time
 import jax
 
 from jaxcomm.core.events import Phase
-from jaxcomm.device import compat
-from jaxcomm.device.supervisor_link import Supervisor
+from jaxcomm.device.compat import patches
 from jaxcomm.engine.requests import Network, StartBackend
+from jaxcomm.engine.worker.channel import Supervisor
 from jaxcomm.node.survey import libnccl
 
 _LOOPBACK = "127.0.0.1"
@@ -57,7 +57,7 @@ def join(request: StartBackend, supervisor: Supervisor) -> None:
         host, port = _of_first_rank(holder, rank, supervisor)
         if rank:
             _await_listener(host, port)
-        compat.use_gloo_on(own)
+        patches.use_gloo_on(own)
         # With any of these left out, JAX would look for a cluster, and may ask the network.
         jax.distributed.initialize(
             coordinator_address=f"{host}:{port}",

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from jaxcomm.core.machine import Machine
 from jaxcomm.core.naming import mask_of
+from jaxcomm.core.node import Machine
 from jaxcomm.core.report import Cure, Finding
 from jaxcomm.core.text import name_devices, some
 from jaxcomm.core.topology import avoiding

@@ -11,8 +11,8 @@ from itertools import combinations
 from typing import Literal
 
 from jaxcomm.core import catalog, causes
+from jaxcomm.core.events import Comparison, Mismatch
 from jaxcomm.core.task import Devices, Groups
-from jaxcomm.diagnosis import rotation
 from jaxcomm.diagnosis.counts import DECIDED, Counts
 from jaxcomm.diagnosis.observations import Observation, Work, grouped
 
@@ -35,6 +35,8 @@ _DEVICES_TO_ACCUSE_THE_COMPILER = 3
 _MOST_COMPARED = 32
 # Fewer could be two separate faults, or one device.
 _FEWEST_LINKS = 4
+# Any card that goes wrong can turn a result into one of these, from any place in the mesh.
+_VALUES_THAT_ABSORB = frozenset({"nan", "inf", "-inf", "0", "-0", "0x00000000"})
 
 
 @dataclass(frozen=True)
@@ -263,10 +265,10 @@ class _Attributor:
         for work, failures in grouped(self._open, lambda failure: failure.work).items():
             distinct = list({failure.devices: failure for failure in failures}.values())
             for first, second in combinations(distinct[:_MOST_COMPARED], 2):
-                if rotation.follows_card(first, second):
+                if follows_card(first, second):
                     yield Attribution(self._cause, "follows-card", (), (first.wrong_devices,))
                     break
-                if rotation.follows_place(first, second) and self._may_be_the_compiler(failures):
+                if follows_place(first, second) and self._may_be_the_compiler(failures):
                     same_check = tuple(f for f in self._open if f.task.check == work[0])
                     yield Attribution("compiler-bug", "follows-place", same_check)
                     break
@@ -278,7 +280,7 @@ class _Attributor:
             return False
         devices = {(device,) for failure in failures for device in failure.devices}
         if work[2] == 1:
-            alike = all(rotation.same_damage(failures[0], other) for other in failures)
+            alike = all(same_damage(failures[0], other) for other in failures)
             return alike and len(devices) >= _DEVICES_TO_ACCUSE_THE_COMPILER
         alone = {catalog.DEVICE_PROBE, check.like_work_alone}
         probes = [(probe, 2, 2) for probe in (*catalog.LINK_PROBES, catalog.NCCL_PROBE)]
@@ -311,3 +313,36 @@ def link_sides(links: Sequence[Devices]) -> list[Devices] | None:
     # Each group must be cut off from all that is not in it.
     complete = all(len(group) + len(others) == len(ends) for others, group in groups.items())
     return sorted(groups.values()) if len(bad) >= _FEWEST_LINKS and complete else None
+
+
+def follows_card(first: Observation, second: Observation) -> bool:
+    """Data that was only moved does not count: its receiver may have kept a bad sender."""
+    moved = first.moved_data or catalog.between(first.task)
+    on_one_device = len(first.wrong_devices) == 1 < len(first.devices)
+    same = first.part == second.part and first.wrong_devices == second.wrong_devices
+    return on_one_device and same and not moved and _all_changed_places(first, second)
+
+
+def follows_place(first: Observation, second: Observation) -> bool:
+    here, there = _by_place(first), _by_place(second)
+    # Where several devices are wrong, a bad card may have spread it; then the values would differ.
+    at_one_place = here.keys() == there.keys() and len(here) == 1 < len(first.devices)
+    return _all_changed_places(first, second) and (at_one_place or same_damage(first, second))
+
+
+def same_damage(first: Observation, second: Observation) -> bool:
+    """The same wrong values at the same places, and not of a kind that any fault would leave."""
+    here, there = (
+        {place: (wrong.leaf, wrong.index, wrong.got) for place, wrong in _by_place(each).items()}
+        for each in (first, second)
+    )
+    return here == there and any(got not in _VALUES_THAT_ABSORB for _, _, got in here.values())
+
+
+def _all_changed_places(first: Observation, second: Observation) -> bool:
+    return all(a != b for a, b in zip(first.devices, second.devices, strict=True))
+
+
+def _by_place(failure: Observation) -> dict[int, Mismatch]:
+    assert isinstance(failure.evidence, Comparison)
+    return {failure.devices.index(wrong.device): wrong for wrong in failure.evidence.mismatches}

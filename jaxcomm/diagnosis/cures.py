@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 
 from jaxcomm.core import catalog, causes, plan
-from jaxcomm.core.machine import Machine
+from jaxcomm.core.node import Machine
 from jaxcomm.core.task import Task, Timing
 from jaxcomm.core.topology import Topology, avoiding
 from jaxcomm.core.trial import Breakdown, Trial

@@ -6,7 +6,7 @@ from typing import Any
 from jaxcomm.core import catalog, causes
 from jaxcomm.core.causes import finding
 from jaxcomm.core.events import Device
-from jaxcomm.core.machine import Machine
+from jaxcomm.core.node import Machine
 from jaxcomm.core.report import Finding, Result
 from jaxcomm.core.task import Devices, link
 from jaxcomm.core.text import name_devices, name_parts, some

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from jaxcomm.core import catalog, causes
 from jaxcomm.core.catalog import MIXED_MESH
-from jaxcomm.core.machine import Machine
 from jaxcomm.core.mixed_gpus import about_models, advice_for, like_groups, separately
+from jaxcomm.core.node import Machine
 from jaxcomm.core.report import Finding, Result, Severity
 from jaxcomm.core.text import clip
 from jaxcomm.core.trial import Breakdown, Trial

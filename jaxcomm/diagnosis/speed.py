@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from jaxcomm.core.causes import finding
 from jaxcomm.core.events import Measurement
-from jaxcomm.core.machine import Machine
+from jaxcomm.core.node import Machine
 from jaxcomm.core.report import Finding, Result
 from jaxcomm.core.task import Link, Task, link
 from jaxcomm.core.text import name_devices

@@ -1,7 +1,9 @@
-"""The environment of workers: the user's own, with a few changes."""
+"""The interpreter and the environment of workers: the user's own, with a few changes."""
 
 import os
+import sys
 from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from jaxcomm.core.task import EnvOverrides
 
@@ -18,6 +20,22 @@ _FIXED = {
     "JAX_ENABLE_PREEMPTION_SERVICE": "0",  # it would swallow SIGTERM
     "PYTHONUNBUFFERED": "1",
 }
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    """It need not have jaxcomm installed."""
+
+    path: str = sys.executable
+    prefix: str = sys.prefix
+    changes: Mapping[str, str | None] = field(default_factory=dict)  # None unsets a variable
+
+    def environment(self) -> dict[str, str]:
+        settings = {**os.environ, **self.changes}
+        return {name: value for name, value in settings.items() if value is not None}
+
+    def changed(self, changes: Mapping[str, str | None]) -> "Interpreter":
+        return replace(self, changes={**self.changes, **changes})
 
 
 def for_workers(user: Mapping[str, str], virtual_devices: int, cpu_only: bool) -> dict[str, str]:

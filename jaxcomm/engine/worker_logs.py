@@ -4,8 +4,8 @@ import functools
 import re
 
 from jaxcomm.core import causes
+from jaxcomm.explain.line_filter import scan_text
 from jaxcomm.explain.rules import RULES
-from jaxcomm.explain.scan import scan_text
 
 
 @functools.lru_cache(maxsize=256)

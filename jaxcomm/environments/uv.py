@@ -11,7 +11,7 @@ from pathlib import Path
 
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.text import clip
-from jaxcomm.engine.interpreter import Interpreter
+from jaxcomm.engine.environment import Interpreter
 from jaxcomm.engine.tool import run_tool
 
 QUICK_SECONDS = 120

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 from jaxcomm.explain import vocabulary
+from jaxcomm.explain.clues import Clues
 from jaxcomm.explain.lines import ESCAPES
 from jaxcomm.explain.phrases import any_of, squash
 
@@ -137,3 +138,9 @@ def _keywords() -> re.Pattern[bytes]:
 def _with_keywords(lines: list[bytes]) -> Iterator[int]:
     search = _keywords().search
     return (n for n, text in enumerate(_searchable(b"\n".join(lines)).split(b"\n")) if search(text))
+
+
+def scan_text(text: str) -> Clues:
+    clues = Clues()
+    LineFilter(clues.read, clues.skim).feed([(text.encode(errors="replace"), False)])
+    return clues

@@ -7,8 +7,8 @@ from dataclasses import replace
 from jaxcomm.core import causes, conclusion
 from jaxcomm.core.causes import finding
 from jaxcomm.core.conclusion import Invocation
-from jaxcomm.core.machine import Machine
 from jaxcomm.core.mixed_gpus import ONE_CAPABILITY_PER_PROCESS
+from jaxcomm.core.node import Machine
 from jaxcomm.core.report import Finding, Place, Report, Result, Verdict
 from jaxcomm.core.text import count, name_devices, some
 from jaxcomm.explain.clues import Clue, Clues

@@ -14,7 +14,7 @@ from jaxcomm.core.events import Phase
 from jaxcomm.core.options import Options
 from jaxcomm.core.progress import Progress
 from jaxcomm.core.report import Finding, Report, Result
-from jaxcomm.engine.interpreter import Interpreter
+from jaxcomm.engine.environment import Interpreter
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.environments import uv
 from jaxcomm.environments.uv import Unavailable, Uv

@@ -11,7 +11,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.text import clip
-from jaxcomm.engine.interpreter import Interpreter
+from jaxcomm.engine.environment import Interpreter
 from jaxcomm.engine.tool import run_tool
 from jaxcomm.environments import uv
 from jaxcomm.environments.imports import packages_used_by

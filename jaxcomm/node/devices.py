@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 
 from jaxcomm.core.causes import finding
 from jaxcomm.core.events import Backend, Device
-from jaxcomm.core.machine import Machine
 from jaxcomm.core.mixed_gpus import capability_groups, like_groups
 from jaxcomm.core.naming import about_card
-from jaxcomm.core.node import Gpu, Node
+from jaxcomm.core.node import Gpu, Machine, Node
 from jaxcomm.core.report import Finding
 from jaxcomm.core.text import clip, count
 from jaxcomm.core.topology import Topology

@@ -6,9 +6,8 @@ from dataclasses import replace
 from jaxcomm.core import catalog, causes
 from jaxcomm.core.causes import finding
 from jaxcomm.core.events import Backend
-from jaxcomm.core.machine import Machine
 from jaxcomm.core.naming import name_card
-from jaxcomm.core.node import Node
+from jaxcomm.core.node import Machine, Node
 from jaxcomm.core.report import Finding, Result, Status
 from jaxcomm.core.text import clip
 from jaxcomm.core.trial import Breakdown, Outcome

@@ -6,8 +6,7 @@ from dataclasses import replace
 from jaxcomm.core import catalog, conclusion
 from jaxcomm.core.causes import finding
 from jaxcomm.core.conclusion import Invocation
-from jaxcomm.core.machine import Machine
-from jaxcomm.core.node import Node
+from jaxcomm.core.node import Machine, Node
 from jaxcomm.core.report import Finding, Report, Result
 from jaxcomm.core.text import count
 from jaxcomm.core.trial import Breakdown

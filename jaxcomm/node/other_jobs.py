@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from jaxcomm.core import causes
-from jaxcomm.core.machine import Machine
 from jaxcomm.core.naming import about_card
-from jaxcomm.core.node import Gpu, Node
+from jaxcomm.core.node import Gpu, Machine, Node
 from jaxcomm.core.report import Finding
 from jaxcomm.core.text import clip, name_devices
 from jaxcomm.core.trial import Breakdown, Outcome, Trial

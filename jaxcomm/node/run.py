@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 
 from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.events import Phase
-from jaxcomm.core.machine import Machine
-from jaxcomm.core.node import Node
+from jaxcomm.core.node import Machine, Node
 from jaxcomm.core.progress import Progress
 from jaxcomm.core.report import Report
 from jaxcomm.core.trial import Outcome

@@ -10,8 +10,7 @@ from jaxcomm.core.catalog import NODES_ALIKE
 from jaxcomm.core.causes import finding
 from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.events import Sample
-from jaxcomm.core.machine import Machine
-from jaxcomm.core.node import Gpu, Node
+from jaxcomm.core.node import Gpu, Machine, Node
 from jaxcomm.core.report import WORST_FIRST, Finding, NodeSummary, Report, Result, Verdict
 from jaxcomm.core.text import count, some
 from jaxcomm.reports import drift, standing

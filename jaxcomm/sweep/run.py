@@ -11,7 +11,7 @@ from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.naming import mask_of
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Finding, Report, Result
-from jaxcomm.engine.interpreter import Interpreter
+from jaxcomm.engine.environment import Interpreter
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.sweep import bugs
 from jaxcomm.sweep.bugs import Failure

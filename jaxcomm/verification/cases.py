@@ -4,15 +4,15 @@ from dataclasses import dataclass, replace
 
 from jaxcomm.core import causes
 from jaxcomm.core.events import Comparison, NotTested
-from jaxcomm.core.machine import Machine
 from jaxcomm.core.naming import name_card
+from jaxcomm.core.node import Machine
 from jaxcomm.core.report import Finding, Result, Status
 from jaxcomm.core.task import Task
 from jaxcomm.core.text import count, some
 from jaxcomm.core.trial import Outcome, Trial
 from jaxcomm.diagnosis import evidence, mixed
 from jaxcomm.diagnosis.results import result_of
-from jaxcomm.verification import cures, findings
+from jaxcomm.verification import findings
 from jaxcomm.verification.events import Attempt, Caveat, Divergence, Resume, Workaround
 
 
@@ -62,7 +62,7 @@ def judge_case(
         if caveats and result.status == "pass":
             result = replace(result, status="warn", detail=caveats[0].text)
     if workarounds:
-        found = [cures.with_workaround(each, workarounds[-1], has_file) for each in found]
+        found = [findings.with_workaround(each, workarounds[-1], has_file) for each in found]
     if not has_file:
         found = [replace(f, operation=f.operation and f.operation.unplaced()) for f in found]
     gaps = outcome.events_of(NotTested) if result.status in ("pass", "warn") else []

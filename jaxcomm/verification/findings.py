@@ -1,15 +1,16 @@
 """The findings of one case: its cause, its culprit and its workaround, from the worker's events."""
 
 import linecache
+import os
 import re
 from dataclasses import replace
 
 from jaxcomm.core import causes
 from jaxcomm.core.causes import finding
 from jaxcomm.core.events import Comparison, Fact, Operation
-from jaxcomm.core.machine import Machine
-from jaxcomm.core.report import Finding
-from jaxcomm.core.text import clip, name_devices, some
+from jaxcomm.core.node import Machine
+from jaxcomm.core.report import Cure, Finding
+from jaxcomm.core.text import assignment, clip, name_devices, some
 from jaxcomm.core.trial import Breakdown, Outcome
 from jaxcomm.diagnosis import evidence
 from jaxcomm.diagnosis.observations import cause_of
@@ -19,6 +20,7 @@ from jaxcomm.verification.events import (
     CaseStage,
     Caveat,
     Divergence,
+    EditKind,
     Workaround,
 )
 
@@ -33,6 +35,28 @@ _HOW_WRONG: dict[CaseStage | None, str] = {
     "one device": "wrong when compiled, on one device too, and right operation by operation",
     "expected": "not what expected says, although the devices do what the function says",
 }
+_REPLICATE = "x = jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec()))"
+_BARRIER = "x = jax.lax.optimization_barrier(x)"
+_EDITS: dict[EditKind, tuple[str, str]] = {
+    "replicate": (
+        "replicate the operands and the result of {}: pass each through",
+        _REPLICATE,
+    ),
+    "reshard": (
+        "replicate the operands of {}, and give its result its sharding back: pass each through",
+        "x = jax.sharding.reshard(x, PartitionSpec())",
+    ),
+    "barrier": (
+        "keep the compiler from combining {} with its neighbours: pass each operand and the result "
+        "through",
+        _BARRIER,
+    ),
+    "isolate": (
+        "replicate the operands and the result of {}, behind barriers: pass each through",
+        f"{_REPLICATE}\n{_BARRIER}\n{_REPLICATE}",
+    ),
+}
+_VERIFIED = "With that the program is right, and without it wrong again."
 
 
 def stage_of(outcome: Outcome, event: object = None) -> CaseStage | None:
@@ -191,3 +215,27 @@ def _users_frames(stack: str) -> list[str]:
     ours = re.compile(r"-packages/|/jaxcomm/(engine|verification)/|/lib/python3|^<")
     own = [f"{file}:{line}: {clip(code)}" for file, line, code in frames if not ours.search(file)]
     return list(dict.fromkeys(own))[-2:]
+
+
+def with_workaround(found: Finding, workaround: Workaround, quoted: bool) -> Finding:
+    if workaround.flag:
+        flags = f"{os.environ.get('XLA_FLAGS', '')} {workaround.flag}".strip()
+        cure = Cure({"XLA_FLAGS": flags}, verified=True)
+        advice = f"Set this flag. {_VERIFIED}\nexport {assignment('XLA_FLAGS', flags)}"
+        return replace(found, cure=cure, advice=f"{advice}\n{found.advice}")
+    if not workaround.kind:
+        return replace(found, evidence=(*found.evidence, "no workaround was found"))
+    words, code = _EDITS[workaround.kind]
+    places = (
+        f"{o.name} at {o.source}" if quoted and o.source else o.name for o in workaround.operations
+    )
+    change = f"{words.format(some(places))}\n{code}"
+    advice = (
+        f"{change[0].upper()}{change[1:]}\n{_VERIFIED} For an operation of a gradient, or inside a "
+        f"library, change the call on that line.\n{found.advice}"
+    )
+    operation, lines = workaround.operations[0], found.evidence
+    if operation != found.operation:
+        lines = (*place_lines("at fault", operation, quoted), *lines)
+    cure = Cure({}, verified=True, change=change)
+    return replace(found, operation=operation, cure=cure, advice=advice, evidence=lines)

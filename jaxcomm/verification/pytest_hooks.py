@@ -13,7 +13,7 @@ from jaxcomm.verification.events import Observe
 from jaxcomm.verification.startup.jaxcomm_import_hook import after_jax
 
 if TYPE_CHECKING:
-    from jaxcomm.verification.in_tests import Recorder
+    from jaxcomm.verification.in_process import Recorder
 
 _PROPERTY = "jaxcomm"  # a test's own properties also come back from pytest-xdist
 
@@ -27,7 +27,7 @@ class VerifyInTests:
         after_jax(self._watch)
 
     def _watch(self) -> None:
-        from jaxcomm.verification.in_tests import Recorder
+        from jaxcomm.verification.in_process import Recorder
 
         self._recorder = Recorder(Observe())
 

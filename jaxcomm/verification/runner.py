@@ -1,15 +1,24 @@
-"""Hands cases to workers, side by side on CPU devices and one at a time on GPUs."""
+"""Verifies case files in workers: side by side on CPU devices, and one at a time on GPUs."""
 
 import asyncio
+import os
+import shlex
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
+from jaxcomm.core import conclusion
+from jaxcomm.core.conclusion import Invocation
+from jaxcomm.core.errors import UsageError
 from jaxcomm.core.events import Fact
-from jaxcomm.core.machine import Machine
+from jaxcomm.core.node import Machine
 from jaxcomm.core.options import MAX_VIRTUAL_DEVICES, Options
+from jaxcomm.core.report import Report, Result
 from jaxcomm.core.task import Devices, EnvOverrides
 from jaxcomm.core.trial import Outcome
 from jaxcomm.engine import environment
-from jaxcomm.engine.interpreter import Interpreter
+from jaxcomm.engine.environment import Interpreter
 from jaxcomm.engine.local import LocalWorkers
 from jaxcomm.engine.pool import Outcomes, Reuse, WorkerPool, WorkerSpec
 from jaxcomm.engine.requests import Preload
@@ -17,6 +26,7 @@ from jaxcomm.engine.watch import Watcher
 from jaxcomm.node.devices import Requirements, limited_to, topology_of
 from jaxcomm.node.rules.vetting import HostResults
 from jaxcomm.node.run import start_node
+from jaxcomm.verification import cases
 from jaxcomm.verification.cases import Judged, judge_case, resumption
 from jaxcomm.verification.events import Examine
 
@@ -110,3 +120,61 @@ def _is_still_sound(outcomes: Outcomes) -> bool:
     """An error from the compiler leaves a worker so."""
     broke = outcomes[0].breakdown
     return not broke or (broke.ending == "raised" and broke.phase.kind != "connect")
+
+
+def case_ids(paths: Sequence[str]) -> dict[str, str]:
+    """The path of each case by its id, which stays the same when the folder moves."""
+    for path in paths:
+        if not os.path.isfile(path) or not os.access(path, os.R_OK):
+            what = "is not a readable file" if os.path.exists(path) else "does not exist"
+            raise UsageError(f"the case {path!r} {what}")
+    files = {Path(os.path.abspath(path)): path for path in paths}
+    stems, root = Counter(file.stem for file in files), os.path.commonpath(list(files))
+    return {
+        f"verify.{file.stem if stems[file.stem] == 1 else file.relative_to(root)}": path
+        for file, path in files.items()
+    }
+
+
+async def verify_cases(
+    paths: dict[str, str], options: Options, watcher: Watcher, runner: CaseRunner | None = None
+) -> Report:
+    """`paths` are by the ids of their cases."""
+    invocation, runner = (
+        Invocation.now("verify", options.strict),
+        runner or CaseRunner(options, watcher),
+    )
+    try:
+        refused = await runner.start()
+        watcher.progress.begin(runner.machine, () if refused else list(paths))
+        if refused:
+            results, findings, gaps = refused.results, refused.findings, []
+        else:
+            every = [_verify(id_, path, options, runner, watcher) for id_, path in paths.items()]
+            judged = await asyncio.gather(*every)
+            results = [each.result for each in judged]
+            findings = [found for each in judged for found in each.findings]
+            gaps = [gap for each in judged for gap in each.not_tested]
+    finally:
+        runner.close()
+    return conclusion.conclude(
+        invocation,
+        runner.machine,
+        results,
+        findings,
+        watcher.cancellation.reason,
+        not_tested=[*cases.untested(runner.machine), *gaps],
+        seconds=watcher.cancellation.elapsed,
+    )
+
+
+async def _verify(
+    id_: str, path: str, options: Options, runner: CaseRunner, watcher: Watcher
+) -> cases.Judged:
+    judged = await runner.examine(id_, Examine(path))
+    judged = judged or cases.Judged(
+        Result(id_, "skip", f"interrupted by {watcher.cancellation.reason}")
+    )
+    watcher.progress.finished(judged.result)
+    rerun = shlex.join(["jaxcomm", "verify", path, *options.flags("platform", "devices")])
+    return replace(judged, findings=tuple(replace(f, rerun=rerun) for f in judged.findings))

@@ -9,12 +9,11 @@ from jaxcomm.core.options import Options
 from jaxcomm.core.progress import Progress
 from jaxcomm.core.report import Report
 from jaxcomm.core.text import some
-from jaxcomm.engine.interpreter import Interpreter
+from jaxcomm.engine.environment import Interpreter
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.verification.command.process import Command
 from jaxcomm.verification.command.run import CommandOptions, verify_command
-from jaxcomm.verification.run import verify_cases
-from jaxcomm.verification.runner import CaseRunner
+from jaxcomm.verification.runner import CaseRunner, verify_cases
 
 _PYTHON = re.compile(r"python[\d.]*")
 

@@ -19,7 +19,7 @@ from jaxcomm.core.topology import Topology
 from jaxcomm.device import proof
 from jaxcomm.device.backend import WorkerDevices
 from jaxcomm.device.context import CheckContext
-from jaxcomm.device.supervisor_link import NoSupervisor
+from jaxcomm.engine.worker.channel import NoSupervisor
 
 DEVICES = (0, 1, 2, 3)
 QUICK = [

@@ -6,8 +6,7 @@ import pytest
 
 from jaxcomm.core.causes import finding
 from jaxcomm.core.events import Comparison, Device, Mismatch
-from jaxcomm.core.machine import Machine
-from jaxcomm.core.node import Gpu, Host, Node, PciGpu
+from jaxcomm.core.node import Gpu, Host, Machine, Node, PciGpu
 from jaxcomm.core.platforms import CUDA
 from jaxcomm.core.task import Task
 from jaxcomm.diagnosis.advice import CureAttempt, add_cure_advice

@@ -1,8 +1,8 @@
 """Explains a text or a file, in this process or through the command."""
 
 from jaxcomm.explain.files import Scan, scan_files
+from jaxcomm.explain.line_filter import scan_text
 from jaxcomm.explain.report import explain
-from jaxcomm.explain.scan import scan_text
 from tests.command import as_run, jaxcomm
 
 

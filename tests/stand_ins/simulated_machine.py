@@ -8,8 +8,7 @@ from fnmatch import fnmatchcase
 from jaxcomm.checks.run import CheckRun
 from jaxcomm.core import catalog, platforms
 from jaxcomm.core.events import Comparison, Device, Mismatch, Phase
-from jaxcomm.core.machine import Machine
-from jaxcomm.core.node import Gpu, Node
+from jaxcomm.core.node import Gpu, Machine, Node
 from jaxcomm.core.options import Options
 from jaxcomm.core.progress import Progress
 from jaxcomm.core.trial import Breakdown, Outcome, Trial

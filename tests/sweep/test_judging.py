@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxcomm.core.events import Comparison, Phase
-from jaxcomm.core.machine import Machine
+from jaxcomm.core.node import Machine
 from jaxcomm.core.trial import Breakdown, Outcome
 from jaxcomm.device import backend, compat, oracles
 from jaxcomm.device.shards import HostShard

@@ -18,9 +18,9 @@ from jaxcomm.core.task import Task
 from jaxcomm.device import backend, damage, oracles
 from jaxcomm.device.context import CheckContext
 from jaxcomm.device.shards import ShardsByLeaf, named_leaves
-from jaxcomm.device.supervisor_link import NoSupervisor
 from jaxcomm.engine import environment
 from jaxcomm.engine.requests import StartBackend
+from jaxcomm.engine.worker.channel import NoSupervisor
 from jaxcomm.models.problem import Array, Problem
 
 _TRIALS = 200

@@ -11,8 +11,8 @@ from jaxcomm.core import causes
 from jaxcomm.core.catalog import BURN_HEALTH, BURN_MEMORY, BURN_PRODUCTS, BURN_SPEED, BURN_TRAFFIC
 from jaxcomm.core.causes import finding
 from jaxcomm.core.events import Fact, NotTested
-from jaxcomm.core.machine import Machine
 from jaxcomm.core.naming import name_card
+from jaxcomm.core.node import Machine
 from jaxcomm.core.report import Finding, Result, Severity
 from jaxcomm.core.speed import shares_of_usual
 from jaxcomm.core.text import name_devices, some

@@ -10,7 +10,7 @@ from jaxcomm.checks.burn.events import MOST_SAMPLES
 from jaxcomm.checks.schedule import Schedule
 from jaxcomm.core import catalog, plan
 from jaxcomm.core.events import Sample
-from jaxcomm.core.machine import Machine
+from jaxcomm.core.node import Machine
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Finding, Result
 from jaxcomm.core.task import Task

@@ -6,11 +6,33 @@ import os
 import resource
 import socket
 import sys
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 from jaxcomm.core import wire
 from jaxcomm.core.events import AllGatherRequest, Failed, Started
+from jaxcomm.core.wire import Event, FromWorker
 from jaxcomm.engine import requests
+
+
+class Supervisor(Protocol):
+    def emit(self, event: FromWorker) -> None: ...
+
+    def gather(self, text: str) -> tuple[str, ...]:
+        """Waits for every process of the task to offer a text, and returns all, by rank."""
+
+
+class NoSupervisor:
+    """Stands for the supervisor where one process runs a check for itself, as benchmarks do."""
+
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+
+    def emit(self, event: FromWorker) -> None:
+        if isinstance(event, Event):
+            self.events.append(event)
+
+    def gather(self, text: str) -> tuple[str, ...]:
+        return (text,)
 
 
 class Channel:

@@ -1,13 +1,23 @@
 """A report as lines of styled text."""
 
+import typing
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import jaxcomm
 from jaxcomm.core.catalog import family_of
-from jaxcomm.core.machine import Machine
-from jaxcomm.core.report import WORST_FIRST, Finding, NodeSummary, Report, Result
-from jaxcomm.core.text import count, name_devices, printable, some
+from jaxcomm.core.node import Machine
+from jaxcomm.core.report import (
+    WORST_FIRST,
+    ChangeKind,
+    Changes,
+    Finding,
+    NodeSummary,
+    NoteTopic,
+    Report,
+    Result,
+)
+from jaxcomm.core.text import clip, count, name_devices, printable, some
 from jaxcomm.reports.render.summary import diagnosis
 
 # Pieces of text, each with a style that Rich knows. Text never carries markup.
@@ -23,6 +33,9 @@ _STYLES = {
 }
 _MOST_NAMED = 40
 _VERDICTS = {"pass": "PASS", "warn": "WARN", "fail": "FAIL", "error": "NO VERDICT"}
+_STYLES_OF_CHANGES = {"newly wrong": "bold red", "vanished": "bold red", "fixed": "green"}
+_TOPICS_SHOWN: tuple[NoteTopic, ...] = ("collectives changed", "slower", "bigger")
+_NOTES_SHOWN = 4
 
 
 def plain(text: str) -> Line:
@@ -142,3 +155,21 @@ def finding(found: Finding) -> Iterator[Line]:
     yield from (plain(f"    {line}") for line in rest)
     if found.rerun:
         yield [("  Confirm with: " if found.place else "  Rerun: ", "bold"), (found.rerun, "")]
+
+
+def changes(compared: Changes) -> Iterator[Line]:
+    yield []
+    yield [("What differs:", "bold"), ("" if compared.settings else " no version or setting", "")]
+    for name, before, after in compared.settings:
+        yield plain(f"  {name}: {clip(before or '(none)')} -> {clip(after or '(none)')}")
+    yield [("What changed:", "bold")]
+    for kind in typing.get_args(ChangeKind):
+        if ids := [change.id for change in compared.results if change.kind == kind]:
+            names = "" if kind == "identical" else f": {some(ids, 4)}"
+            yield [(f"  {len(ids):>5} {kind}", _STYLES_OF_CHANGES.get(kind, "")), (names, "")]
+    for topic in _TOPICS_SHOWN:
+        notes = [(c.id, n) for c in compared.results for n in c.notes_on(topic)]
+        if notes:
+            yield plain(f"  {len(dict(notes)):>5} {topic}")
+            for id_, note in notes[:_NOTES_SHOWN]:
+                yield plain(f"          {id_}: {note.partition(': ')[2]}")

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Literal, TextIO
 
 from jaxcomm.core.catalog import family_of
 from jaxcomm.core.events import Phase
-from jaxcomm.core.machine import Machine
+from jaxcomm.core.node import Machine
 from jaxcomm.core.progress import Progress
 from jaxcomm.core.redaction import redact, redacted
 from jaxcomm.core.report import Report, Result
 from jaxcomm.core.task import Task
 from jaxcomm.core.text import printable
-from jaxcomm.reports.render import bandwidth, burn, changes, lines
+from jaxcomm.reports.render import bandwidth, burn, lines
 
 if TYPE_CHECKING:
     from rich.status import Status
@@ -101,7 +101,7 @@ class Terminal(Progress):
         for result in report.results:
             if self._unprinted.get(family_of(result.id), {}).get(result.id, result) is None:
                 self.finished(result)
-        self.show(changes.summary(report.changes) if report.changes else ())
+        self.show(lines.changes(report.changes) if report.changes else ())
         self.show([*bandwidth.tables(report), *burn.table(report), *lines.conclusion(report)])
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ from pathlib import Path
 from jaxcomm.core import codec
 from jaxcomm.core.errors import UsageError
 from jaxcomm.engine.activity import Activity, ActivityMeter, stat_of
-from jaxcomm.engine.interpreter import Interpreter
+from jaxcomm.engine.environment import Interpreter
 from jaxcomm.engine.process import Excerpt, Worker
 from jaxcomm.engine.tool import REAPER_SECONDS, reaped
 from jaxcomm.verification.events import Observe

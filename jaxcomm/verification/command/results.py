@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from jaxcomm.core.events import Comparison, Fact, Mismatch, NotTested
-from jaxcomm.core.machine import Machine
+from jaxcomm.core.node import Machine
 from jaxcomm.core.trial import Outcome
 from jaxcomm.core.values import KeptLeaf
 from jaxcomm.core.wire import Event

@@ -12,8 +12,7 @@ from jaxcomm.core import catalog, causes, conclusion
 from jaxcomm.core.causes import finding
 from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.errors import UsageError
-from jaxcomm.core.machine import Machine
-from jaxcomm.core.node import Node
+from jaxcomm.core.node import Machine, Node
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Finding, Report, Result
 from jaxcomm.core.text import count

@@ -8,12 +8,11 @@ from pathlib import Path
 
 from jaxcomm.core.options import Options
 from jaxcomm.core.progress import Progress
-from jaxcomm.engine.interpreter import Interpreter
+from jaxcomm.engine.environment import Interpreter
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.verification.cases import Judged
 from jaxcomm.verification.command.follow import Record
-from jaxcomm.verification.run import case_ids, verify_cases
-from jaxcomm.verification.runner import CaseRunner
+from jaxcomm.verification.runner import CaseRunner, case_ids, verify_cases
 
 
 async def keep(

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from jaxcomm.core.events import Comparison, Fact, Phase
-from jaxcomm.device import compat, fingerprint, oracles
-from jaxcomm.device.supervisor_link import Emit
+from jaxcomm.core.wire import Emit
+from jaxcomm.device import compat, oracles, shards
 from jaxcomm.models.problem import Array
 from jaxcomm.verification.events import CaseProgress
 from jaxcomm.verification.programs import keeping, sharded
@@ -44,7 +44,7 @@ def examine_exactly(request: VerifyRequest, emit: Emit, stepwise: bool = False) 
     got = dict(zip(program.names, map(sharded.shares_of, outputs), strict=True))
     wrong = oracles.exact(got, dict(zip(program.names, right, strict=True)))
     devices = sharded.devices_of(outputs)
-    emit(Comparison("result", "exact", devices, wrong, digest=fingerprint.digest(got)))
+    emit(Comparison("result", "exact", devices, wrong, digest=shards.digest(got)))
     if not wrong:
         keeping.keep_exact(program, outputs, emit)
 

@@ -14,8 +14,8 @@ import numpy as np
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.events import Comparison, Fact, NotTested, Phase
 from jaxcomm.core.text import clip, first_line, some
+from jaxcomm.core.wire import Emit
 from jaxcomm.device import compat
-from jaxcomm.device.supervisor_link import Emit
 from jaxcomm.verification.events import CaseProgress, CaseStage, Caveat, Resume
 from jaxcomm.verification.programs import proof, sharded
 from jaxcomm.verification.programs.expected import Expected

@@ -10,9 +10,9 @@ import numpy as np
 
 from jaxcomm.core.events import Fact, Phase
 from jaxcomm.core.values import IN_FLOAT32
+from jaxcomm.core.wire import Emit
 from jaxcomm.device import compat, sketch
 from jaxcomm.device.shards import joined
-from jaxcomm.device.supervisor_link import Emit
 from jaxcomm.models.problem import Array
 from jaxcomm.verification.programs import sharded
 from jaxcomm.verification.programs.reference import noise

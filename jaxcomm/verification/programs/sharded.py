@@ -9,10 +9,11 @@ import numpy as np
 
 from jaxcomm.core.events import Comparison, Fact, Phase
 from jaxcomm.core.task import Devices
-from jaxcomm.device import compat, fingerprint, oracles
+from jaxcomm.core.wire import Emit
+from jaxcomm.device import compat, oracles, proof, shards
+from jaxcomm.device.compat import internals
 from jaxcomm.device.proof import collectives_in
 from jaxcomm.device.shards import HostShard
-from jaxcomm.device.supervisor_link import Emit
 from jaxcomm.verification.programs.reference.spread import distance, is_inexact, sizes
 from jaxcomm.verification.programs.reference.tolerance import Tolerance
 from jaxcomm.verification.programs.tracing.program import Program
@@ -42,7 +43,7 @@ def describe(mesh: Any, compiled: jax.stages.Compiled | None, emit: Emit) -> Non
         emit(Fact("mesh", dict(mesh.shape)))
     if compiled:
         emit(Fact("collectives", {"fn": sorted(collectives_in(compiled.as_text()))}))
-        emit(Fact("memory", fingerprint.memory("fn", compiled)))
+        emit(Fact("memory", proof.memory("fn", compiled)))
 
 
 def outputs_of(program: Program, emit: Emit) -> list[Any]:
@@ -86,7 +87,7 @@ def shares_of(array: Any, read: Callable[[Any], Any] = np.asarray) -> list[HostS
     if not isinstance(array, jax.Array):
         return [HostShard(0, (slice(None),) * array.ndim, array)]
     everyone, shares = jax.devices(), []
-    for shard in compat.valid_shards(array):
+    for shard in internals.valid_shards(array):
         # In older releases, the shards of a pmap's result lack the axis that it maps.
         dropped = tuple(n for n, part in enumerate(shard.index) if isinstance(part, int))
         index = tuple(slice(p, p + 1) if isinstance(p, int) else p for p in shard.index)
@@ -109,7 +110,7 @@ def _in_shape(share: HostShard, array: jax.Array) -> HostShard:
 def _compare_leaf(
     name: str, shares: list[HostShard], leaf: int, tolerance: Tolerance, devices: Devices
 ) -> Comparison:
-    right, digest = tolerance.values[leaf], fingerprint.digest({name: shares})
+    right, digest = tolerance.values[leaf], shards.digest({name: shares})
     gaps = [distance(share.values, right[share.index]) for share in shares]
     if not any(gap.any() for gap in gaps):
         return Comparison(name, "exact", devices, digest=digest)

@@ -12,8 +12,7 @@ from jaxcomm.checks.programs.burn import ledger, products
 from jaxcomm.checks.programs.burn.cards import Checked
 from jaxcomm.core import platforms
 from jaxcomm.core.events import Device, Phase, Sample
-from jaxcomm.core.machine import Machine
-from jaxcomm.core.node import Gpu, Node
+from jaxcomm.core.node import Gpu, Machine, Node
 from jaxcomm.core.report import Report, Result
 from jaxcomm.core.speed import share_of_speed, shares_of_usual
 from jaxcomm.core.task import Task

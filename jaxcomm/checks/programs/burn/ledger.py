@@ -11,7 +11,7 @@ from jaxcomm.checks.programs.burn.cards import Checked
 from jaxcomm.core.events import Notice, Sample
 from jaxcomm.core.task import Devices
 from jaxcomm.core.text import name_devices
-from jaxcomm.device.supervisor_link import Emit
+from jaxcomm.core.wire import Emit
 
 _NOTICES = 10
 _LONGEST_SILENCE = 600.0

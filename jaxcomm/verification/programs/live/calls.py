@@ -12,6 +12,7 @@ import numpy as np
 from jax.tree_util import keystr, tree_flatten_with_path
 
 from jaxcomm.device import compat
+from jaxcomm.device.compat import internals
 from jaxcomm.verification.programs.tracing import arguments, jaxprs
 
 _STATIC = object()
@@ -21,7 +22,7 @@ _STATIC = object()
 class Trace:
     """What a jitted function was traced as."""
 
-    jaxpr: compat.Jaxpr
+    jaxpr: internals.Jaxpr
     result: Any  # its tree's structure
 
     @classmethod
@@ -121,7 +122,7 @@ class Call:
             types = [(leaf.aval, leaf.sharding) for leaf in self.leaves]
         except AttributeError:
             types = list(map(_type_of, self.leaves))
-        return self._tree, tuple(types), self._static, compat.trace_context()
+        return self._tree, tuple(types), self._static, internals.trace_context()
 
     def run(self) -> Any:
         return (self.target.compiled or self.target.function)(*self.args, **self.kwargs)
@@ -166,7 +167,7 @@ class Call:
         """Over leaves, like `afresh`."""
         if (trace := self.trace) is None:
             return None
-        replay = compat.as_function(trace.jaxpr)
+        replay = internals.as_function(trace.jaxpr)
         return lambda *leaves: jax.tree.unflatten(trace.result, replay(*leaves))
 
     def afresh(self) -> Callable[..., Any]:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxcomm.core.events import Comparison
-from jaxcomm.device import compat, fingerprint, oracles, sketch
+from jaxcomm.device import compat, oracles, shards, sketch
 from jaxcomm.device.shards import HostShard
 from jaxcomm.verification.events import Caveat, Divergence, HeldShard
 from jaxcomm.verification.programs import sharded
@@ -39,7 +39,7 @@ def compare(
     if unequal and not sharded.replicas_must_agree(shares[0].values) and _are_close(shares):
         yield Caveat("weak-reference", f"the copies of {name} differ, as rounding may make them")
         unequal = ()
-    yield Comparison(name, "replicas", devices, unequal, digest=fingerprint.digest({name: shares}))
+    yield Comparison(name, "replicas", devices, unequal, digest=shards.digest({name: shares}))
     if unequal:
         yield Divergence(None, unreduced=is_manual)
 

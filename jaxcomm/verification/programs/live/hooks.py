@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 
-from jaxcomm.device import compat
+from jaxcomm.device.compat import internals, patches
 from jaxcomm.engine import environment
 from jaxcomm.verification.programs.live.calls import Target, Trace, spans_devices, target_of
 from jaxcomm.verification.programs.live.observer import Observer
@@ -32,11 +32,11 @@ def install(observer: Observer) -> None:
     if _observer:
         return
     _observer = observer
-    for module, name, transform in list(compat.transforms()):
+    for module, name, transform in list(patches.transforms()):
         setattr(module, name, _observed_transform(name, transform))
     _observe_stages(observer)
     for primitive, body in (
-        (compat.jit_primitive(), "jaxpr"),
+        (patches.jit_primitive(), "jaxpr"),
         (jax.lax.scan_p, "jaxpr"),
         (jax.lax.while_p, "body_jaxpr"),
     ):
@@ -45,7 +45,7 @@ def install(observer: Observer) -> None:
 
 def settings_for_virtual_devices() -> dict[str, str]:
     """None where the user has chosen their number, or other processes have a share of them."""
-    chosen = getattr(jax.config, "jax_num_cpu_devices", -1) > 0 or compat.is_distributed()
+    chosen = getattr(jax.config, "jax_num_cpu_devices", -1) > 0 or internals.is_distributed()
     if not _observer or chosen or environment.sets_virtual_devices(os.environ):
         return {}
     return environment.with_virtual_devices(os.environ, _observer.settings.devices, False)
@@ -60,7 +60,7 @@ class _Observed:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         target = self._jaxcomm_target
-        if compat.runs_eagerly():
+        if internals.runs_eagerly():
             return _observer.call(target, args, kwargs)  # type: ignore[union-attr]
         _transformed.add(target.name)
         return target.function(*args, **kwargs)
@@ -145,7 +145,7 @@ def _observe_stages(observer: Observer) -> None:
     call = stages.Compiled.__call__
 
     def call_observed(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (target := _stages.get(compiled)) is None or not compat.runs_eagerly():
+        if (target := _stages.get(compiled)) is None or not internals.runs_eagerly():
             return call(compiled, *args, **kwargs)
         target.compiled = target.compiled or _Unobserved(compiled, call)
         return observer.call(target, args, kwargs)
@@ -170,7 +170,7 @@ class _Unobserved:
 
 def _observe_primitive(observer: Observer, primitive: Any, body: str) -> None:
     """Outside any jit, grad or vmap of a jitted function runs programs, and so does a loop."""
-    run, is_loop = primitive.impl, primitive is not compat.jit_primitive()
+    run, is_loop = primitive.impl, primitive is not patches.jit_primitive()
     variants: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
     def run_observed(*args: Any, **params: Any) -> Any:

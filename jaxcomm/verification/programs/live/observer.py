@@ -10,7 +10,7 @@ import jax
 
 from jaxcomm.core.events import Done
 from jaxcomm.core.values import KEPT_STEPS
-from jaxcomm.device.supervisor_link import Emit
+from jaxcomm.core.wire import Emit
 from jaxcomm.models.problem import Array
 from jaxcomm.verification.events import NoProgram, Observe, ProgramCall, StepsDone
 from jaxcomm.verification.programs.keeping import Keeper

@@ -15,8 +15,9 @@ import jax
 import numpy as np
 
 from jaxcomm.core.events import Comparison, Phase
+from jaxcomm.core.wire import Emit
 from jaxcomm.device import compat, sketch
-from jaxcomm.device.supervisor_link import Emit
+from jaxcomm.device.compat import internals
 from jaxcomm.verification.events import CaseStage, Caveat
 from jaxcomm.verification.programs import sharded
 from jaxcomm.verification.programs.examine import Examination, Subject
@@ -81,7 +82,7 @@ class Replay:
         self._emit(Phase("trace the function", "trace"))
         given = [_if_spread(each) for each in call.shardings_in(compiled) or self._shardings]
         results = jax.tree.leaves(result)
-        mesh = layout.mesh_for(None, given, results) or compat.current_mesh()
+        mesh = layout.mesh_for(None, given, results) or internals.current_mesh()
         again = _quietly(call.afresh())
         function = again if afresh else call.as_traced() or again
         program, _ = trace(VerifyRequest(function, inputs, mesh, tuple(given) or None))
@@ -155,9 +156,9 @@ def identity(program: Program) -> str:
     return hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", " ".join(parts)).encode()).hexdigest()
 
 
-def _constants(jaxpr: compat.Jaxpr) -> tuple[str, ...]:
+def _constants(jaxpr: internals.Jaxpr) -> tuple[str, ...]:
     equations = [site.equation for site in jaxprs.sites(jaxpr)]
-    values = [atom.val for each in equations for atom in each.invars if compat.is_literal(atom)]
+    values = [atom.val for each in equations for atom in each.invars if internals.is_literal(atom)]
     for holder in (jaxpr, *(x for each in equations for x in each.params.values())):
         values += getattr(holder, "consts", ())
     return tuple(sketch.digest(np.asarray(arguments.plain(value))) for value in values)

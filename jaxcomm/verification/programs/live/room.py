@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxcomm.device import compat, fingerprint
+from jaxcomm.device import compat, proof
 from jaxcomm.verification.programs.live.calls import bytes_of
 
 # Of its arguments and results: the host holds several reruns, and the bounds that they give.
@@ -28,7 +28,7 @@ def lacking(leaves: Sequence[Any], compiled: Any = None) -> str:
     held, scratch = bytes_of(leaves), 0
     if compiled:
         devices = max(len(x.sharding.device_set) for x in leaves if hasattr(x, "sharding"))
-        scratch = devices * fingerprint.memory("", compiled).get("", 0)
+        scratch = devices * proof.memory("", compiled).get("", 0)
     on_a_device = _COPIES_ON_A_DEVICE * (held + scratch)
     on_the_host = _COPIES_ON_THE_HOST * held + on_a_device * compat.platform().virtual
     for needed, free, where in (

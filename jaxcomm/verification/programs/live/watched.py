@@ -10,10 +10,10 @@ import jax
 
 from jaxcomm.core.events import Comparison, Fact, Failed, NotTested, Phase
 from jaxcomm.core.text import first_line
-from jaxcomm.core.wire import FromWorker
+from jaxcomm.core.wire import Emit, FromWorker
 from jaxcomm.device import compat
+from jaxcomm.device.compat import internals
 from jaxcomm.device.shards import joined
-from jaxcomm.device.supervisor_link import Emit
 from jaxcomm.verification.events import (
     CaseProgress,
     CaseStage,
@@ -46,9 +46,9 @@ class Variant:
     is_manual: bool = False
     is_coarse: bool = True
 
-    def describe(self, jaxpr: compat.Jaxpr) -> None:
+    def describe(self, jaxpr: internals.Jaxpr) -> None:
         sites = list(jaxprs.sites(jaxpr))
-        self.differentiates = any(compat.is_of_a_gradient(site.equation) for site in sites)
+        self.differentiates = any(internals.is_of_a_gradient(site.equation) for site in sites)
         self.is_manual = any(site.name in jaxprs.MANUAL for site in sites)
         self.is_coarse = precision.is_coarse(jaxpr)
 

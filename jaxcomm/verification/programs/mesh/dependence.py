@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxcomm.core.events import NotTested, Phase
 from jaxcomm.core.text import some
-from jaxcomm.device.supervisor_link import Emit
+from jaxcomm.core.wire import Emit
 from jaxcomm.models.problem import Array
 from jaxcomm.verification.events import Caveat
 from jaxcomm.verification.programs.mesh import draws, shrinking, slips, written_sizes

@@ -10,7 +10,8 @@ from jax import lax
 
 from jaxcomm.core.events import Operation
 from jaxcomm.device import compat
-from jaxcomm.device.compat import Equation
+from jaxcomm.device.compat import internals
+from jaxcomm.device.compat.internals import Equation
 from jaxcomm.verification.events import Caveat
 from jaxcomm.verification.programs.mesh import shrinking
 from jaxcomm.verification.programs.mesh.replicas import is_replicated
@@ -35,7 +36,7 @@ def without_chance(program: Program, constant: float) -> Program:
         scale = np.iinfo(bits.aval.dtype).max if site.name == "random_bits" else 1
         value = np.array(constant * scale).astype(bits.aval.dtype)
         filling = jax.make_jaxpr(lambda: lax.broadcast(value, bits.aval.shape or (1,)))().eqns[-1]
-        source, shape = compat.literal(value), bits.aval.shape
+        source, shape = internals.literal(value), bits.aval.shape
         return [jaxprs.instance(filling, site.equation, source, bits, shape=shape)]
 
     with compat.without_mesh():

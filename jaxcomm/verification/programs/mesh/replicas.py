@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxcomm.device import compat
-from jaxcomm.device.compat import Jaxpr
+from jaxcomm.device.compat import internals
+from jaxcomm.device.compat.internals import Jaxpr
 from jaxcomm.verification.programs.tracing.program import Program
 
 
@@ -50,14 +50,14 @@ def _are_keys(value: Any) -> bool:
 
 def _unmapped(jaxpr: Jaxpr) -> set[int]:
     """Its inputs that reach a pmap with `in_axes=None`."""
-    places = {id(each): n for n, each in enumerate(compat.opened(jaxpr).invars)}
+    places = {id(each): n for n, each in enumerate(internals.opened(jaxpr).invars)}
     found: set[int] = set()
     for equation in jaxpr.eqns:
-        if (called := compat.called_jaxpr(equation)) is not None:
+        if (called := internals.called_jaxpr(equation)) is not None:
             inner = _unmapped(called)
         elif equation.primitive.name == "shard_map":
             inner = {
-                n for n, spec in enumerate(compat.shard_map_specs(equation)[0]) if not any(spec)
+                n for n, spec in enumerate(internals.shard_map_specs(equation)[0]) if not any(spec)
             }
         else:
             inner = {n for n, axis in enumerate(equation.params.get("in_axes", ())) if axis is None}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxcomm.core.events import Operation
-from jaxcomm.device import compat
+from jaxcomm.device.compat import internals, patches
 from jaxcomm.verification.programs.mesh import replicas
 from jaxcomm.verification.programs.mesh.replicas import NoMeaning
 from jaxcomm.verification.programs.reference import collectives
@@ -34,7 +34,7 @@ def axes_of(program: Program) -> list[Axis]:
     for site in (each for each in jaxprs.sites(program.jaxpr) if each.is_manual):
         of_pmap = site.is_pmap
         operation = replace(site.operation, name="pmap" if of_pmap else site.name)
-        for name, size in compat.manual_axes(site.equation).items():
+        for name, size in internals.manual_axes(site.equation).items():
             axes.setdefault(name, Axis(name, size, of_pmap, operation))
     return [axis for axis in axes.values() if axis.size > 1]
 
@@ -50,7 +50,7 @@ def shrunk(function: FlatFunction, program: Program, axis: Axis) -> Program:
         except Exception:
             result = retraced(function, program, variant, other)
     else:
-        with compat.axis_of_size_one(axis.name):
+        with patches.axis_of_size_one(axis.name):
             result = retraced(function, program, variant, program.inputs)
     if any(each.name == axis.name for each in axes_of(result)):
         raise NoMeaning("the function sets that size itself")
@@ -67,7 +67,7 @@ def retraced(function: FlatFunction, program: Program, variant: str, inputs: lis
 def split_blocks(program: Program, axis: Axis, results: bool = False) -> Iterator[tuple[Any, int]]:
     """The types of what each device gets a part of, with the dimension that the axis splits."""
     for site in (each for each in jaxprs.sites(program.jaxpr) if each.name == "shard_map"):
-        body, specs = site.equation.params["jaxpr"], compat.shard_map_specs(site.equation)
+        body, specs = site.equation.params["jaxpr"], internals.shard_map_specs(site.equation)
         pairs = [*zip(body.invars, specs[0], strict=True)]
         pairs += zip(body.outvars, specs[1], strict=True) if results else ()
         for variable, spec in pairs:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcomm.device import compat
-from jaxcomm.device.compat import Equation
+from jaxcomm.device.compat import internals
+from jaxcomm.device.compat.internals import Equation
 from jaxcomm.verification.programs.mesh.shrinking import Axis, axes_of
 from jaxcomm.verification.programs.reference import collectives
 from jaxcomm.verification.programs.tracing import jaxprs
@@ -43,7 +43,7 @@ def guesses(program: Program, shrunk: Program, axis: Axis) -> Iterator[tuple[Div
             smaller = (division.by / axis.size) ** (1 if site.name == "div" else -1)
             return [
                 equation.replace(
-                    invars=[value, compat.literal(np.array(smaller, number.aval.dtype))]
+                    invars=[value, internals.literal(np.array(smaller, number.aval.dtype))]
                 )
             ]
 
@@ -64,7 +64,7 @@ def _divisions(program: Program) -> dict[int, Division]:
     found, means = {}, set()
     for site in (each for each in sites if each.name in ("div", "mul")):
         value, number = map(origin, site.equation.invars)
-        if not compat.is_literal(number) or np.ndim(number.val) or np.iscomplexobj(number.val):
+        if not internals.is_literal(number) or np.ndim(number.val) or np.iscomplexobj(number.val):
             continue
         by = float(number.val) if site.name == "div" else 1 / (float(number.val) or math.inf)
         if not (1 < by < 2**20 and math.isclose(by, round(by), rel_tol=1e-6)):

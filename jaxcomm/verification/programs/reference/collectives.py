@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxcomm.device.compat import Equation
+from jaxcomm.device.compat.internals import Equation
 
 SUMS = frozenset(("psum", "psum2", "psum_invariant", "unreduced_psum"))
 SCATTERED_SUMS = frozenset(("reduce_scatter", "unreduced_reduce_scatter"))

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcomm.device.compat import Equation
+from jaxcomm.device.compat.internals import Equation
 from jaxcomm.models.problem import Array
 from jaxcomm.verification.programs.reference.op_by_op import OpByOp
 

@@ -14,7 +14,8 @@ from jax.custom_batching import sequential_vmap
 from jax.sharding import PartitionSpec, Sharding
 
 from jaxcomm.device import compat
-from jaxcomm.device.compat import Equation, Jaxpr
+from jaxcomm.device.compat import internals
+from jaxcomm.device.compat.internals import Equation, Jaxpr
 from jaxcomm.verification.programs.reference import collectives
 from jaxcomm.verification.programs.tracing import arguments, jaxprs
 from jaxcomm.verification.programs.tracing.jaxprs import Site
@@ -35,20 +36,20 @@ _ONE_AT_A_TIME = (
 
 def walk(jaxpr: Jaxpr, inputs: Sequence[Any], apply: Apply) -> list[Any]:
     """Runs a jaxpr with `apply` in place of each of its equations."""
-    constants, jaxpr = getattr(jaxpr, "consts", ()), compat.opened(jaxpr)
+    constants, jaxpr = getattr(jaxpr, "consts", ()), internals.opened(jaxpr)
     values = dict(zip(jaxpr.constvars, map(_unplaced, constants), strict=True))
     values.update(zip(jaxpr.invars, inputs, strict=True))
     last_use = {id(atom): equation for equation in jaxpr.eqns for atom in equation.invars}
     last_use |= {id(atom): None for atom in jaxpr.outvars}
 
     def read(atom: Any) -> Any:
-        return np.asarray(atom.val, atom.aval.dtype) if compat.is_literal(atom) else values[atom]
+        return np.asarray(atom.val, atom.aval.dtype) if internals.is_literal(atom) else values[atom]
 
     for equation in jaxpr.eqns:
         outputs = apply(equation, list(map(read, equation.invars)))
         values.update(zip(equation.outvars, outputs, strict=True))
         for atom in equation.invars:
-            if last_use[id(atom)] is equation and not compat.is_literal(atom):
+            if last_use[id(atom)] is equation and not internals.is_literal(atom):
                 values.pop(atom, None)
     return list(map(read, jaxpr.outvars))
 
@@ -57,7 +58,7 @@ def scan(
     equation: Equation, inputs: list[Any], body: Callable[[list[Any]], tuple[list[Any], Any]]
 ) -> tuple[list[Any], Any]:
     """A scan with another body, which may return extras. Those come back stacked."""
-    constants, carried = compat.scan_counts(equation)
+    constants, carried = internals.scan_counts(equation)
 
     def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], Any]:
         outputs, extras = body([*inputs[:constants], *carry, *slices])
@@ -84,10 +85,10 @@ class OneDevice:
         name = equation.primitive.name
         if changes_no_value(equation):
             return inputs
-        if (called := compat.called_jaxpr(equation)) is not None:
+        if (called := internals.called_jaxpr(equation)) is not None:
             return self.run(called, inputs)
         if name == "custom_linear_solve":
-            return self.run(*compat.linear_solver(equation, inputs))
+            return self.run(*internals.linear_solver(equation, inputs))
         holders = {
             "scan": self.scan,
             "while": self.loop,
@@ -106,7 +107,7 @@ class OneDevice:
             params["ordered"] = False  # which vmap requires
 
         def operation(*operands: Any) -> list[Any]:
-            return compat.bind(equation, operands, params | changes)
+            return internals.bind(equation, operands, params | changes)
 
         one_at_a_time = self.mapped_axes and _defies_vmap(equation)
         return list((sequential_vmap(operation) if one_at_a_time else operation)(*inputs))
@@ -170,8 +171,8 @@ class OneDevice:
 
     def _shard_map(self, equation: Equation, inputs: list[Any]) -> list[Any]:
         """Each mesh axis becomes a named axis of vmap, where collectives keep their meaning."""
-        axes = compat.manual_axes(equation)
-        in_specs, out_specs = compat.shard_map_specs(equation)
+        axes = internals.manual_axes(equation)
+        in_specs, out_specs = internals.shard_map_specs(equation)
         body: Any = functools.partial(self.run, equation.params["jaxpr"])
         for axis in reversed(axes):
             body = jax.vmap(body, axis_name=axis, axis_size=axes[axis])
@@ -181,7 +182,7 @@ class OneDevice:
 
     def _pmap(self, equation: Equation, inputs: list[Any]) -> list[Any]:
         """Before JAX 0.8. Since then pmap is a shard_map."""
-        params, axes = equation.params, compat.manual_axes(equation)
+        params, axes = equation.params, internals.manual_axes(equation)
         ((axis, size),) = axes.items()
         run = functools.partial(self.run, params["call_jaxpr"])
         body = jax.vmap(run, (list(params["in_axes"]),), axis_name=axis, axis_size=size)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxcomm.device.compat import Equation, Jaxpr
+from jaxcomm.device.compat.internals import Equation, Jaxpr
 from jaxcomm.verification.programs.reference import collectives
 from jaxcomm.verification.programs.reference.interpreter import OneDevice
 from jaxcomm.verification.programs.tracing import jaxprs

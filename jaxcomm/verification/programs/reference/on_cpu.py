@@ -4,8 +4,8 @@ import jax
 
 from jaxcomm.core.events import NotTested
 from jaxcomm.core.text import some
-from jaxcomm.device.compat import Jaxpr
-from jaxcomm.device.supervisor_link import Emit
+from jaxcomm.core.wire import Emit
+from jaxcomm.device.compat.internals import Jaxpr
 from jaxcomm.verification.programs.reference.reruns import Reference
 from jaxcomm.verification.programs.reference.tolerance import LooseTolerance
 from jaxcomm.verification.programs.tracing import jaxprs

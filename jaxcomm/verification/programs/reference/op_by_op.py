@@ -11,7 +11,8 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jaxcomm.device import compat
-from jaxcomm.device.compat import Equation, Jaxpr
+from jaxcomm.device.compat import internals
+from jaxcomm.device.compat.internals import Equation, Jaxpr
 from jaxcomm.verification.programs.reference.interpreter import (
     OneDevice,
     axes_by_dimension,
@@ -67,7 +68,7 @@ class OpByOp(OneDevice):
         body, length = equation.params["jaxpr"], equation.params["length"]
         if not length or self._operations + length * len(jaxprs.sites(body)) > _MOST_OPERATIONS:
             return self._compiled(equation, inputs)
-        constants, carried = compat.scan_counts(equation)
+        constants, carried = internals.scan_counts(equation)
         carry, rows = inputs[constants : constants + carried], {}
         for turn in range(length)[:: -1 if equation.params["reverse"] else 1]:
             slices = [

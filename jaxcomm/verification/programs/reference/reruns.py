@@ -12,9 +12,10 @@ import jax
 import numpy as np
 
 from jaxcomm.core.events import Phase, PhaseKind
+from jaxcomm.core.wire import Emit
 from jaxcomm.device import compat
-from jaxcomm.device.compat import JaxDevice, Jaxpr
-from jaxcomm.device.supervisor_link import Emit
+from jaxcomm.device.compat import JaxDevice, internals
+from jaxcomm.device.compat.internals import Jaxpr
 from jaxcomm.models.problem import Array
 from jaxcomm.verification.programs.reference.interpreter import OneDevice
 from jaxcomm.verification.programs.reference.noise import Jittered, Widened
@@ -178,7 +179,9 @@ def _effort_for_many_runs(jaxpr: Jaxpr) -> compat.Effort:
         while site.parent:
             site = site.parent
             size *= site.equation.params.get("length", 1)
-            size *= math.prod(compat.manual_axes(site.equation).values()) if site.is_manual else 1
+            size *= (
+                math.prod(internals.manual_axes(site.equation).values()) if site.is_manual else 1
+            )
         return int(size)
 
     sizes = list(map(elements, jaxprs.sites(jaxpr)))

@@ -14,7 +14,8 @@ from jax.sharding import NamedSharding
 
 from jaxcomm.core.text import printable
 from jaxcomm.device import compat
-from jaxcomm.device.compat import Equation, Jaxpr
+from jaxcomm.device.compat import internals
+from jaxcomm.device.compat.internals import Equation, Jaxpr
 from jaxcomm.verification.programs.reference import interpreter
 from jaxcomm.verification.programs.saving import operations
 from jaxcomm.verification.programs.saving.literals import Code, NotWritable, call, source
@@ -116,7 +117,7 @@ class _Writer:
         if id(jaxpr) in self._names:
             return self._names[id(jaxpr)]
         name = self._names[id(jaxpr)] = Code(name or f"part_{next(self._numbers)}")
-        opened, numbers = compat.opened(jaxpr), itertools.count()
+        opened, numbers = internals.opened(jaxpr), itertools.count()
         constants = map(self._constant, getattr(jaxpr, "consts", ()))
         known = dict(zip(opened.constvars, constants, strict=True))
 
@@ -125,7 +126,7 @@ class _Writer:
             return ", ".join(known[variable] for variable in variables)
 
         def read(atom: Any) -> Code:
-            if compat.is_literal(atom):
+            if internals.is_literal(atom):
                 return self._constant(np.asarray(atom.val, atom.aval.dtype))
             return known[atom]
 
@@ -151,10 +152,10 @@ class _Writer:
             return call(function, *operands, sharding)
         if interpreter.changes_no_value(equation):
             return source(operands) if equation.primitive.multiple_results else operands[0]
-        if (called := compat.called_jaxpr(equation)) is not None:
+        if (called := internals.called_jaxpr(equation)) is not None:
             return call(self._function(called), *operands)
         if name == "custom_linear_solve":
-            solver, inputs = compat.linear_solver(equation, operands)
+            solver, inputs = internals.linear_solver(equation, operands)
             return call(self._function(solver), *inputs)
         if name in jaxprs.MANUAL:
             return call(self._per_device(equation), *operands)
@@ -163,11 +164,11 @@ class _Writer:
         return operations.expression(equation, operands)
 
     def _per_device(self, equation: Equation) -> Code:
-        params, axes = equation.params, tuple(map(str, compat.manual_axes(equation)))
+        params, axes = equation.params, tuple(map(str, internals.manual_axes(equation)))
         if "mesh" not in params:
             places = {"in_axes": tuple(params["in_axes"]), "out_axes": list(params["out_axes"])}
             return call("jax.pmap", self._function(params["call_jaxpr"]), *axes, **places)
-        in_specs, out_specs = compat.shard_map_specs(equation)
+        in_specs, out_specs = internals.shard_map_specs(equation)
         body, mesh = self._function(params["jaxpr"]), _mesh(params["mesh"])
         return call("per_device", body, mesh, axes, tuple(in_specs), out_specs)
 
@@ -181,7 +182,7 @@ class _Writer:
                 return call("lax.platform_dependent", *operands[1:], **by_name)
             return call("lax.switch", operands[0], branches, *operands[1:])
         if name == "scan":
-            a, b = itertools.accumulate(compat.scan_counts(equation))
+            a, b = itertools.accumulate(internals.scan_counts(equation))
             options = {key: params[key] for key in ("length", "reverse", "unroll")}
             parts = (operands[:a], operands[a:b], operands[b:])
             return call("scan", self._function(params["jaxpr"]), *parts, **options)
@@ -216,7 +217,7 @@ def _mesh_for(program: Program) -> tuple[str, int]:
     mesh = program.layout.mesh or next((e.params.get("mesh") for e in manual), None)
     if mesh is None and not manual:
         raise NotWritable("its shardings name no mesh")
-    sizes = _sizes(mesh.shape if mesh else compat.manual_axes(manual[0]))
+    sizes = _sizes(mesh.shape if mesh else internals.manual_axes(manual[0]))
     is_plain = not getattr(mesh, "explicit_axes", ())
     return source(sizes) if is_plain else _mesh(mesh), math.prod(sizes.values())
 

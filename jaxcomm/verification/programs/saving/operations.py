@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxcomm.device.compat import Equation
+from jaxcomm.device.compat.internals import Equation
 from jaxcomm.verification.programs.reference import collectives
 from jaxcomm.verification.programs.saving.literals import Code, NotWritable, call
 

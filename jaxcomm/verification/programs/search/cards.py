@@ -11,9 +11,10 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxcomm.core.events import Phase
+from jaxcomm.core.wire import Emit
 from jaxcomm.device import compat, payloads
-from jaxcomm.device.compat import Equation, JaxDevice
-from jaxcomm.device.supervisor_link import Emit
+from jaxcomm.device.compat import JaxDevice
+from jaxcomm.device.compat.internals import Equation
 from jaxcomm.verification.events import CardTrial, CaseStage
 from jaxcomm.verification.programs import sharded
 from jaxcomm.verification.programs.reference.spread import distance

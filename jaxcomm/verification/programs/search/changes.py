@@ -10,7 +10,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxcomm.core.events import Operation
 from jaxcomm.device import compat
-from jaxcomm.device.compat import Equation
+from jaxcomm.device.compat import internals
+from jaxcomm.device.compat.internals import Equation
 from jaxcomm.verification.events import EditKind
 from jaxcomm.verification.programs.tracing import jaxprs
 from jaxcomm.verification.programs.tracing.jaxprs import Site
@@ -77,7 +78,7 @@ def _applies(site: Site, kind: EditKind) -> bool:
     arrays = [each.aval for each in (*equation.invars, *equation.outvars) if _is_array(each)]
     if (
         not arrays
-        or compat.called_jaxpr(equation) is not None
+        or internals.called_jaxpr(equation) is not None
         or (equation.effects and _is_leaf(site))
     ):
         return False
@@ -149,7 +150,7 @@ def _resharded(equation: Equation) -> list[Equation]:
         return aval.update(sharding=whole(aval.sharding)) if explicit else None
 
     def step(source: Any, target: Any) -> Equation:
-        with compat.context_of(equation):
+        with internals.context_of(equation):
             like = jaxprs.template(lambda x: jax.sharding.reshard(x, whole(target.aval.sharding)))
         return jaxprs.instance(like, equation, source, target, dst_sharding=target.aval.sharding)
 

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxcomm.core.text import first_line
+from jaxcomm.core.wire import Emit
 from jaxcomm.device import compat
-from jaxcomm.device.supervisor_link import Emit
 from jaxcomm.verification.events import CaseStage, Divergence
 from jaxcomm.verification.programs.reference.tolerance import Tolerance
 from jaxcomm.verification.programs.search import cards, watch
-from jaxcomm.verification.programs.search.attempts import Attempts
-from jaxcomm.verification.programs.search.workarounds import WorkaroundSearch
+from jaxcomm.verification.programs.search.workarounds import Attempts, WorkaroundSearch
 
 
 @dataclass(frozen=True)

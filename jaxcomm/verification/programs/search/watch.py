@@ -10,9 +10,10 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jaxcomm.core.events import Operation, Phase
+from jaxcomm.core.wire import Emit
 from jaxcomm.device import compat
-from jaxcomm.device.compat import Equation, Jaxpr
-from jaxcomm.device.supervisor_link import Emit
+from jaxcomm.device.compat import internals
+from jaxcomm.device.compat.internals import Equation, Jaxpr
 from jaxcomm.verification.events import Divergence
 from jaxcomm.verification.programs import sharded
 from jaxcomm.verification.programs.reference import interpreter
@@ -52,7 +53,7 @@ class _Watch:
 
         def apply(equation: Equation, operands: list[Any]) -> list[Any]:
             site, params = Site(equation, parent), equation.params
-            called = compat.called_jaxpr(equation)
+            called = internals.called_jaxpr(equation)
             if called is not None and not _sets_shardings(equation):
                 outputs, values = self.run(called, operands, site, loops)
             elif site.name == "scan" and params["length"]:
@@ -109,8 +110,8 @@ def first_divergence(of_the_result: Tolerance, unreduced: bool, emit: Emit) -> D
 
 
 def _as_traced(equation: Equation, inputs: list[Any]) -> list[Any]:
-    with compat.context_of(equation):
-        return compat.bind(equation, inputs, equation.params)
+    with internals.context_of(equation):
+        return internals.bind(equation, inputs, equation.params)
 
 
 def _first(probes: list[_Probe], wrong_elements: Callable[[int], Any]) -> int | None:
@@ -132,7 +133,7 @@ def _first(probes: list[_Probe], wrong_elements: Callable[[int], Any]) -> int | 
 
 def _wrong_elements(tolerance: Tolerance, leaf: int, array: jax.Array) -> Any:
     wrong = np.zeros(array.shape, bool)
-    for shard in compat.valid_shards(array):
+    for shard in internals.valid_shards(array):
         wrong[shard.index] |= tolerance.wrong(leaf, shard.index, np.asarray(shard.data))
     return wrong
 

@@ -3,17 +3,17 @@
 import bisect
 import functools
 import hashlib
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from jaxcomm.core.events import Operation
-from jaxcomm.device import compat, fingerprint
-from jaxcomm.device.supervisor_link import Emit
-from jaxcomm.verification.events import EditKind, Workaround
+from jaxcomm.core.wire import Emit
+from jaxcomm.device import compat, proof
+from jaxcomm.verification.events import Attempt, EditKind, Workaround
 from jaxcomm.verification.programs import sharded
 from jaxcomm.verification.programs.reference.tolerance import Tolerance
 from jaxcomm.verification.programs.search import changes
-from jaxcomm.verification.programs.search.attempts import Attempts
 from jaxcomm.verification.programs.tracing import jaxprs
 from jaxcomm.verification.programs.tracing.program import Program
 
@@ -23,6 +23,8 @@ _MOST_OPERATIONS = 4  # in one workaround
 _TRIED_ALONE = 3  # where changing all of them at once does not help
 # A change may make the compiler build a value that it had fused away.
 _LEAST_BYTES_ALLOWED, _GROWTH_ALLOWED = 1 << 30, 4
+_MOST_ATTEMPTS = 100
+_MOST_SECONDS = 600
 
 
 def smallest(candidates: Sequence[T], cures: Callable[[Sequence[T]], bool]) -> list[T] | None:
@@ -42,6 +44,27 @@ def smallest(candidates: Sequence[T], cures: Callable[[Sequence[T]], bool]) -> l
         if cures(needed):
             return needed
     return None
+
+
+class Attempts:
+    def __init__(self, known: dict[str, bool], emit: Emit) -> None:
+        self._known, self._emit = known, emit
+        self._give_up = time.monotonic() + _MOST_SECONDS
+
+    @property
+    def are_used_up(self) -> bool:
+        return len(self._known) >= _MOST_ATTEMPTS or time.monotonic() > self._give_up
+
+    def succeeds(self, name: str, experiment: Callable[[], bool]) -> bool:
+        """Each runs once. It counts as failed until it is known not to have."""
+        if name not in self._known:
+            self._emit(Attempt(name, False))
+            try:
+                self._known[name] = experiment()
+            except Exception:
+                self._known[name] = False
+            self._emit(Attempt(name, self._known[name]))
+        return self._known[name]
 
 
 class WorkaroundSearch:
@@ -107,7 +130,7 @@ class WorkaroundSearch:
             compiled = compat.compiled(reference.lowered(), extra=extra)
         else:
             compiled = sharded.compile_(sharded.lower(program, self._emit), self._emit, extra=extra)
-        needed = fingerprint.memory("", compiled).get("", 0)
+        needed = proof.memory("", compiled).get("", 0)
         if unchanged:
             self._most_bytes = max(self._most_bytes, _GROWTH_ALLOWED * needed)
         if needed > self._most_bytes:

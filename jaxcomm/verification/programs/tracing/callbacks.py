@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcomm.device.compat import Equation, Jaxpr
+from jaxcomm.device.compat.internals import Equation, Jaxpr
 from jaxcomm.verification.programs.tracing import jaxprs
 from jaxcomm.verification.programs.tracing.jaxprs import Site
 

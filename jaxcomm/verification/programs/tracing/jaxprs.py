@@ -13,8 +13,8 @@ import jax.numpy as jnp
 
 import jaxcomm
 from jaxcomm.core.events import Operation
-from jaxcomm.device import compat
-from jaxcomm.device.compat import Equation, Jaxpr
+from jaxcomm.device.compat import internals
+from jaxcomm.device.compat.internals import Equation, Jaxpr
 
 Source = tuple[str, int]  # a file and a line
 MANUAL = ("shard_map", "xla_pmap")  # their bodies run once on each device
@@ -48,7 +48,7 @@ class Site:
     @property
     def is_pmap(self) -> bool:
         callers = (each.equation for each in (self, self.parent) if each)
-        return self.is_manual and any(map(compat.is_pmap, callers))
+        return self.is_manual and any(map(internals.is_pmap, callers))
 
     @functools.cached_property
     def source(self) -> Source | None:
@@ -75,11 +75,11 @@ def rewritten(
     changed: list[Equation] = []
     for equation in jaxpr.eqns:
         site = Site(equation, parent)
-        if site.name in _CONTAINERS or compat.called_jaxpr(equation) is not None:
+        if site.name in _CONTAINERS or internals.called_jaxpr(equation) is not None:
             inner = functools.partial(rewritten, change=change, parent=site)
             site = Site(with_params(equation, is_jaxpr, inner), parent)
         changed += change(site)
-    return jaxpr if _same(changed, jaxpr.eqns) else compat.with_parts(jaxpr, eqns=changed)
+    return jaxpr if _same(changed, jaxpr.eqns) else internals.with_parts(jaxpr, eqns=changed)
 
 
 def sites(jaxpr: Jaxpr) -> list[Site]:
@@ -157,7 +157,7 @@ def surrounded(
 
     def twin(variable: Any) -> Any:
         aval = inner_type(variable)
-        return variable if aval is None else compat.variable(aval)
+        return variable if aval is None else internals.variable(aval)
 
     operands, results = list(map(twin, equation.invars)), list(map(twin, equation.outvars))
     return [
@@ -168,7 +168,7 @@ def surrounded(
 
 
 def _users_line(equation: Equation) -> Source | None:
-    frames = compat.frames_of(equation)
+    frames = internals.frames_of(equation)
     return next((f for f in frames if not any(folder in f[0] for folder in _LIBRARIES)), None)
 
 

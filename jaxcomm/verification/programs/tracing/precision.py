@@ -9,7 +9,8 @@ import numpy as np
 from jax import lax
 
 from jaxcomm.device import compat
-from jaxcomm.device.compat import Equation, Jaxpr
+from jaxcomm.device.compat import internals
+from jaxcomm.device.compat.internals import Equation, Jaxpr
 from jaxcomm.verification.programs.tracing import jaxprs
 from jaxcomm.verification.programs.tracing.program import Program
 
@@ -51,9 +52,9 @@ def lifted_jaxpr(jaxpr: Jaxpr, dtype: Any) -> Jaxpr:
         if not _is_narrower(getattr(atom.aval, "dtype", None), dtype):
             return atom
         aval = atom.aval.update(dtype=np.dtype(dtype))
-        if compat.is_literal(atom):
+        if internals.is_literal(atom):
             return type(atom)(np.asarray(atom.val, atom.aval.dtype).astype(dtype), aval)
-        return twins.setdefault(atom, compat.variable(aval))
+        return twins.setdefault(atom, internals.variable(aval))
 
     equations = []
     for equation in jaxpr.eqns:
@@ -64,13 +65,13 @@ def lifted_jaxpr(jaxpr: Jaxpr, dtype: Any) -> Jaxpr:
             equations += _converted_around(wide, equation)
         else:
             equations.append(_with_wide_params(wide, dtype))
-    parts = compat.opened(jaxpr)
+    parts = internals.opened(jaxpr)
     variables = {n: list(map(twin, getattr(parts, n))) for n in ("constvars", "invars", "outvars")}
     consts = [
         np.asarray(each, dtype) if _is_narrower(getattr(each, "dtype", None), dtype) else each
         for each in getattr(jaxpr, "consts", ())
     ]
-    return compat.with_parts(jaxpr, eqns=equations, consts=consts, **variables)
+    return internals.with_parts(jaxpr, eqns=equations, consts=consts, **variables)
 
 
 def _with_wide_params(equation: Equation, dtype: Any) -> Equation:

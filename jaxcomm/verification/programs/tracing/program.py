@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcomm.device import compat
-from jaxcomm.device.compat import Jaxpr
+from jaxcomm.device.compat import internals
+from jaxcomm.device.compat.internals import Jaxpr
 from jaxcomm.verification.programs.tracing import jaxprs
 from jaxcomm.verification.programs.tracing.callbacks import Callbacks
 from jaxcomm.verification.programs.tracing.layout import Layout
@@ -47,7 +47,7 @@ class Program:
     def lower(self, placed: Sequence[Any]) -> jax.stages.Lowered:
         """From the same trace as the reference, as a function may differ from call to call."""
         return self.lower_variant(
-            compat.as_function(self.jaxpr),
+            internals.as_function(self.jaxpr),
             placed,
             out_shardings=list(self.layout.outputs),
             donate_argnums=self._donated(),

@@ -11,7 +11,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxcomm.core.errors import UsageError
 from jaxcomm.device import compat
-from jaxcomm.device.compat import Jaxpr
+from jaxcomm.device.compat import internals
+from jaxcomm.device.compat.internals import Jaxpr
 from jaxcomm.verification.programs.tracing import arguments, jaxprs, layout
 from jaxcomm.verification.programs.tracing.arguments import (
     NUMBERS,
@@ -65,7 +66,7 @@ class FlatFunction:
             if any(map(compat.is_ref, jaxpr.consts)):
                 own = jax.make_jaxpr(lambda *xs: self._with_own_refs(jaxpr, xs), axis_env=axis_env)
                 jaxpr = own(*on_devices)
-            return compat.without_refs(jaxpr, jaxprs.holds(jaxpr, "new_ref", "empty_ref"))
+            return internals.without_refs(jaxpr, jaxprs.holds(jaxpr, "new_ref", "empty_ref"))
 
     def _call(self, inputs: Sequence[Any]) -> list[Any]:
         leaves = list(self.arguments.leaves)
@@ -97,7 +98,7 @@ class FlatFunction:
         consts = [each if value is None else compat.new_ref(value) for each, value in pairs]
         refs = list(filter(compat.is_ref, consts))
         self.names += [f"Ref {n} of its closure (updated in place)" for n in range(len(refs))]
-        outputs = compat.as_function(compat.with_parts(jaxpr, consts=consts))(*inputs)
+        outputs = internals.as_function(internals.with_parts(jaxpr, consts=consts))(*inputs)
         return [*outputs, *map(arguments.plain, refs)]
 
 

@@ -1,0 +1,211 @@
+"""The differences between releases of JAX's public interface. What is private is in this folder."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+
+from jaxcomm.core import platforms
+from jaxcomm.core.platforms import Platform
+
+# jax.Device is not a valid annotation in every supported version.
+JaxDevice = Any
+
+_unknown_options: set[str] = set()  # of the compiler, in this release
+
+
+def shard_map(
+    function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_specs: Any
+) -> Callable[..., Any]:
+    """shard_map without replication checks, so that it adds no collective of its own."""
+    transform: Any
+    if hasattr(jax, "shard_map"):
+        transform, unchecked = jax.shard_map, {"check_vma": False}
+    else:
+        from jax.experimental import shard_map as experimental
+
+        transform, unchecked = experimental.shard_map, {"check_rep": False}
+    arguments: dict[str, Any] = {"mesh": mesh, "in_specs": in_specs, "out_specs": out_specs}
+    mapped: Callable[..., Any] = transform(function, **arguments, **unchecked)
+    return mapped
+
+
+def platform() -> Platform:
+    """That of this process's backend, for what depends only on how XLA computes."""
+    return platforms.named(jax.default_backend())
+
+
+def limit_gpus(ordinals: Sequence[int], others: Sequence[int]) -> None:
+    """Makes these GPUs CUDA's first, and keeps JAX off the others. Call it before CUDA starts.
+
+    JAX 0.11.2 can compile nothing for a GPU unless it uses all those before it too.
+    The others stay visible, so that NCCL chooses its paths as in a job that sees them.
+    """
+    first = list(range(len(ordinals)))
+    if list(ordinals) != first:
+        mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+        entries = (mask.split(",")[n].strip() if mask else str(n) for n in (*ordinals, *others))
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(entries)
+    jax.config.update("jax_cuda_visible_devices", ",".join(map(str, first)))
+
+
+# How hard the CPU backend works on machine code. None of these touches the partitioner.
+Effort = Literal["full", "unoptimised", "least"]
+_CPU_OPTIONS: dict[Effort, dict[str, Any]] = {
+    # Splitting a small program among threads costs more than it saves.
+    "full": {"xla_cpu_parallel_codegen_split_count": 1},
+    "unoptimised": {"xla_backend_optimization_level": 0},
+    "least": {"xla_cpu_use_fusion_emitters": False},
+}
+
+_UNTUNED_GPU_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
+
+def compiled(
+    lowered: jax.stages.Lowered,
+    effort: Effort = "full",
+    tuned: bool = True,
+    extra: Mapping[str, Any] | None = None,
+) -> jax.stages.Compiled:
+    """On GPUs a `tuned` program is compiled as a job's would be, whatever the effort."""
+    options: dict[str, Any] = {} if tuned or platform().virtual else dict(_UNTUNED_GPU_OPTIONS)
+    for level, own in _CPU_OPTIONS.items() if platform().virtual else ():
+        options.update(own)
+        if level == effort:
+            break
+    options = {name: value for name, value in options.items() if name not in _unknown_options}
+    try:
+        return lowered.compile({**options, **(extra or {})} or None)
+    except Exception as error:
+        if not (unknown := {name for name in options if name in str(error)}):
+            raise
+        _unknown_options.update(unknown)
+        return compiled(lowered, effort, tuned, extra)
+
+
+def quick_jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For one operation, whose machine code is not worth optimising. On GPUs it stays eager."""
+    options = _least_effort()
+    return jax.jit(function, compiler_options=options) if options else function
+
+
+@functools.cache
+def _least_effort() -> dict[str, Any]:
+    if not platform().virtual or "compiler_options" not in inspect.signature(jax.jit).parameters:
+        return {}
+    compiled(jax.jit(lambda: 0).lower(), "least")  # which finds the options that are unknown
+    options = {name: value for own in _CPU_OPTIONS.values() for name, value in own.items()}
+    return {name: value for name, value in options.items() if name not in _unknown_options}
+
+
+def under_mesh(mesh: Mesh) -> contextlib.AbstractContextManager[Any]:
+    """Gives bare PartitionSpecs a meaning."""
+    context: Any = jax.set_mesh(mesh) if hasattr(jax, "set_mesh") else mesh
+    return context  # type: ignore[no-any-return]
+
+
+def without_mesh() -> contextlib.AbstractContextManager[Any]:
+    """Leaves the mesh that the caller may have set."""
+    if not hasattr(jax, "set_mesh"):
+        return contextlib.nullcontext()
+    return under_mesh(Mesh(np.empty((), object), ()))
+
+
+def with_explicit_axes(mesh: Mesh) -> Mesh:
+    """The mesh itself in releases that have no such axes."""
+    if not hasattr(jax, "set_mesh"):
+        return mesh
+    types = (jax.sharding.AxisType.Explicit,) * len(mesh.axis_names)
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=types)
+
+
+def with_devices(mesh: Mesh, devices: Any) -> Mesh:
+    types = {"axis_types": mesh.axis_types} if hasattr(jax, "set_mesh") else {}
+    return Mesh(devices, mesh.axis_names, **types)
+
+
+def has_explicit_axes(aval: Any) -> bool:
+    return bool(getattr(getattr(getattr(aval, "sharding", None), "mesh", None), "explicit_axes", 0))
+
+
+def partitions(spec: PartitionSpec) -> tuple[Any, ...]:
+    return tuple(getattr(spec, "partitions", spec))
+
+
+def unreduced_axes(spec: PartitionSpec) -> frozenset[str]:
+    return frozenset(getattr(spec, "unreduced", None) or ())
+
+
+def reduced(array: Any) -> Any:
+    """An unreduced array is a sum that has not been formed yet, and has no shards to read."""
+    is_typed = hasattr(jax, "typeof") and isinstance(array, jax.Array)
+    sharding: Any = jax.typeof(array).sharding if is_typed else None
+    if sharding is None or not unreduced_axes(sharding.spec):
+        return array
+    return jax.sharding.reshard(array, PartitionSpec(*partitions(sharding.spec)))
+
+
+@contextlib.contextmanager
+def without_debug_checks() -> Iterator[None]:
+    """The user's settings may refuse what only the reference does."""
+    with (
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
+
+
+def is_ref(value: Any) -> bool:
+    return isinstance(value, getattr(jax, "Ref", ()))
+
+
+def new_ref(value: Any) -> Any:
+    return jax.new_ref(jax.numpy.asarray(value))
+
+
+def with_float64() -> contextlib.AbstractContextManager[Any]:
+    home: Any = jax if hasattr(jax, "enable_x64") else importlib.import_module("jax.experimental")
+    return home.enable_x64(True)  # type: ignore[no-any-return]
+
+
+def random_bits_depend_on_sharding() -> bool:
+    settings: Any = jax.config
+    return not getattr(settings, "jax_threefry_partitionable", True)
+
+
+def settings_that_change_values() -> dict[str, str]:
+    """As the environment variables that would set them."""
+    names = (
+        "threefry_partitionable",
+        "default_prng_impl",
+        "enable_x64",
+        "default_matmul_precision",
+    )
+    given = {f"JAX_{name.upper()}": getattr(jax.config, f"jax_{name}", None) for name in names}
+    return {
+        name: str(int(value) if isinstance(value, bool) else value or "")
+        for name, value in given.items()
+    }
+
+
+def own_copy(array: Any) -> Any:
+    """On its devices. On a CPU, an array that NumPy has read can no longer be donated."""
+    if jax.__version_info__ < (0, 6):  # where device_put shares the memory all the same
+        return jax.numpy.copy(array)
+    return jax.device_put(array, array.sharding, may_alias=False)
+
+
+def single_device_sharding(device: Any) -> Any:
+    """JAX 0.12.1 deprecates the class in favour of a function."""
+    make = getattr(jax.sharding, "make_single_device_sharding", None)
+    return (make or jax.sharding.SingleDeviceSharding)(device)

@@ -1,0 +1,187 @@
+"""What verify reads of JAX's jaxprs and private state. No other command imports this."""
+
+import contextlib
+import importlib
+import inspect
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, PartitionSpec
+
+# The parts of a jaxpr are not valid annotations in every supported version.
+Jaxpr = Any
+Equation = Any
+
+
+def current_mesh() -> Mesh | None:
+    """That which the caller has set, in either way."""
+    home = importlib.import_module("jax._src.mesh")
+    newer: Any = getattr(home, "get_concrete_mesh", list)
+    meshes = (newer(), home.thread_resources.env.physical_mesh)
+    return next((mesh for mesh in meshes if isinstance(mesh, Mesh) and not mesh.empty), None)
+
+
+def without_refs(jaxpr: Jaxpr, has_refs: bool) -> Jaxpr:
+    """The same function over plain arrays and ordinary primitives, as JAX would lower it."""
+    if not has_refs and not getattr(jaxpr, "is_high", False):
+        return jaxpr
+    discharge = importlib.import_module("jax._src.state.discharge").discharge_state
+    if "consts" not in inspect.signature(discharge).parameters:
+        return discharge(jaxpr)
+    return type(jaxpr)(*discharge(jaxpr.jaxpr, jaxpr.consts))
+
+
+def opened(jaxpr: Jaxpr) -> Jaxpr:
+    """The part that has the variables. Before JAX 0.12 a closed jaxpr only wraps it."""
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def is_literal(atom: Any) -> bool:
+    return hasattr(atom, "val")
+
+
+def literal(value: Any) -> Any:
+    core = importlib.import_module("jax._src.core")
+    return core.Literal(value, core.ShapedArray((), value.dtype))
+
+
+def variable(aval: Any) -> Any:
+    kind = importlib.import_module("jax._src.core").Var
+    return kind("", aval) if hasattr(kind, "suffix") else kind(aval)
+
+
+def with_parts(jaxpr: Jaxpr, consts: Sequence[Any] | None = None, **parts: Any) -> Jaxpr:
+    """Open and closed jaxprs were two classes before JAX 0.12."""
+    if not hasattr(jaxpr, "consts"):
+        return jaxpr.replace(**parts)
+    consts = jaxpr.consts if consts is None else consts
+    if jaxpr.jaxpr is jaxpr:
+        return jaxpr.replace(consts=consts, **parts)
+    return jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(**parts), consts=consts)
+
+
+def bind(equation: Equation, inputs: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    """Applies an equation's primitive to other inputs."""
+    primitive = equation.primitive
+    prepared = primitive.get_bind_params(params)
+    functions, params = prepared if isinstance(prepared, tuple) else ((), prepared)
+    outputs = primitive.bind(*functions, *inputs, **params)
+    return list(outputs) if primitive.multiple_results else [outputs]
+
+
+def as_function(jaxpr: Jaxpr) -> Callable[..., list[Any]]:
+    replay = importlib.import_module("jax.extend.core").jaxpr_as_fun(jaxpr)
+    return lambda *inputs: list(replay(*inputs))
+
+
+def valid_shards(array: jax.Array) -> list[Any]:
+    """XLA may leave a result, such as a callback's, on one device, and junk on the others."""
+    only = re.search(r"\{maximal device=(\d+)\}", repr(array.sharding))
+    shards = list(array.addressable_shards)
+    return [shards[int(only[1])]] if only and len(shards) > 1 else shards
+
+
+_BODIES = {
+    **dict.fromkeys(("pjit", "jit", "remat2", "checkpoint", "remat", "composite"), "jaxpr"),
+    **dict.fromkeys(("xla_metadata_call", "compute_on"), "jaxpr"),
+    "custom_vmap_call": "call",
+    "remat_opt": "fwd_jaxpr",
+    "xla_pmap": "",  # which maps its body
+}
+
+
+def called_jaxpr(equation: Equation) -> Jaxpr | None:
+    """The body of jit, remat, custom_jvp and their like: equations that only call another."""
+    params = equation.params
+    if equation.primitive.name in _BODIES:
+        return params.get(_BODIES[equation.primitive.name])
+    return params.get("call_jaxpr") or params.get("fun_jaxpr")
+
+
+def linear_solver(equation: Equation, inputs: list[Any]) -> tuple[Jaxpr, list[Any]]:
+    """The jaxpr that a custom_linear_solve runs, and its inputs. The rest is for gradients."""
+    counts = equation.params["const_lengths"]
+    start = counts.matvec + counts.vecmat
+    constants = inputs[start : start + counts.solve]
+    return equation.params["jaxprs"].solve, [*constants, *inputs[sum(counts) :]]
+
+
+def scan_counts(equation: Equation) -> tuple[int, int]:
+    """How many of a scan's inputs are constants, and how many are carried."""
+    params = equation.params
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carried, _ = params["ft_in"].unpack()
+    return len(constants), len(carried)
+
+
+def shard_map_specs(equation: Equation) -> tuple[list[PartitionSpec], list[PartitionSpec]]:
+    """Of its inputs and of its outputs."""
+    params = equation.params
+    if "in_specs" in params:
+        return list(params["in_specs"]), list(params["out_specs"])
+
+    def spec(names: dict[int, tuple[str, ...]]) -> PartitionSpec:
+        return PartitionSpec(*map(names.get, range(max(names, default=-1) + 1)))
+
+    return list(map(spec, params["in_names"])), list(map(spec, params["out_names"]))
+
+
+def manual_axes(equation: Equation) -> dict[str, int]:
+    """The axes over which the body of a shard_map or pmap runs once for each position."""
+    params = equation.params
+    if "mesh" not in params:
+        return {params["axis_name"]: params["axis_size"]}
+    manual = params.get("newly_manual_axes", params.get("manual_axes", params["mesh"].axis_names))
+    sizes = params["mesh"].shape.items()
+    return {axis: n for axis, n in sizes if axis in manual and axis not in params.get("auto", ())}
+
+
+def is_pmap(equation: Equation) -> bool:
+    traceback = equation.source_info.traceback
+    files = (frame.file_name for frame in (traceback.frames if traceback else ()))
+    return equation.primitive.name == "xla_pmap" or any(f.endswith("_src/pmap.py") for f in files)
+
+
+def is_of_a_gradient(equation: Equation) -> bool:
+    return "transpose(" in str(equation.source_info.name_stack)
+
+
+def frames_of(equation: Equation) -> Iterator[tuple[str, int]]:
+    """The files and lines that were running when it was traced, innermost first.
+
+    They end at its own jaxpr, which JAX may have traced for another caller and kept.
+    """
+    traceback = equation.source_info.traceback
+    for frame in traceback.frames if traceback else ():
+        if frame.function_name.startswith("trace_to_jaxpr"):
+            return
+        yield frame.file_name, frame.line_num
+
+
+def context_of(equation: Equation) -> contextlib.AbstractContextManager[Any]:
+    """The mesh and settings under which it was traced."""
+    return equation.ctx.manager  # type: ignore[no-any-return]
+
+
+_trace_state_clean = importlib.import_module("jax._src.core").trace_state_clean
+
+
+_trace_context = importlib.import_module("jax._src.config").trace_context
+
+
+def runs_eagerly() -> bool:
+    """Whether a jitted function that is called now runs as one program, and is not traced."""
+    settings: Any = jax.config
+    return bool(_trace_state_clean()) and not settings.jax_disable_jit
+
+
+def trace_context() -> object:
+    """The mesh and the settings, on which a trace depends."""
+    return _trace_context()
+
+
+def is_distributed() -> bool:
+    return importlib.import_module("jax._src.distributed").global_state.client is not None

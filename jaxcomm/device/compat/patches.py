@@ -1,0 +1,86 @@
+"""Every patch of JAX. Each finds its target when it is used, so it can break only its feature."""
+
+import contextlib
+import functools
+import importlib
+import math
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+
+def use_gloo_on(address: str) -> None:
+    """Gloo would listen on whatever the host's name resolves to, and JAX has no setting for it."""
+    jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    native = importlib.import_module("jax._src.lib").xla_client._xla
+    make = native.make_gloo_tcp_collectives
+    native.make_gloo_tcp_collectives = functools.partial(make, hostname=address)
+
+
+@contextlib.contextmanager
+def axis_of_size_one(axis: str) -> Iterator[None]:
+    """While this thread traces, shard_map and the user's own code see that size in every mesh.
+
+    The rest of JAX sees the true meshes, so its types still fit and its caches stay right.
+    """
+    from unittest import mock  # which is slow to import
+
+    home = "jax._src.shard_map" if hasattr(jax, "shard_map") else "jax.experimental.shard_map"
+    primitive, thread = importlib.import_module(home).shard_map_p, threading.get_ident()
+    bind = primitive.bind
+
+    def bind_shrunk(*arguments: Any, mesh: Any, **params: Any) -> Any:
+        is_ours = threading.get_ident() == thread and mesh.shape.get(axis, 1) > 1
+        return bind(*arguments, mesh=_shrunk(mesh, axis) if is_ours else mesh, **params)
+
+    def attribute(mesh: Any, name: str) -> Any:
+        value = object.__getattribute__(mesh, name)
+        if name not in ("shape", "axis_sizes", "size") or threading.get_ident() != thread:
+            return value
+        caller = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        if caller in ("jax", "jaxcomm") or axis not in mesh.axis_names:
+            return value
+        sizes = {**mesh.shape, axis: 1}
+        views = {"axis_sizes": tuple(sizes.values()), "size": math.prod(sizes.values())}
+        return views.get(name, sizes)
+
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.object(primitive, "bind", bind_shrunk))
+        for kind in (Mesh, jax.sharding.AbstractMesh):
+            patches.enter_context(mock.patch.object(kind, "__getattribute__", attribute))
+        yield
+
+
+def _shrunk(mesh: Any, axis: str) -> Any:
+    """shard_map takes sizes from `shape`, and types from `abstract_mesh`."""
+    sizes = {**mesh.shape, axis: 1}
+    members = {
+        "shape": property(lambda _: sizes),
+        "abstract_mesh": property(lambda _: mesh.abstract_mesh),
+        "true_mesh": mesh,
+        "__eq__": lambda _, other: getattr(other, "true_mesh", 0) == mesh and other.shape == sizes,
+        "__hash__": lambda _: hash((mesh, axis)),
+    }
+    twin: Any = object.__new__(type("ShrunkMesh", (type(mesh),), members))
+    vars(twin).update(vars(mesh))
+    return twin
+
+
+def transforms() -> Iterator[tuple[Any, str, Any]]:
+    """jit, pmap and shard_map under each public name: its module, the name, and the function."""
+    places = [("jax", name) for name in ("jit", "pmap", "shard_map")]
+    for home, name in (*places, *((f"jax.experimental.{n}", n) for n in ("pjit", "shard_map"))):
+        with contextlib.suppress(ImportError, AttributeError), warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            module = importlib.import_module(home)
+            yield module, name, getattr(module, name)
+
+
+def jit_primitive() -> Any:
+    home = importlib.import_module("jax._src.pjit")
+    return getattr(home, "jit_p", None) or home.pjit_p
