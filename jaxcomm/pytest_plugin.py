@@ -20,6 +20,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="fail a test if a program that it runs on several devices is wrong",
     )
+    add(
+        "--jaxcomm-allow",
+        action="append",
+        default=[],
+        metavar="CAUSE[:NAME[:AXIS]]",
+        help="do not fail a test for these findings; may repeat",
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -31,7 +38,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     if asked.jaxcomm_verify:
         from jaxcomm.verification.pytest_hooks import VerifyInTests
 
-        early_config.pluginmanager.register(VerifyInTests())
+        early_config.pluginmanager.register(VerifyInTests(asked.jaxcomm_allow))
 
 
 def _use_virtual_devices(count: int) -> None:

@@ -7,12 +7,12 @@ from jaxcomm.bisection.releases import Releases
 from jaxcomm.bisection.symptoms import Symptom
 from jaxcomm.core import conclusion
 from jaxcomm.core.causes import finding
-from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.events import Phase
 from jaxcomm.core.node import Machine
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Bisection, Finding, Report, Result
+from jaxcomm.core.verdict import settle
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.environments.uv import Unavailable
 from jaxcomm.verification.workload import Workload
@@ -30,7 +30,7 @@ class Bisector:
         self._seen: dict[str, Finding] = {}
 
     async def run(self, good: Version, bad: Version) -> Report:
-        invocation, cancellation = Invocation.now("bisect"), self._watcher.cancellation
+        invocation, cancellation = self._options.invocation("bisect"), self._watcher.cancellation
         outcome = None
         try:
             symptom = await self._try_the_ends(str(good), str(bad))
@@ -42,17 +42,16 @@ class Bisector:
         if outcome and cancellation.reason:
             findings.append(finding("interrupted", early, "warn"))
         seen = next(iter(self._reports.values()), Report())
-        return conclusion.build(
+        report = conclusion.build(
             invocation,
             Machine(seen.machine.platform, seen.devices),
-            "fail" if outcome else "error",
-            findings[0].summary,
             [self._tried[version] for version in sorted(self._tried, key=Version)],
             findings,
             seen.not_tested,
             cancellation.elapsed,
             bisection=outcome,
         )
+        return settle(report, findings[0].summary, findings[0].summary)
 
     async def _try_the_ends(self, good: str, bad: str) -> Symptom:
         report = await self._report(bad)

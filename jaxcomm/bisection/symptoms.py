@@ -36,7 +36,7 @@ class Symptom:
         return Result(result.id, "skip", obstacle) if obstacle else replace(result, status="pass")
 
     def _obstacle(self, report: Report) -> str:
-        """To calling a release good that does not show the symptom."""
+        """Says why a release that does not show the symptom must be skipped, if it must."""
         own = [found for found in report.findings if self.check in found.checks]
         if unsharded := next((found for found in own if found.cause == "not-sharded"), None):
             return "" if self.good else unsharded.summary
@@ -60,7 +60,7 @@ def failures(report: Report) -> list[Finding]:
     found = []
     for each in (f for f in report.findings if f.checks and f.checks[0] in results):
         result = results[each.checks[0]]
-        if "differs from expected" in result.facts:
+        if result.known.differs_from_expected:
             found.append(causes.finding(_UNEXPECTED, each.summary, checks=each.checks))
         elif result.status == "fail" and not causes.of(each.cause).no_verdict:
             found.append(each)
@@ -69,7 +69,7 @@ def failures(report: Report) -> list[Finding]:
 
 def changed_values(old: Report, new: Report) -> Finding | None:
     try:
-        findings = compare.compare(old, new, strict=False).findings
+        findings = compare.compare(old, new).findings
     except UsageError:
         return None
     return next(

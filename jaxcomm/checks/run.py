@@ -13,7 +13,6 @@ from jaxcomm.checks.schedule import Schedule
 from jaxcomm.checks.sequence import run_programs
 from jaxcomm.core import catalog, conclusion, platforms
 from jaxcomm.core.catalog import Check
-from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.node import Machine
 from jaxcomm.core.options import Options
 from jaxcomm.core.progress import Progress
@@ -78,13 +77,7 @@ class CheckRun:
 
     def __init__(self, options: Options, selected: list[Check], watcher: Watcher) -> None:
         self._options, self._checks, self._watcher = options, selected, watcher
-        self._invocation = Invocation.now(
-            options.command,
-            options.strict,
-            level=options.level,
-            seed=options.seed,
-            planted=tuple(map(str, options.inject)),
-        )
+        self._invocation = options.invocation()
         self.journal = Journal(options.logs)
         self._machine, self._history = Machine(), TrialHistory(0)
         self._results: dict[str, Result] = {}
@@ -138,7 +131,6 @@ class CheckRun:
             results,
             [*self._host_findings, *found],
             history.refusal,
-            options.allow_mixed,
         )
         measured = speed.fastest(history.trials)
         results, too_slow = speed.against_floor(results, measured, options.min_busbw)
@@ -195,7 +187,7 @@ class CheckRun:
                 if check.of_mixed_models and not (check.splits and self._is_skipped(check.id))
             }
             # A refused mesh tries no link, so nothing else would show a bad one.
-            if options.allow_mixed:
+            if any(each.startswith("mixed-gpu-models") for each in options.allow):
                 chosen |= {check for check in catalog.PAIR_CHECKS if not self._is_skipped(check)}
         for result in (each for each in judged.results if each.status not in ("pass", "skip")):
             # A card that is known to be dead is not hidden by --only, but --skip may waive it.
@@ -215,10 +207,7 @@ class CheckRun:
 
     def _finish(self, result: Result) -> None:
         self._results[result.id] = result
-        # A soak or a floor can still change any status, and --allow-mixed that of a refused mesh.
-        options = self._options
-        may_change = options.soak or options.min_busbw
-        if not may_change and not (result.id == catalog.MIXED_MESH and options.allow_mixed):
+        if not (self._options.soak or self._options.min_busbw):  # which can still change a status
             self._watcher.progress.finished(result)
 
     async def _rerun_on_cpu(self, task: Task) -> Trial | None:

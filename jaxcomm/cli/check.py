@@ -47,11 +47,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     add_device_options(parser)
     add("--expect-gpus", type=int, metavar="N", help="fail if JAX sees fewer than N GPUs")
     add("--seed", type=int, metavar="N", help="seed of all test data (default: 0)")
-    add(
-        "--allow-mixed",
-        action="store_true",
-        help="warn, and do not fail, if the GPU models cannot share a mesh",
-    )
+    output.add_short_form(add, "--allow-mixed", "mixed-gpu-models")
     add(
         "--no-diagnose",
         dest="diagnose",

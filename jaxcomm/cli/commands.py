@@ -53,7 +53,7 @@ def make_parser() -> _Parser:
     parser = _Parser(
         prog="jaxcomm",
         description="Will a sharded JAX program compute the right numbers on this machine?",
-        epilog="Exit status: 0 nothing failed, 1 something failed, 2 no verdict.",
+        epilog="Exit status: 0 proved right, 1 something is wrong, 2 no verdict.",
     )
     parser.add_argument("--version", action="version", version=f"jaxcomm {jaxcomm.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")

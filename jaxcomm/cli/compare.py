@@ -2,7 +2,7 @@
 
 import argparse
 
-from jaxcomm.cli import output
+from jaxcomm.cli import output, overwriting
 from jaxcomm.core.redaction import redacted
 from jaxcomm.reports.render.terminal import Terminal
 
@@ -25,5 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
     from jaxcomm.reports.saved import read_report
 
     destination = output.Output(arguments, inputs=[arguments.old, arguments.new])
-    report = compare(read_report(arguments.old), read_report(arguments.new), arguments.strict)
+    old, new = read_report(arguments.old), read_report(arguments.new)
+    overwriting.spare_report(arguments.json, lambda found: found.command != "compare")
+    report = compare(old, new, arguments.strict, arguments.allow)
     return destination.conclude(redacted(report), Terminal(destination.stream))

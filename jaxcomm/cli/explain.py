@@ -22,5 +22,5 @@ def run(arguments: argparse.Namespace) -> int:
 
     started, destination = time.monotonic(), output.Output(arguments, inputs=arguments.logs)
     scan = scan_files(arguments.logs)
-    report = explain(scan, time.monotonic() - started)
+    report = explain(scan, time.monotonic() - started, tuple(arguments.allow))
     return destination.conclude(report, Terminal(destination.stream))

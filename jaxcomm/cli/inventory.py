@@ -1,11 +1,11 @@
 """jaxcomm inventory."""
 
 import argparse
+import os
 
-from jaxcomm.cli import output
-from jaxcomm.core.options import Options
+from jaxcomm.cli import check, output
 from jaxcomm.core.report import Report
-from jaxcomm.engine.cancellation import Cancellation, cancel_on_signals
+from jaxcomm.engine.cancellation import Cancellation
 from jaxcomm.reports.render import lines
 from jaxcomm.reports.render.terminal import Terminal
 
@@ -21,44 +21,44 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "CSV) or of jax.print_environment_info(), of at most 8 MiB; - is standard input",
     )
     parser.add_argument("--expect-gpus", type=int, metavar="N", help="fail with fewer than N GPUs")
+    output.add_short_form(parser.add_argument, "--allow-mixed", "mixed-gpu-models")
     output.add_limits(parser)
     output.add_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    import asyncio
+
+    from jaxcomm.core.conclusion import Invocation
+    from jaxcomm.engine.watch import Watcher
+    from jaxcomm.node.inventory import report_of
+    from jaxcomm.node.run import take_inventory
+    from jaxcomm.node.tickets import smi
     from jaxcomm.reports.render import node
 
-    limits = Options(
-        timeout=arguments.timeout, deadline=arguments.deadline, expect_gpus=arguments.expect_gpus
-    )
-    destination = output.Output(arguments, inputs=[arguments.file])
-    terminal = Terminal(destination.stream)
+    options, destination = check.options_from(arguments), output.Output(arguments, [arguments.file])
+    expected = options.expect_gpus
+
+    def described(report: Report, terminal: Terminal) -> Report:
+        if theirs := [f"{name} {v}" for name, v in report.versions.items() if name != "jaxcomm"]:
+            terminal.show([lines.plain(", ".join(theirs))])
+        terminal.show([*node.facts(report.machine.node), *lines.families(report.results)])
+        return report
+
+    def survey(cancellation: Cancellation, terminal: Terminal) -> Report:
+        asked, watcher = (
+            options.invocation("inventory"),
+            Watcher(options.timeout, cancellation, terminal),
+        )
+        return described(
+            asyncio.run(take_inventory(asked, watcher, os.environ, expected)), terminal
+        )
+
     if arguments.file is None:
-        report = _survey(limits, arguments.strict, terminal)
-    else:
-        report = _judge_file(arguments.file, arguments.strict, limits.expect_gpus)
-    if theirs := [f"{name} {v}" for name, v in report.versions.items() if name != "jaxcomm"]:
-        terminal.show([lines.plain(", ".join(theirs))])
-    terminal.show([*node.facts(report.machine.node), *lines.families(report.results)])
-    return destination.conclude(report, terminal)
-
-
-def _survey(limits: Options, strict: bool, terminal: Terminal) -> Report:
-    cancellation = Cancellation(limits.deadline)
-    with cancel_on_signals(cancellation):
-        from jaxcomm.engine.watch import Watcher
-        from jaxcomm.node.run import run_inventory
-
-        try:
-            watcher = Watcher(limits.timeout, cancellation, terminal)
-            return run_inventory(strict, watcher, limits.expect_gpus)
-        finally:
-            terminal.close()
-
-
-def _judge_file(path: str, strict: bool, expected: int | None) -> Report:
-    from jaxcomm.core.conclusion import Invocation
-    from jaxcomm.node.inventory import report_of
-    from jaxcomm.node.tickets import smi
-
-    return report_of(Invocation("inventory", strict), smi.read_file(path), expected=expected)
+        return destination.produce(options.deadline, survey)
+    asked, terminal = (
+        Invocation("inventory", options.strict, options.allow),
+        Terminal(destination.stream),
+    )
+    report = report_of(asked, smi.read_file(arguments.file), expected=expected)
+    return destination.conclude(described(report, terminal), terminal)

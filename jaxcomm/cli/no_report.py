@@ -45,6 +45,6 @@ def withdraw_metrics(error: BaseException, words: Sequence[str]) -> None:
     with contextlib.suppress(OSError, ValueError):
         if path and overwriting.is_output(path, "prometheus"):
             command = next((word for word in words if word in COMMANDS), "check")
-            report = conclusion.build(conclusion.Invocation.now(command), Machine(), "error", "")
+            report = conclusion.build(conclusion.Invocation.now(command), Machine())
             files.require_writable(path)
             files.save(path, prometheus.render(report))

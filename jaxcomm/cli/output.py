@@ -13,6 +13,7 @@ from jaxcomm.cli import files, overwriting
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Report
+from jaxcomm.core.verdict import require_allowance
 from jaxcomm.engine.cancellation import Cancellation, cancel_on_signals
 from jaxcomm.reports.render.terminal import Terminal, write
 
@@ -38,8 +39,29 @@ def add_options(parser: argparse.ArgumentParser, baseline: bool = False) -> None
         action="store_true",
         help="print a one-line verdict on standard output, and all else on standard error",
     )
+    add(
+        "--allow",
+        action="append",
+        default=[],
+        type=_allowance,
+        metavar="CAUSE[:NAME[:AXIS]]",
+        help="do not count findings of this cause, or only those of this function or check, and "
+        "about this mesh axis; may repeat",
+    )
     if baseline:
         add("--baseline", metavar="OLD.json", help="exit 1 only for a regression since that report")
+
+
+def add_short_form(add: Callable[..., object], flag: str, cause: str) -> None:
+    add(flag, action="append_const", dest="allow", const=cause, default=[], help=f"--allow {cause}")
+
+
+def _allowance(text: str) -> str:
+    try:
+        require_allowance(text)
+    except UsageError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
 
 
 def add_limits(parser: argparse.ArgumentParser, strict: bool = True) -> None:
@@ -59,7 +81,7 @@ class Output:
         given["summary"] = "-" if arguments.summary else None
         self._paths = {option: path for option, path in given.items() if path is not None}
         baseline, named = getattr(arguments, "baseline", None), [path for path in inputs if path]
-        self.command_line = overwriting.CommandLine(arguments.command, arguments.words, named)
+        self._allows = bool(arguments.allow)
         self._require_free([*named, *filter(None, [baseline]), *_flagfiles(arguments.words)])
         # With a report on standard output, words for people go to standard error.
         self.takes_stdout = any(p == "-" or files.descriptor(p) == 1 for p in self._paths.values())
@@ -72,7 +94,7 @@ class Output:
             self._baseline = read_report(baseline)
             compare.require_baseline(self._baseline, arguments.command)
 
-    def _require_free(self, inputs: Iterable[str]) -> None:
+    def _require_free(self, inputs: Sequence[str]) -> None:
         read = ("/dev/stdin" if path == "-" else path for path in inputs)
         taken = dict.fromkeys(map(files.identity, filter(_holds_data, read)), "it is the input")
         for option, path in self._paths.items():
@@ -81,15 +103,14 @@ class Output:
                 raise files.unwritable(path, taken[place])
             if path != "-":
                 files.require_writable(path)
-                if overwriting.may_be_an_input(path, option, self.command_line):
-                    raise overwriting.refusal(path, option)
+                overwriting.require_replaceable(path, option, inputs)
             taken[place] = f"--{option} goes there too"
 
     def produce(
         self, deadline: float | None, work: Callable[[Cancellation, Terminal], Report]
     ) -> int:
         """Does a command's work until it ends or is cancelled, and concludes with its report."""
-        cancellation, terminal = Cancellation(deadline), Terminal(self.stream)
+        cancellation, terminal = Cancellation(deadline), Terminal(self.stream, self._allows)
         with cancel_on_signals(cancellation):
             try:
                 report = work(cancellation, terminal)

@@ -36,20 +36,21 @@ def run(arguments: argparse.Namespace) -> int:
     destination = output.Output(arguments, inputs=arguments.reports)
     saved, repeats = standing.without_repeats([(p, read_report(p)) for p in arguments.reports])
     first = saved[arguments.reports[0]]
+    allow, inputs = arguments.allow, list(saved.values())
     # An earlier release may have saved a secret. A merged report is built without any.
-    report = _merged(saved) if len(saved) > 1 else standing.alone(redacted(first))
+    report = _merged(saved, allow) if len(saved) > 1 else standing.alone(redacted(first), allow)
     if repeats:
-        report = replace(report, findings=(*report.findings, *repeats))
-        if not report.exit_code:
-            summary = f"{report.summary}; a report was given twice"
-            report = replace(report, verdict="warn", summary=summary)
-    report = standing.with_absent_nodes(report, list(saved.values()), arguments.expect_nodes or ())
-    if arguments.strict and report.verdict == "warn":
-        summary = f"{report.summary}; --strict forbids warnings"
-        report = replace(report, verdict="fail", summary=summary, strict=True)
-    inputs, line = list(saved.values()), destination.command_line
-    if arguments.json and overwriting.loses_a_report(arguments.json, report, inputs, line):
-        raise overwriting.refusal(arguments.json, "json")
+        summary = report.summary + "; a report was given twice" * (not report.exit_code)
+        report = standing.amended(replace(report, findings=(*report.findings, *repeats)), summary)
+    report = standing.with_absent_nodes(report, inputs, arguments.expect_nodes or ())
+    if arguments.strict:
+        report = standing.amended(replace(report, strict=True), report.summary)
+
+    def could_be_an_input(old: Report) -> bool:
+        is_the_last_merge = _is_merged(old) and not any(map(_is_merged, inputs))
+        return not (old == report or is_the_last_merge)
+
+    overwriting.spare_report(arguments.json, could_be_an_input)
     terminal = Terminal(destination.stream)
     header = lines.header(report.machine, report.planted, [node.name for node in report.nodes])
     terminal.show([*header, *lines.families(report.results)])
@@ -62,7 +63,12 @@ def _names(text: str) -> list[str]:
     return names
 
 
-def _merged(by_path: dict[str, Report]) -> Report:
+def _is_merged(report: Report) -> bool:
+    """A cluster's report has nodes too, but was made by a run on some host."""
+    return bool(report.nodes) and not report.hostname
+
+
+def _merged(by_path: dict[str, Report], allow: list[str]) -> Report:
     from jaxcomm.reports.merge import merge_saved
 
     command = next(iter(by_path.values())).command
@@ -80,4 +86,4 @@ def _merged(by_path: dict[str, Report]) -> Report:
         host = report.hostname
         return host if host and hosts[host] == 1 else f"{host} ({file})".strip()
 
-    return merge_saved({name(path, report): report for path, report in by_path.items()})
+    return merge_saved({name(path, report): report for path, report in by_path.items()}, allow)

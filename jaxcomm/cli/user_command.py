@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from jaxcomm.cli import output
 from jaxcomm.core.errors import UsageError
 
 if TYPE_CHECKING:
     from jaxcomm.verification.command.run import CommandOptions
+    from jaxcomm.verification.workload import Workload
 
 TAKERS = ("verify", "gate", "bisect")
-if TYPE_CHECKING:
-    from jaxcomm.verification.workload import Workload
 
 
 def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -23,33 +23,13 @@ def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
     if not words or words[0] not in TAKERS or "--" not in words[:-1]:
         return list(words), []
     start = words.index("--") + 1
-    if _are_cases(words[start:]):
-        return list(words), []
     return list(words[: start + 1]), list(words[start:])
 
 
-def _are_cases(words: Sequence[str]) -> bool:
-    """A script that can be run, and is given with its folder, is a command."""
-    first = words[0]
-    if not os.path.isfile(first):
-        return first.endswith(".py")
-    if not (os.access(first, os.X_OK) and os.sep in first):
-        return first.endswith(".py") or os.sep in first or not shutil.which(first)
-    with open(first, "rb") as file:
-        start = file.read(1 << 20)
-    return not start.startswith((b"#!", b"\x7fELF")) or (
-        start[:2] == b"#!" and b"OUT_SPECS" in start
-    )
-
-
 def add_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("for a command after --").add_argument
-    add("--steps", type=int, metavar="N", help="end it after N calls of its train step")
-    add(
-        "--mesh-dependent",
-        action="store_true",
-        help="its results are meant to depend on the mesh, as an ensemble's do",
-    )
+    add = parser.add_argument
+    add("--steps", type=int, metavar="N", help="end a command after N calls of its train step")
+    output.add_short_form(add, "--mesh-dependent", "mesh-dependent")
 
 
 def options_from(
@@ -61,10 +41,10 @@ def options_from(
         raise UsageError(f"--steps must be 1 or more, not {arguments.steps}")
     if arguments.user_command and cases[1:]:
         raise UsageError("give either case files or a command after --")
-    if not arguments.user_command and (arguments.steps or arguments.mesh_dependent):
-        raise UsageError("--steps and --mesh-dependent need a command after --")
+    if not arguments.user_command and arguments.steps:
+        raise UsageError("--steps needs a command after --")
     folder = None if save is None else folder_for_cases(save)
-    return CommandOptions(arguments.steps, arguments.mesh_dependent, folder)
+    return CommandOptions(arguments.steps, folder)
 
 
 def inputs(arguments: argparse.Namespace, cases: Sequence[str]) -> list[str]:

@@ -25,6 +25,7 @@ from jaxcomm.cluster.relay import (
 )
 from jaxcomm.cluster.rendezvous import TOKEN
 from jaxcomm.core import catalog, wire
+from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.options import Options
 from jaxcomm.core.progress import Progress
@@ -130,7 +131,9 @@ class _Agent:
             elif isinstance(order, TakeInventory):
                 watcher = Watcher(order.timeout, self._cancellation, Progress())
                 unmasked = {n: v for n, v in os.environ.items() if n != "CUDA_VISIBLE_DEVICES"}
-                self.send(Checked(await take_inventory(False, watcher, unmasked)))
+                self.send(
+                    Checked(await take_inventory(Invocation.now("inventory"), watcher, unmasked))
+                )
             elif order.action == "fork":
                 await self._fork(order.worker)
             elif worker := self._workers.get(order.worker):

@@ -11,7 +11,6 @@ from jaxcomm.cluster.rendezvous import TOKEN, Rendezvous
 from jaxcomm.core import conclusion
 from jaxcomm.core.catalog import NODES_ANSWER
 from jaxcomm.core.causes import finding
-from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.events import Phase
 from jaxcomm.core.node import Machine
 from jaxcomm.core.options import Options
@@ -30,7 +29,7 @@ _ADVICE = (
 async def follow(
     meeting: Rendezvous, options: Options, cancellation: Cancellation, progress: Progress
 ) -> Report:
-    invocation, first = Invocation.now(options.command, options.strict), meeting.names[0]
+    invocation, first = options.invocation(), meeting.names[0]
     progress.working(None, Phase(f"wait for {first}", "start"))
     connection, problem = await _connect(meeting, cancellation)
     if connection:

@@ -8,37 +8,27 @@ import importlib
 import json
 import math
 import os
-import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 _POLL_SECONDS = 0.2
-_REAPER = Path(__file__).parents[1] / "engine" / "reaper.py"
 
 
 class Parent:
     """The Ray actor that is the parent of one node's agent."""
 
-    def __init__(self, reaper_source: str, arguments: list[str]) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        command = [sys.executable, "-I", "-S", "-c", reaper_source, sys.executable, *arguments]
-        self._reaper = subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=self._log,
-            stderr=self._log,
-            start_new_session=True,
+    def __init__(self, root: str, arguments: list[str]) -> None:
+        sys.path.insert(0, root)
+        self._agent = importlib.import_module("jaxcomm.engine.tool").Tool(
+            [sys.executable, *arguments]
         )
 
     def poll(self) -> str | None:
-        """How the agent ended, if it has."""
-        if (status := self._reaper.poll()) is None:
-            return None
-        said = os.pread(self._log.fileno(), 1 << 16, 0).decode(errors="replace")
-        return f"status {status}; {said[-400:]}"
+        """Says how the agent has ended, if it has."""
+        status = self._agent.status
+        return None if status is None else f"status {status}; {self._agent.output()[-400:]}"
 
 
 def main(address: str, platform: str, action: str, *rest: str) -> None:
@@ -67,12 +57,12 @@ def main(address: str, platform: str, action: str, *rest: str) -> None:
 
 def _start(ray: Any, ids: dict[str, str], gpus: dict[str, float], arguments: list[str]) -> None:
     strategies = importlib.import_module("ray.util.scheduling_strategies")
-    reaper, actor = _REAPER.read_text(), ray.remote(Parent)
+    root, actor = str(Path(__file__).parents[2]), ray.remote(Parent)
     polls, started = {}, set()
     for name, id_ in ids.items():
         there = strategies.NodeAffinitySchedulingStrategy(id_, soft=False)
         placed = actor.options(num_cpus=0, num_gpus=gpus.get(id_, 0), scheduling_strategy=there)
-        parent = placed.remote(reaper, [*arguments, name])
+        parent = placed.remote(root, [*arguments, name])
         polls[name] = (parent, parent.poll.remote())
         if gpus.get(id_):
             _say("reserving", name, f"Ray has to free all its {gpus[id_]:g} GPUs")

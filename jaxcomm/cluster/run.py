@@ -15,14 +15,14 @@ from jaxcomm.cluster.rounds import AcrossNodes
 from jaxcomm.core import catalog, conclusion
 from jaxcomm.core.catalog import NODES_ALIKE, NODES_ANSWER, Check
 from jaxcomm.core.causes import finding
-from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.faults import Fault
 from jaxcomm.core.options import Options
 from jaxcomm.core.progress import Progress
-from jaxcomm.core.report import Finding, NodeSummary, Report, Result, Severity, Verdict
+from jaxcomm.core.report import Finding, NodeSummary, Report, Result, Severity, Status
 from jaxcomm.core.task import Task
 from jaxcomm.core.text import some
 from jaxcomm.core.trial import Trial
+from jaxcomm.core.verdict import settle
 from jaxcomm.diagnosis import speed
 from jaxcomm.diagnosis.speed import LinkSpeed
 from jaxcomm.engine.cancellation import Cancellation
@@ -92,13 +92,7 @@ class ClusterRun:
 
     async def execute(self) -> Report:
         options, fleet = self._options, self._fleet
-        invocation = Invocation.now(
-            options.command,
-            options.strict,
-            level=options.level,
-            seed=options.seed,
-            planted=tuple(map(str, options.inject)),
-        )
+        invocation = options.invocation()
         reports = await self._each_node()
         alone = self._merged(reports)
         checks = [NODES_ANSWER, *(result.id for result in alone.results), *self._across]
@@ -185,8 +179,8 @@ class ClusterRun:
         everyone = {}
         for name in self._fleet.names:
             report = reports.get(name, Report(summary="no report"))
-            if name in reports and self._across and conclusion.only_skipped(report):
-                report = replace(report, verdict="pass")  # its checks all needed more devices
+            if name in reports and self._across and report.verdict == "error":
+                report = settle(report, needs_evidence=False)  # its checks may need more devices
             findings = tuple(found for found in report.findings if found.cause != "interrupted")
             everyone[name] = replace(report, findings=findings)
         merged = merge(everyone)
@@ -246,8 +240,8 @@ def _judge_answers(
         else node
         for node in nodes
     )
-    verdict: Verdict = "fail" if at_fault else "error"
-    return marked, Result(NODES_ANSWER, verdict, f"no answer from {some(silent)}"), found
+    status: Status = "fail" if at_fault else "error"
+    return marked, Result(NODES_ANSWER, status, f"no answer from {some(silent)}"), found
 
 
 def _of_silence(name: str, silence: UnresponsiveNode) -> Finding:

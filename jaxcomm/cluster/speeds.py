@@ -1,11 +1,11 @@
 """How fast the network is between nodes, and which way NCCL takes."""
 
-import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from jaxcomm.core.causes import finding
 from jaxcomm.core.report import Finding, NodeSummary, Report
+from jaxcomm.core.speed import shares_of_usual
 from jaxcomm.core.task import Link, Task, link
 from jaxcomm.core.text import some
 from jaxcomm.core.trial import Trial
@@ -31,18 +31,11 @@ def between_nodes(
     for task, each in speed.fastest(trials):
         if each.operation == "send":
             ends = link(*(node_of[device] for device in each.devices))
-            own = LinkSpeed(task, each.path, ends, each.size / each.best, None, False)
+            own = LinkSpeed(task, each.path, ends, each.size / each.best)
             slowest[ends] = min(own, slowest.get(ends, own), key=lambda known: known.speed)
-    if len(slowest) < 2:
-        return list(slowest.values())
-    # A few slow nodes have a part in most links.
-    best: dict[int, float] = {}
-    for measured in sorted(slowest.values(), key=lambda known: known.speed):
-        best |= dict.fromkeys(measured.link, measured.speed)
-    usual = statistics.median_high(best.values())
+    shares = shares_of_usual({ends: each.speed for ends, each in slowest.items()}, tuple)
     return [
-        replace(each, usual=usual, is_slow=each.speed < slow_share * usual)
-        for each in slowest.values()
+        replace(slowest[n], share=share, is_slow=share < slow_share) for n, share in shares.items()
     ]
 
 
@@ -59,11 +52,7 @@ def of_slow_links(speeds: Sequence[LinkSpeed], nodes: Sequence[NodeSummary]) -> 
     for attribution in blame(list(by_observation), len(nodes), rotated=False):
         culprits = attribution.culprits
         slow = [by_observation[each] for each in attribution.failures]
-        lines = tuple(
-            f"{names(each.link)}: {each.speed / 1e9:.3g} GB/s at best, measured again; the usual "
-            f"is {(each.usual or 0) / 1e9:.3g}"
-            for each in slow[:_LINES_SHOWN]
-        )
+        lines = tuple(f"{names(each.link)}: {each}" for each in slow[:_LINES_SHOWN])
         parts = culprits or tuple(each.link for each in slow)
         slowness = finding(
             "slow",

@@ -1,11 +1,8 @@
 """Judges a node on which Ray has no GPU. Checks there could pass on virtual CPUs."""
 
-from dataclasses import replace
-
-from jaxcomm.core import catalog
-from jaxcomm.core.causes import finding
-from jaxcomm.core.report import Report, Result
+from jaxcomm.core.report import Report
 from jaxcomm.node.rules import driver
+from jaxcomm.reports.merge import without_gpus
 
 _ADVICE = (
     "Ray counts a node's GPUs once, when it starts. See that nvidia-smi lists them, and start Ray "
@@ -25,13 +22,4 @@ def judge(inventory: Report, among_gpus: bool) -> Report | None:
     if not present:
         hung = any(result.breakdowns and result.status == "fail" for result in inventory.results)
         return inventory if hung else None
-    summary = f"Ray has no GPU here, although {present}"
-    failed = Result(catalog.DEVICES_FOUND, "fail", summary)
-    found = replace(finding("missing-gpu", summary, checks=(failed.id,)), advice=_ADVICE)
-    return replace(
-        inventory,
-        verdict="fail",
-        summary=summary,
-        results=(*inventory.results, failed),
-        findings=(*inventory.findings, found),
-    )
+    return without_gpus(inventory, f"Ray has no GPU here, although {present}", _ADVICE)

@@ -82,6 +82,13 @@ def is_of_the_host(check_id: str) -> bool:
     return family_of(check_id) == "host"
 
 
+def is_program(check_id: str) -> bool:
+    """Tells whether a result is of a program that ran on devices, and not of a rule."""
+    if check_id in BY_ID:
+        return bool(BY_ID[check_id].function)
+    return check_id != COMMAND and not is_of_the_host(check_id)
+
+
 def _mixed(
     name: str,
     proves: str,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from jaxcomm.core.report import Finding, Severity
+from jaxcomm.core.report import Finding, Severity, Status
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class Cause:
     advice_for_a_log: str = ""  # and jaxcomm explain
 
     no_verdict: bool = False  # it says nothing of the machine
+    ours: bool = False  # it is a failure or a limit of jaxcomm, and never a regression
+    may_be_meant: bool = False  # so its finding shows how to allow it
     wrong_values: bool = False  # the work finished, with a wrong result
     stall: bool = False  # the work did not finish, and experiments can tell the device or link
     loses_the_worker: bool = False  # so later checks keep off the culprit
@@ -31,6 +33,11 @@ class Cause:
     only_if_raised: bool = False  # XLA also logs it when it recovers
     of_the_network: bool = False
     unspecific: bool = False  # between two nodes, the network is its likeliest reason
+
+    @property
+    def status(self) -> Status:
+        """A result that this cause has broken gets this status."""
+        return "error" if self.no_verdict else "fail"
 
 
 CAUSES = (
@@ -177,6 +184,7 @@ CAUSES = (
         "No card is at fault. Give each job, or each pipeline stage, GPUs of one model.",
         symptom="is refused by XLA",
         refuses_a_mix=True,
+        may_be_meant=True,
     ),
     Cause(
         "nccl-missing",
@@ -383,9 +391,9 @@ CAUSES = (
     Cause(
         "mesh-dependent",
         "No device is at fault, but the same job on another number of devices would compute "
-        "something else. If that is meant, or the code has the mesh's size written into it, say so "
-        "with MESH_DEPENDENT = True in a case file, --mesh-dependent for a command, or "
-        "mesh_dependent=True.",
+        "something else. Mend the slip that is named, unless that is meant or the code has the "
+        "mesh's size written into it.",
+        may_be_meant=True,
     ),
     Cause(
         "compiler-bug",
@@ -419,6 +427,7 @@ CAUSES = (
         "JAX release.",
         symptom="is not sharded as asked",
         advice_for_a_case="Name mesh axes in the shardings of its arguments or of its result.",
+        may_be_meant=True,
     ),
     Cause(
         "nccl-cuda-error",
@@ -523,6 +532,7 @@ CAUSES = (
         "ecc-disabled",
         "A memory error would go into the results unseen. As root, nvidia-smi -i UUID -e 1, and "
         "then reset the card.",
+        may_be_meant=True,
     ),
     Cause(
         "socket-fallback",
@@ -549,6 +559,7 @@ CAUSES = (
         "mig-enabled",
         "MIG slices cannot form a mesh or use NCCL with each other. Choose one by its UUID in "
         "CUDA_VISIBLE_DEVICES, or turn MIG off: nvidia-smi -i UUID -mig 0.",
+        may_be_meant=True,
     ),
     Cause(
         "mixed-cuda-packages",
@@ -582,10 +593,12 @@ CAUSES = (
     Cause(
         "node-drift",
         "Give all nodes the same image, driver and settings, or leave those nodes out.",
+        may_be_meant=True,
     ),
     Cause(
         "risky-setting",
         "Unset it, unless the job is known to need it.",
+        may_be_meant=True,
     ),
     Cause(
         "ineffective-setting",
@@ -599,6 +612,7 @@ CAUSES = (
     Cause(
         "extra-gpu",
         "Correct --expect-gpus, or hide the other GPUs with CUDA_VISIBLE_DEVICES.",
+        may_be_meant=True,
     ),
     Cause(
         "check-vanished",
@@ -609,6 +623,7 @@ CAUSES = (
         "values-changed",
         "If the program, its data and its seeds are the same, an upgrade changed its numbers: stay "
         "on the old release until you know which is right. jaxcomm bisect finds the release.",
+        may_be_meant=True,
     ),
     Cause(
         "worse-than-before",
@@ -625,10 +640,12 @@ CAUSES = (
         "bad-range",
         "Name two releases that install and run the case, one right and one wrong. Add what the "
         "case imports with --with.",
+        no_verdict=True,
     ),
     Cause(
         "not-comparable",
         "Make a new baseline, with the options of this run.",
+        no_verdict=True,
     ),
     Cause(
         "weak-reference",
@@ -638,6 +655,9 @@ CAUSES = (
         "not-replayed",
         "Verify the same code in one process and with a smaller model or batch as well. An error "
         "that all replicas share shows only against one device, or against a baseline.",
+        no_verdict=True,
+        ours=True,
+        may_be_meant=True,
     ),
     Cause(
         "command-failed",
@@ -661,6 +681,7 @@ CAUSES = (
         "Make the arguments small enough for one device, and leave out what runs only on a mesh. "
         "If there is nothing of the kind, report the case to jaxcomm.",
         no_verdict=True,
+        ours=True,
     ),
     Cause(
         "broken-case",
@@ -669,10 +690,19 @@ CAUSES = (
         no_verdict=True,
     ),
     Cause(
+        "unsupported-jax",
+        "This says nothing of your program, of JAX or of the machine. Upgrade jaxcomm. If it is "
+        "the newest, please report this with the JSON report.",
+        no_verdict=True,
+        ours=True,
+    ),
+    Cause(
         "internal-error",
         "This is a bug in jaxcomm, or a release of JAX, Flax or Optax that it cannot work with. "
         "No device is at fault. Please report it with the JSON report.",
+        symptom="could not run, as jaxcomm itself failed",
         no_verdict=True,
+        ours=True,
     ),
     Cause(
         "interrupted",

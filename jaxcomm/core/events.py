@@ -1,17 +1,31 @@
 """What workers tell the supervisor."""
 
+import contextlib
 from dataclasses import dataclass, field
 from traceback import format_exception
 from typing import Any, Literal
 
-from jaxcomm.core import platforms
+from jaxcomm.core import codec, platforms
+from jaxcomm.core.errors import is_own_failure, optional
 from jaxcomm.core.platforms import Platform
 from jaxcomm.core.task import Devices
 from jaxcomm.core.text import clip, first_line
-from jaxcomm.core.wire import Event
+from jaxcomm.core.wire import Emit, Event
 
 Method = Literal["exact", "calibrated", "bitwise", "replicas"]
-PhaseKind = Literal["import", "start", "host", "trace", "compile", "connect", "run", "wait"]
+PhaseKind = Literal[
+    "import",
+    "start",
+    "host",
+    "trace",
+    "compile",
+    "connect",
+    "run",
+    "wait",
+    "queued",
+    "own",
+    "watched",
+]
 
 _MAX_TEXT = 20_000
 
@@ -98,11 +112,44 @@ class AllGatherRequest(Event):
 
 
 @dataclass(frozen=True)
-class Fact(Event):
-    """Something worth keeping in the report, such as the collectives in a program."""
+class Note(Event):
+    """A report shows this among a result's facts. No decision depends on it."""
 
     key: str
     value: Any
+
+
+@dataclass(frozen=True)
+class Facts(Event):
+    """Decisions depend on these. A report keeps them beside the notes, under their saved keys."""
+
+    program: str = ""  # the digest of a generated program's text
+    refused: bool = False  # JAX refused it with an error
+    lacks_api: bool = False  # that error is of a function that this JAX does not have
+    wrong_on_one_device: bool = False
+    differs_from_expected: bool = False  # on one device too
+    wrong_leaves: tuple[str, ...] = ()
+    draws_random_numbers: bool = False
+    settings: dict[str, str] = field(default_factory=dict)  # those of JAX that change values
+    collectives: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by program
+    memory: dict[str, int] = field(default_factory=dict)  # scratch bytes, by program
+    speeds: dict[str, dict[str, float]] = field(default_factory=dict)  # by type and device
+
+    def saved(self) -> dict[str, Any]:
+        return {_saved_key(name): value for name, value in codec.encode(self).items() if value}
+
+    @classmethod
+    def read(cls, saved: dict[str, Any]) -> "Facts":
+        """Reads them from a result's facts. One that is damaged counts as absent."""
+        known: dict[str, Any] = {}
+        for name in (name for name in cls.__dataclass_fields__ if _saved_key(name) in saved):
+            with contextlib.suppress(codec.DecodeError):
+                known[name] = getattr(codec.decode(cls, {name: saved[_saved_key(name)]}), name)
+        return cls(**known)
+
+
+def _saved_key(name: str) -> str:
+    return "FLOP/s" if name == "speeds" else name.replace("_", " ")
 
 
 @dataclass(frozen=True)
@@ -130,13 +177,14 @@ class Operation:
 
 @dataclass(frozen=True)
 class NotTested(Event):
-    """Something that the pass of a case does not cover."""
+    """A pass does not cover this."""
 
     text: str
 
     @staticmethod
-    def because(what: str, error: Exception) -> "NotTested":
-        return NotTested(f"{what} ({first_line(error)})")
+    def if_refused(what: str, emit: Emit) -> contextlib.AbstractContextManager[None]:
+        """Surrounds an optional step, and reports it as not tested if it raises."""
+        return optional(lambda error: emit(NotTested(f"{what} ({first_line(error)})")))
 
 
 @dataclass(frozen=True)
@@ -146,11 +194,14 @@ class Failed(Event):
     message: str
     traceback: str = ""
     cause: str | None = None  # set where the worker itself knows
+    exception: str = ""  # the name of its type
 
     @staticmethod
     def of(error: BaseException, cause: str | None = None) -> "Failed":
         message = clip(f"{type(error).__name__}: {error}", _MAX_TEXT)
-        return Failed(message, "".join(format_exception(error))[-_MAX_TEXT:], cause)
+        cause = cause or ("internal-error" if is_own_failure(error) else None)
+        stack = "".join(format_exception(error))[-_MAX_TEXT:]
+        return Failed(message, stack, cause, type(error).__name__)
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,11 @@ import typing
 from dataclasses import astuple, dataclass, replace
 from typing import Literal
 
+from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.faults import Fault
 from jaxcomm.core.task import Level, Timing
+from jaxcomm.core.verdict import require_allowance
 
 MAX_VIRTUAL_DEVICES = 256
 Launcher = Literal["local", "ray", "slurm", "mpi", "env"]
@@ -27,7 +29,7 @@ class Options:
     deadline: float | None = None
     seed: int = 0
     strict: bool = False
-    allow_mixed: bool = False
+    allow: tuple[str, ...] = ()
     inject: tuple[Fault, ...] = ()
     diagnose: bool = True
     soak: float | None = None  # seconds
@@ -64,6 +66,8 @@ class Options:
             raise UsageError("--expect-gpus cannot be met with --platform cpu")
         for fault in self.inject if self.cpu_only and self.launcher == "local" else ():
             fault.require_target(self.devices)
+        for allowance in self.allow:
+            require_allowance(allowance)
         self._require_fit_launcher()
 
     def _require_fit_launcher(self) -> None:
@@ -89,6 +93,15 @@ class Options:
     @property
     def command(self) -> str:
         return "bandwidth" if self.timing else "burn" if self.burn else "check"
+
+    def invocation(self, command: str | None = None, **asked: typing.Any) -> Invocation:
+        """Describes a run with these options that starts now. By default it is one of checks."""
+        if command is None:
+            asked = {"level": self.level, "seed": self.seed}
+        asked |= {"strict": self.strict, "allow": self.allow}
+        return Invocation.now(
+            command or self.command, planted=tuple(map(str, self.inject)), **asked
+        )
 
     def for_one_node(self) -> "Options":
         """The supervisor keeps the deadline, the planted faults and the last word."""
@@ -117,18 +130,16 @@ class Options:
         words += self.flags("launcher", "interface", "ray_address", "coordinator", "nodes")
         words += ["--hosts", ",".join(self.hosts)] if self.hosts else []
         words += [f"--launcher-arg={word}" for word in self.launcher_args]
-        words += ["--allow-mixed"] if self.allow_mixed else []
-        for fault in self.inject:
-            words += ["--inject", str(fault)]
-        return shlex.join(words)
+        return shlex.join([*words, *self.flags("allow", "inject")])
 
     def flags(self, *names: str) -> list[str]:
         """The words that give these options, where they differ from their defaults."""
         words = []
         for name in names:
-            if (value := getattr(self, name)) != getattr(Options, name):
-                text = f"{value:g}" if isinstance(value, float) else str(value)
-                words += [f"--{name.replace('_', '-')}", text]
+            if (given := getattr(self, name)) != getattr(Options, name):
+                for value in given if isinstance(given, tuple) else [given]:
+                    text = f"{value:g}" if isinstance(value, float) else str(value)
+                    words += [f"--{name.replace('_', '-')}", text]
         return words
 
 

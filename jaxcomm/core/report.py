@@ -1,11 +1,12 @@
 """The report: all that a run found. Every output is rendered from it."""
 
+import functools
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from jaxcomm.core import codec, platforms
-from jaxcomm.core.events import Comparison, Device, Measurement, Operation, Sample
+from jaxcomm.core.events import Comparison, Device, Facts, Measurement, Operation, Sample
 from jaxcomm.core.node import Driver, Gpu, GpuPair, Host, Machine, Nccl, Node
 from jaxcomm.core.platforms import PlatformName
 from jaxcomm.core.task import Devices, Level, Link
@@ -67,6 +68,13 @@ class Result:
     pairs: dict[str, Status] = field(default_factory=dict)  # by ends, such as "1-2"
     values: tuple[KeptLeaf, ...] = ()
 
+    @functools.cached_property
+    def known(self) -> Facts:
+        return Facts.read(self.facts)
+
+    def knowing(self, facts: Facts) -> "Result":
+        return replace(self, facts=self.facts | facts.saved())
+
 
 @dataclass(frozen=True)
 class Cure:
@@ -107,6 +115,9 @@ class Finding:
     consequence_of: str | None = None
     nodes: tuple[str, ...] = ()  # in a report of several: where the culprits are
     operation: Operation | None = None  # from verify: where the program goes wrong
+    axis: str | None = None  # from verify: the mesh axis that it is about
+    allowed: bool = False  # by --allow, so it does not count
+    allow_with: str | None = None  # where it may be intended: the narrowest option that allows it
 
 
 @dataclass(frozen=True)
@@ -185,6 +196,12 @@ class Report:
     nodes: tuple[NodeSummary, ...] = ()
     rounds: int = 0  # of checks between nodes, each of which runs side by side
     samples: tuple[Sample, ...] = ()  # from burn
+    allow: tuple[str, ...] = ()
+
+    def changed(self, *kinds: ChangeKind) -> set[str]:
+        """Returns the ids of the results that have changed in these ways since the baseline."""
+        changes = self.changes.results if self.changes else ()
+        return {change.id for change in changes if change.kind in kinds}
 
     @property
     def machine(self) -> Machine:
@@ -195,7 +212,7 @@ class Report:
 
     @property
     def exit_code(self) -> int:
-        """0: nothing failed. 1: something failed. 2: no verdict."""
+        """The status is 0 if all was proved, 1 if something is wrong, and 2 without a verdict."""
         return {"pass": 0, "warn": 0, "fail": 1, "error": 2}[self.verdict]
 
     def to_dict(self) -> dict[str, Any]:

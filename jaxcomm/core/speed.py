@@ -1,19 +1,27 @@
 """The one rule for what is slow."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 K = TypeVar("K")
 
 
-def shares_of_usual(speeds: Mapping[K, float]) -> dict[K, float]:
-    """Each device's speed against the upper quartile of the others, as several may be slow."""
-    shares = {}
-    for device, speed in speeds.items():
-        if others := [each for other, each in speeds.items() if other != device and each]:
-            shares[device] = speed / sorted(others)[3 * len(others) // 4]
-    return shares
+def shares_of_usual(
+    speeds: Mapping[K, float], ends: Callable[[K], Iterable[Hashable]] = lambda part: (part,)
+) -> dict[K, float]:
+    """Compares the speeds of like devices, nodes or links. One alone has nothing to go by.
+
+    The usual speed is the upper quartile, as several may be slow. For links it is taken over each
+    end's best link, as one slow end has a part in many.
+    """
+    best = {
+        end: speeds[part] for part in sorted(speeds, key=speeds.__getitem__) for end in ends(part)
+    }
+    known = sorted(filter(None, best.values()))
+    if len(speeds) < 2 or not known:
+        return {}
+    return {part: speed / known[3 * len(known) // 4] for part, speed in speeds.items()}
 
 
 def share_of_speed(suspect: Sequence[float], other: Sequence[float]) -> float:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from jaxcomm.core.events import Phase
+from jaxcomm.core.events import Failed, Phase
 from jaxcomm.core.task import Task
 from jaxcomm.core.wire import Event
 
@@ -32,6 +32,13 @@ class Breakdown:
     log: str = ""
     cause: str | None = None
     ranks: tuple[str, ...] = ()  # in a task of several processes: what each of them did
+    exception: str = ""  # the name of the type that was raised
+    status: int | None = None  # of a process that has ended; negative for a signal
+
+    @staticmethod
+    def of(failed: Failed, phase: Phase, log: str = "") -> "Breakdown":
+        told = (failed.message, phase, failed.traceback, log, failed.cause)
+        return Breakdown("raised", *told, exception=failed.exception)
 
 
 @dataclass(frozen=True)

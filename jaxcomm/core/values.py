@@ -1,6 +1,7 @@
 """What a report keeps of an array, so that a later run can be held against it."""
 
 import base64
+import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,3 +44,9 @@ def unpacked(text: str, unit: float) -> list[float]:
     if len(data) % 4:
         raise ValueError("a sketch is cut short")
     return [number * (unit or 1.0) for (number,) in struct.iter_unpack("<f", data)]
+
+
+def relative_gap(old: KeptLeaf, new: KeptLeaf) -> float:
+    """Returns the distance between two sketches, as a share of the first array's norm."""
+    before, after = unpacked(old.sketch, old.norm), unpacked(new.sketch, new.norm)
+    return math.dist(before, after) / (old.norm or 1.0) if len(before) == len(after) else 1.0

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxcomm.core import catalog
-from jaxcomm.core.events import Comparison, Fact, Method, Mismatch, Phase, PhaseKind
+from jaxcomm.core.events import Comparison, Method, Mismatch, Note, Phase, PhaseKind
 from jaxcomm.core.task import Devices, Task
 from jaxcomm.device import compat, oracles, proof, shards, sketch
 from jaxcomm.device.backend import WorkerDevices
@@ -67,7 +67,7 @@ class CheckContext:
         return self._supervisor.gather(text)
 
     def note(self, key: str, value: Any) -> None:
-        self.emit(Fact(key, value))
+        self.emit(Note(key, value))
 
     def mesh(self, devices: Devices, axes: Mapping[str, int]) -> Mesh:
         grid = np.array([self.devices[position] for position in devices])
@@ -146,8 +146,7 @@ class CheckContext:
         if len(_programs) > _PROGRAMS_KEPT:
             del _programs[next(iter(_programs))]
         if len(devices) > 1:
-            self.note("collectives", {name: sorted(program.collectives)})
-            self.note("memory", proof.memory(name, program.executable))
+            self.emit(proof.facts_of(name, program.executable, program.collectives))
             proof.require_collectives(name, program.collectives, needs)
         return program
 

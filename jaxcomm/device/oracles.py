@@ -8,9 +8,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxcomm.core.events import Mismatch
+from jaxcomm.core.replicas import NONE, Leeway
 from jaxcomm.device.payloads import POISON
 from jaxcomm.device.shards import HostShard, ShardsByLeaf
 from jaxcomm.models.problem import Array
@@ -65,15 +67,18 @@ def relative_error(got: ShardsByLeaf, want: Expected) -> float:
     return worst if math.isfinite(worst) else math.inf
 
 
-def replicas(got: ShardsByLeaf) -> tuple[Mismatch, ...]:
-    """Copies of one shard must be identical. The majority is right; in a tie, nobody is."""
+def replicas(got: ShardsByLeaf, leeway: Leeway = NONE) -> tuple[Mismatch, ...]:
+    """Finds the replicas of a shard that disagree. The majority is right; in a tie, nobody is."""
     found = []
     for name, shares in got.items():
-        copies: dict[tuple[int, ...], dict[bytes, list[HostShard]]] = defaultdict(dict)
+        by_shard: dict[tuple[int, ...], list[list[HostShard]]] = defaultdict(list)
         for share in shares:
-            copies[share.origin].setdefault(share.values.tobytes(), []).append(share)
-        for by_content in copies.values():
-            camps = sorted(by_content.values(), key=len, reverse=True)
+            camps = by_shard[share.origin]
+            if alike := next((c for c in camps if agree(share.values, c[0].values, leeway)), None):
+                alike.append(share)
+            else:
+                camps.append([share])
+        for camps in (sorted(each, key=len, reverse=True) for each in by_shard.values()):
             for camp in camps:
                 rival = next((other for other in camps if other is not camp), None)
                 if rival and len(rival) >= len(camp):
@@ -81,6 +86,20 @@ def replicas(got: ShardsByLeaf) -> tuple[Mismatch, ...]:
                     wrong = _bits(camp[0].values) != _bits(right)
                     found += [_mismatch(name, share, right, wrong) for share in camp]
     return _first_of_each_device(found)
+
+
+@np.errstate(all="ignore")
+def agree(values: Array, other: Array, leeway: Leeway) -> bool:
+    """Tells whether two replicas agree."""
+    if values.tobytes() == other.tobytes():
+        return True
+    if leeway == NONE or not jnp.issubdtype(values.dtype, jnp.inexact):
+        return False
+    a, b = (np.ravel(x).astype(complex if x.dtype.kind == "c" else float) for x in (values, other))
+    gap = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, abs(a - b))
+    size = np.nan_to_num(abs(b), posinf=0)
+    overall, anywhere = np.linalg.norm(gap) / np.linalg.norm(size), gap.max() / size.max()
+    return not gap.any() or leeway.allows(float(overall), float(anywhere))
 
 
 def _paired(got: ShardsByLeaf, want: Expected) -> Iterator[tuple[str, HostShard, Array]]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jaxcomm.core.events import Facts
 from jaxcomm.device.shards import named_leaves
 
 REDUCTIONS = frozenset({"all-reduce", "reduce-scatter"})
@@ -47,7 +48,11 @@ def require_placement(what: str, results: Any, shardings: Any) -> None:
             raise NotSharded(f"{what}: {name} lives on {array.sharding}, not on {sharding}")
 
 
-def memory(name: str, executable: jax.stages.Compiled) -> dict[str, int]:
-    """The bytes of scratch memory that it needs on each device, where the backend says."""
-    size = getattr(executable.memory_analysis(), "temp_size_in_bytes", None)
-    return {} if size is None else {name: int(size)}
+def scratch_bytes(executable: jax.stages.Compiled) -> int:
+    """Returns the scratch memory that it needs on each device, or 0 if the backend does not say."""
+    return int(getattr(executable.memory_analysis(), "temp_size_in_bytes", 0))
+
+
+def facts_of(name: str, executable: jax.stages.Compiled, collectives: Iterable[str]) -> Facts:
+    memory = {name: scratch_bytes(executable)}
+    return Facts(collectives={name: tuple(sorted(collectives))}, memory=memory)

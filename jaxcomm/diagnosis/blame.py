@@ -174,9 +174,10 @@ class _Attributor:
         for part, failures in grouped(self._firm(1), lambda failure: failure.part).items():
             controls = {each for failure in failures for each in self._controls_alone(failure)}
             controls -= failing
-            # A sole device has no control, but data that it merely stores involves no compiler.
-            stored = self._device_count == 1 and any(each.moved_data for each in failures)
-            if stored or (controls and not flaky):
+            # A sole device has no control. But data that it merely stores involves no compiler,
+            # and a compiler's bug would show each time.
+            is_plain = any(each.moved_data or each.mostly_right for each in failures)
+            if (self._device_count == 1 and is_plain) or (controls and not flaky):
                 yield Attribution(self._cause, "alone", (), (part,))
             elif controls:
                 tentative = counts.chance(part.__eq__, controls.__contains__) > DECIDED

@@ -76,6 +76,11 @@ def _stack(breakdown: Breakdown) -> list[str]:
     return ["stack, innermost call first:", *shown] if shown else []
 
 
+def own_frames(traceback: str) -> tuple[str, ...]:
+    """Returns the innermost frames of a failure of jaxcomm's own code."""
+    return tuple(clip(frame.strip()) for frame in _frames(traceback)[-2:])
+
+
 def _frames(stack: str) -> list[str]:
     return [line for line in stack.splitlines() if line.startswith('  File "')]
 

@@ -70,8 +70,7 @@ def of_slow_links(link_speeds: Sequence[LinkSpeed], machine: Machine) -> list[Fi
     found = []
     for attribution in blame(list(seen), len(machine.devices)):
         lines = [
-            f"link {each.link[0]}-{each.link[1]} over {each.path}: {each.speed / 1e9:.3g} GB/s at "
-            f"best, measured again; the median of its kind is {(each.usual or 0) / 1e9:.3g}"
+            f"link {each.link[0]}-{each.link[1]} over {each.path}: {each}"
             for each in map(seen.__getitem__, attribution.failures[:6])
         ]
         parts = name_parts(attribution.culprits) + _identity(attribution.culprits, machine.devices)

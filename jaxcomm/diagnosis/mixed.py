@@ -41,7 +41,6 @@ def conclude(
     results: Sequence[Result],
     findings: Sequence[Finding],
     refusal: Breakdown | None,
-    allow_mixed: bool,
 ) -> tuple[Sequence[Result], Sequence[Finding]]:
     """Adds the one finding that stands for all that a refused mesh would have broken."""
     by_id = {result.id: result for result in results}
@@ -64,18 +63,9 @@ def conclude(
     if not named and _has_other_culprit(findings, cause_of(refusal)):
         return results, adding("are unlikely to share one mesh", "warn")
     answers.append(f"XLA says: {clip(named[1], 400)}" if named else evidence.headline(refusal))
-    allowed = allow_mixed and _all_else_passed(results, findings)
-    by_id[MIXED_MESH] = replace(by_id[MIXED_MESH], status="warn" if allowed else "fail")
-    severity: Severity = "warn" if allowed else "fail"
-    return list(by_id.values()), adding("cannot share one mesh", severity, MIXED_MESH)
+    by_id[MIXED_MESH] = replace(by_id[MIXED_MESH], status="fail")
+    return list(by_id.values()), adding("cannot share one mesh", "fail", MIXED_MESH)
 
 
 def _has_other_culprit(findings: Sequence[Finding], cause: str) -> bool:
     return any(f.cause == cause and (f.devices or f.links or f.suspects) for f in findings)
-
-
-def _all_else_passed(results: Sequence[Result], findings: Sequence[Finding]) -> bool:
-    others = [result for result in results if result.id != MIXED_MESH]
-    answered = all(result.status == "pass" for result in others if result.id in _QUESTIONS)
-    failed = any(result.status in ("fail", "error") for result in others)
-    return answered and not failed and all(found.severity != "fail" for found in findings)

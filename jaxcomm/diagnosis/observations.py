@@ -41,6 +41,7 @@ class Observation:
     devices: Devices  # that did the work, in mesh order; empty where no device can be at fault
     cause: str | None = None  # None where the work was right
     evidence: Comparison | Breakdown | None = None
+    mostly_right: bool = False  # the same program on the same data was right more often than not
 
     @cached_property
     def work(self) -> Work:
@@ -69,6 +70,8 @@ class Observation:
 
 
 def cause_of(breakdown: Breakdown) -> str:
+    if breakdown.cause == "internal-error":
+        return breakdown.cause
     if breakdown.ending in ("raised", "crash", "hang"):
         exception = breakdown.detail if breakdown.ending == "raised" else ""
         if named := worker_logs.recognise(exception, breakdown.log):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxcomm.core import catalog, causes
-from jaxcomm.core.events import Comparison, Fact
+from jaxcomm.core.events import Comparison, Facts, Note
 from jaxcomm.core.report import Result, Status, Timeline
 from jaxcomm.core.trial import Breakdown, Trial
 from jaxcomm.core.values import KeptLeaf
@@ -76,14 +76,15 @@ def _pairs(check_id: str, trials: list[Trial]) -> dict[str, Status]:
     """For a check that takes the devices pair by pair."""
     pairs: dict[str, Status] = {}
     for trial in (trial for trial in trials if len(trial.task.devices) == 2):
-        ends, found = (
-            "-".join(map(str, sorted(trial.task.devices))),
-            [s.cause for s in failures_in(trial)],
-        )
+        ends, found = _ends(trial), [failure.cause for failure in failures_in(trial)]
         if pairs.get(ends) != "fail" and not any(causes.of(cause).no_verdict for cause in found):
             pairs[ends] = "fail" if found else "pass"
     by_pairs = check_id in catalog.BY_ID and catalog.BY_ID[check_id].by_pairs
     return pairs if by_pairs and len(pairs) <= MOST_PAIRS else {}
+
+
+def _ends(trial: Trial) -> str:
+    return "-".join(map(str, sorted(trial.task.devices)))
 
 
 def _digest(comparisons: list[Comparison]) -> str | None:
@@ -98,9 +99,7 @@ def _status(
         return "fail", evidence.headline(wrong[0])
     if breakdowns:
         first = min(breakdowns, key=lambda breakdown: causes.of(cause_of(breakdown)).no_verdict)
-        return "error" if causes.of(cause_of(first)).no_verdict else "fail", evidence.headline(
-            first
-        )
+        return causes.of(cause_of(first)).status, evidence.headline(first)
     if not all(trial.events_of(Comparison) for trial in trials):
         return "error", "the check compared nothing"
     return ("pass", "") if trials else ("skip", "nothing to run")
@@ -109,14 +108,13 @@ def _status(
 def _facts(trials: list[Trial]) -> dict[str, Any]:
     """Later facts replace earlier ones of the same key, but dictionaries merge."""
     facts: dict[str, Any] = {}
-    for fact in (fact for trial in trials for fact in trial.events_of(Fact)):
-        known = facts.get(fact.key)
-        mergeable = isinstance(known, dict) and isinstance(fact.value, dict)
-        facts[fact.key] = known | fact.value if mergeable else fact.value
+    told = [{note.key: note.value} for trial in trials for note in trial.events_of(Note)]
+    told += [each.saved() for trial in trials for each in trial.events_of(Facts)]
+    for key, value in (item for each in told for item in each.items()):
+        mergeable = isinstance(facts.get(key), dict) and isinstance(value, dict)
+        facts[key] = facts[key] | value if mergeable else value
     for trial in trials:
         paths = worker_logs.nccl_paths("\n".join(outcome.log for outcome in trial.outcomes))
         if paths and len(trial.task.devices) == 2:
-            facts.setdefault("nccl paths", {})["-".join(map(str, sorted(trial.task.devices)))] = (
-                paths
-            )
+            facts.setdefault("nccl paths", {})[_ends(trial)] = paths
     return facts

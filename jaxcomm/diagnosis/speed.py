@@ -1,6 +1,5 @@
 """Finds links that are slow beside others of their kind, or against the user's floor."""
 
-import statistics
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -8,6 +7,7 @@ from jaxcomm.core.causes import finding
 from jaxcomm.core.events import Measurement
 from jaxcomm.core.node import Machine
 from jaxcomm.core.report import Finding, Result
+from jaxcomm.core.speed import shares_of_usual
 from jaxcomm.core.task import Link, Task, link
 from jaxcomm.core.text import name_devices
 from jaxcomm.core.trial import Trial
@@ -21,8 +21,12 @@ class LinkSpeed:
     path: str
     link: Link
     speed: float  # bytes a second
-    usual: float | None  # the median of the other links of its kind
-    is_slow: bool
+    share: float = 1.0  # of the usual speed of its kind
+    is_slow: bool = False
+
+    def __str__(self) -> str:
+        usual = self.speed / self.share / 1e9
+        return f"{self.speed / 1e9:.3g} GB/s at best, measured again; the usual is {usual:.3g}"
 
 
 def measurements_of(trial: Trial) -> list[Measurement]:
@@ -61,12 +65,11 @@ def link_speeds(trials: Iterable[Trial], machine: Machine) -> list[LinkSpeed]:
     kinds: dict[Hashable, dict[Link, float]] = {}
     for (path, pair), (speed, _) in speeds.items():
         kinds.setdefault((path, _kind(pair, machine)), {})[pair] = speed
+    shares = {kind: shares_of_usual(alike, tuple) for kind, alike in kinds.items()}
     found = []
     for (path, pair), (speed, task) in speeds.items():
-        others = [s for other, s in kinds[path, _kind(pair, machine)].items() if other != pair]
-        usual = statistics.median_high(others) if others else None
-        is_slow = speed < machine.platform.slow_share * (usual or 0)
-        found.append(LinkSpeed(task, path, pair, speed, usual, is_slow))
+        share = shares[path, _kind(pair, machine)].get(pair, 1.0)
+        found.append(LinkSpeed(task, path, pair, speed, share, share < machine.platform.slow_share))
     return found
 
 

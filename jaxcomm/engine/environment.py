@@ -2,6 +2,7 @@
 
 import os
 import sys
+import sysconfig
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -18,6 +19,7 @@ _FIXED = {
     "OPENBLAS_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
     "JAX_ENABLE_PREEMPTION_SERVICE": "0",  # it would swallow SIGTERM
+    "JAX_TRACEBACK_FILTERING": "off",  # the innermost frame tells whose error it is
     "PYTHONUNBUFFERED": "1",
 }
 
@@ -72,6 +74,12 @@ def for_large_arrays() -> dict[str, str]:
         "MALLOC_MMAP_THRESHOLD_": str(4 << 20),
         "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
     }
+
+
+def of_this_process() -> dict[str, str]:
+    """Returns an environment in which another Python imports the same libraries as this one."""
+    path = [sysconfig.get_path("stdlib"), *(os.path.abspath(str(entry)) for entry in sys.path)]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
 
 
 def sets_virtual_devices(user: Mapping[str, str]) -> bool:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import signal
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Mapping
@@ -16,7 +15,7 @@ from jaxcomm.core.task import Devices
 from jaxcomm.core.trial import Outcome
 from jaxcomm.engine import requests
 from jaxcomm.engine.process import Process
-from jaxcomm.engine.tool import REAPER_SECONDS, reaped
+from jaxcomm.engine.tool import Reaped
 from jaxcomm.engine.watch import Watcher
 
 _BOOT = str(Path(__file__).parent / "worker" / "boot.py")
@@ -32,38 +31,44 @@ class ReapedProcess(Process):
     ) -> None:
         super().__init__()
         channel, log, stack = self.child_fds
+        command = [python, _BOOT, module, str(channel), str(stack)]
         try:
-            self._reaper = subprocess.Popen(
-                reaped([python, _BOOT, module, str(channel), str(stack)]),
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                pass_fds=(channel, stack),
-                env=environment,
-                start_new_session=True,  # Ctrl-C is for the supervisor to handle
+            self._program = Reaped(
+                command, stdout=log, stderr=log, pass_fds=(channel, stack), env=environment
             )
         finally:
             self.started()
 
     def drain(self) -> None:
         super().drain()
-        if (code := self._reaper.poll()) is not None:
-            self.status = 128 - code if code > 128 else code
+        self.status = self._program.status
 
     def ask_for_stack(self) -> None:
         if self.proc_id is not None:  # until it has reported, the signal would kill it
-            self._reaper.send_signal(wire.STACK_SIGNAL)
+            self._program.reaper.send_signal(wire.STACK_SIGNAL)
 
     def kill(self) -> None:
         """Ends the process and all its descendants."""
         self.drain()
         super().kill()
-        assert self._reaper.stdin is not None
-        self._reaper.stdin.close()
-        self._reaper.terminate()
-        self._reaper.send_signal(signal.SIGCONT)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._reaper.wait(REAPER_SECONDS)
+        self._program.reaper.terminate()
+        self._program.close()
+
+
+async def ask_once(
+    module: str,
+    request: wire.Request,
+    environment: Mapping[str, str],
+    watcher: Watcher,
+    python: str = sys.executable,
+) -> Outcome:
+    """Starts a worker for one request, and ends it afterwards."""
+    worker = ReapedProcess(module, environment, python)
+    try:
+        worker.send(request)
+        return await watcher.follow_one(worker, Phase("start Python", "import"))
+    finally:
+        worker.kill()
 
 
 class _ForkedProcess(Process):

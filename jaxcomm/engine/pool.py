@@ -11,7 +11,7 @@ from jaxcomm.core.events import Phase
 from jaxcomm.core.faults import Fault
 from jaxcomm.core.task import Devices, EnvOverrides, Groups, Task
 from jaxcomm.core.trial import Outcome
-from jaxcomm.core.wire import Request
+from jaxcomm.core.wire import Event, Request
 from jaxcomm.engine.local import LocalWorkers
 from jaxcomm.engine.process import Worker
 from jaxcomm.engine.requests import Network, StartBackend
@@ -112,6 +112,7 @@ class WorkerPool:
         request: Callable[[int], Request],
         reuse: Reuse,
         task: Task | None = None,
+        hear: Callable[[Event], None] = Watcher.hear,
     ) -> tuple[Outcomes, float]:
         """Sends each worker `request(its rank)`. The seconds leave out the workers' start."""
         acquired = await asyncio.gather(*(self._acquire(spec, reuse, task) for spec in specs))
@@ -122,7 +123,7 @@ class WorkerPool:
             workers = [worker for group in groups for worker in group.workers]
             for rank, worker in enumerate(workers):
                 worker.send(request(rank))
-            watcher = replace(self._watcher, knows_the_work=task is not None)
+            watcher = replace(self._watcher, knows_the_work=task is not None, hear=hear)
             outcomes = await watcher.follow(workers, Phase("take up the work", "host"), task)
         for group in groups:
             group.served += 1

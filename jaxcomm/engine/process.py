@@ -62,7 +62,7 @@ class Worker(abc.ABC):
         self.bytes_written = 0
         self.on_news: Callable[[], None] = lambda: None
         self.on_output: Callable[[Stream, bytes], None] = lambda stream, data: None
-        self._partial = bytearray()
+        self._partial, self._meter = bytearray(), ActivityMeter()
 
     @abc.abstractmethod
     def send_line(self, line: bytes) -> None: ...
@@ -70,12 +70,6 @@ class Worker(abc.ABC):
     @abc.abstractmethod
     def drain(self) -> None:
         """Takes in what can be read without waiting."""
-
-    @abc.abstractmethod
-    def is_stopped(self) -> bool: ...
-
-    @abc.abstractmethod
-    def activity(self) -> Activity: ...
 
     @abc.abstractmethod
     def ask_for_stack(self) -> None: ...
@@ -86,6 +80,15 @@ class Worker(abc.ABC):
     @property
     def gone(self) -> bool:
         return self.hung_up or self.status is not None
+
+    def is_stopped(self) -> bool:
+        return self._state() in (b"T", b"t")
+
+    def activity(self) -> Activity:
+        return self._meter.read(self.proc_id if self.status is None else None)
+
+    def _state(self) -> bytes:
+        return next(iter(stat_of(self.proc_id) if self.status is None else ()), b"")
 
     def send(self, request: wire.Request) -> None:
         self.send_line(wire.dump(request))
@@ -135,7 +138,6 @@ class Process(Worker):
             log[0]: "log",
             stack[0]: "stack",
         }
-        self._meter = ActivityMeter()
         for fd in self._streams:
             os.set_blocking(fd, False)
             self._loop.add_reader(fd, self._read, fd)
@@ -155,12 +157,6 @@ class Process(Worker):
         for fd in list(self._streams):
             self._read(fd)
 
-    def is_stopped(self) -> bool:
-        return self._state() in (b"T", b"t")
-
-    def activity(self) -> Activity:
-        return self._meter.read(self.proc_id if self.status is None else None)
-
     def is_running(self) -> bool:
         """A zombie counts: its other threads may still hold a GPU."""
         return bool(self._state())
@@ -174,9 +170,6 @@ class Process(Worker):
                 os.close(fd)
         self._streams.clear()
         self.socket.close()
-
-    def _state(self) -> bytes:
-        return next(iter(stat_of(self.proc_id) if self.status is None else ()), b"")
 
     def _read(self, fd: int) -> None:
         try:

@@ -1,59 +1,67 @@
-"""Runs other programs, such as srun or uv, so that nothing of them outlives the supervisor."""
+"""Starts every other program, under a reaper, so that nothing of it outlives the supervisor."""
 
 import asyncio
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-REAPER_SECONDS = 1.0  # to wait for a reaper's end
-
-
-def reaped(command: Sequence[str]) -> list[str]:
-    """The same command under a reaper, which needs a pipe for its standard input."""
-    return [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py")), *command]
+_REAPER = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py"))]
+_REAPER_SECONDS = 1.0  # to wait for a reaper's end
 
 
-class Tool:
-    """A running program. It is ended with all that it started."""
+class Reaped:
+    """A running program, which is ended with all that it has started. `options` are Popen's."""
 
-    def __init__(self, command: Sequence[str]) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._reaper = subprocess.Popen(
-            reaped(command),
-            stdin=subprocess.PIPE,
-            stdout=self._log,
-            stderr=self._log,
-            start_new_session=True,
+    def __init__(self, command: Sequence[str], **options: Any) -> None:
+        # In a session of its own, as Ctrl-C is for the supervisor to handle.
+        self.reaper = subprocess.Popen(
+            [*_REAPER, *command], stdin=subprocess.PIPE, start_new_session=True, **options
         )
 
     @property
     def status(self) -> int | None:
-        return self._reaper.poll()
-
-    def output(self) -> str:
-        """The start of what it has written."""
-        return os.pread(self._log.fileno(), 1 << 20, 0).decode(errors="replace")
+        """The status is None while it runs, and negative for a signal."""
+        code = self.reaper.poll()
+        return 128 - code if code and 128 < code < 128 + signal.NSIG else code
 
     def end(self) -> None:
-        assert self._reaper.stdin is not None
-        self._reaper.stdin.close()
+        assert self.reaper.stdin is not None
+        self.reaper.stdin.close()
+        self.reaper.send_signal(signal.SIGCONT)
 
     def close(self) -> None:
         self.end()
-        self._log.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._reaper.wait(REAPER_SECONDS)
+            self.reaper.wait(_REAPER_SECONDS)
+
+
+class Tool(Reaped):
+    """The output of a program such as srun or uv is kept in a file."""
+
+    def __init__(self, command: Sequence[str]) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        super().__init__(command, stdout=self._log, stderr=self._log)
+
+    def output(self) -> str:
+        """Returns the start of what it has written."""
+        return os.pread(self._log.fileno(), 1 << 20, 0).decode(errors="replace")
+
+    def close(self) -> None:
+        super().close()
+        self._log.close()
 
 
 async def run_tool(
     command: Sequence[str], seconds: float, cancelled: Callable[[], object]
 ) -> tuple[int | None, str]:
-    """Its exit status, or None if it had to be ended; and what it wrote."""
+    """Returns the exit status, or None if it had to be ended; and what it wrote."""
     give_up = time.monotonic() + seconds
     with contextlib.closing(Tool(command)) as tool:
         while tool.status is None and time.monotonic() < give_up and not cancelled():

@@ -1,13 +1,14 @@
 """Follows workers through one request, and records how each finished or failed to."""
 
 import asyncio
+import math
 import signal
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from jaxcomm.core.events import AllGatherRequest, Done, Failed, Notice, Phase
+from jaxcomm.core.events import AllGatherRequest, Done, Failed, Notice, Phase, PhaseKind
 from jaxcomm.core.progress import Progress
 from jaxcomm.core.task import Task
 from jaxcomm.core.trial import Breakdown, Ending, Outcome
@@ -20,7 +21,7 @@ from jaxcomm.engine.worker_logs import dooms_the_launch, is_starting_nccl
 
 FLOOD_BYTES = 64 << 20
 # How many time-outs a phase may take: without a sign of work, and at the most.
-_PATIENCE = {
+_PATIENCE: dict[PhaseKind, tuple[float, float]] = {
     "import": (6, 30),
     "start": (6, 6),
     "host": (6, 30),
@@ -29,6 +30,11 @@ _PATIENCE = {
     "connect": (3, 9),
     "run": (1, 1),
     "wait": (1, 1),
+    # Of a user's command: a program that has passed before, the command's own code, and a call
+    # that is followed with deadlines of its own.
+    "queued": (9, 9),
+    "own": (30, 30),
+    "watched": (math.inf, math.inf),
 }
 _TICK = 0.05
 # A longer gap between ticks means that the supervisor itself was suspended, as by Ctrl-Z.
@@ -45,7 +51,7 @@ class _WatchedWorker:
 
     def __init__(self, process: Worker, phase: Phase, watcher: "Watcher") -> None:
         self.process, self.phase, self._cancellation = process, phase, watcher.cancellation
-        self._faults_acted, self._progress = watcher.faults_acted, watcher.progress
+        self._watcher = watcher
         self._phases: deque[tuple[float, str]] = deque(maxlen=_PHASES_KEPT)
         self.events: list[Event] = []
         self.done = False
@@ -100,12 +106,10 @@ class _WatchedWorker:
         self._phases.append((round(self._cancellation.elapsed, 3), self.ending or "done"))
         if self.ending is None:
             return Outcome(tuple(self.events), None, self.process.take_log(), tuple(self._phases))
-        if self.failure:
-            stack, cause = self.failure.traceback, self.failure.cause
-        else:
-            stack, cause = await self._last_words(), None
-        log = self.process.take_log()
-        breakdown = Breakdown(self.ending, self.detail, self.phase, stack, log, cause)
+        stack = "" if self.failure else await self._last_words()
+        log, status = self.process.take_log(), self.process.status
+        breakdown = Breakdown(self.ending, self.detail, self.phase, stack, log, status=status)
+        breakdown = Breakdown.of(self.failure, self.phase, log) if self.failure else breakdown
         return Outcome(tuple(self.events), breakdown, log, tuple(self._phases))
 
     def _take(self, event: FromWorker) -> None:
@@ -115,9 +119,9 @@ class _WatchedWorker:
         elif isinstance(event, AllGatherRequest):
             self.offer = event.text
         elif isinstance(event, FaultActed):
-            self._faults_acted.add(event.fault)
+            self._watcher.faults_acted.add(event.fault)
         elif isinstance(event, Notice):
-            self._progress.notice(event.text)
+            self._watcher.progress.notice(event.text)
         elif isinstance(event, Done):
             self.done = True
         elif isinstance(event, Failed):
@@ -125,6 +129,7 @@ class _WatchedWorker:
             self.end("raised", event.message)
         elif isinstance(event, Event):
             self.events.append(event)
+            self._watcher.hear(event)
 
     async def _last_words(self) -> str:
         """The stack of a live worker. For one that has ended, also how it did."""
@@ -174,6 +179,7 @@ class Watcher:
     progress: Progress
     faults_acted: set[str] = field(default_factory=set)  # kept out of the outcomes
     knows_the_work: bool = True  # of a user's program, nobody knows how long it should take
+    hear: Callable[[Event], None] = lambda event: None  # gets each event as it comes
 
     async def follow_one(self, process: Worker, phase: Phase, task: Task | None = None) -> Outcome:
         return (await self.follow([process], phase, task))[0]

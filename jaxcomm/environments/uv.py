@@ -45,7 +45,7 @@ class Uv:
                 await self.run(INSTALL_SECONDS, *install, *files, "--", *named)
             except Unavailable as error:
                 problems.append(str(error))
-                if "Python" not in problems[0] or self.cancelled():
+                if self.cancelled():
                     break
             else:
                 return built

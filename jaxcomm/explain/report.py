@@ -9,8 +9,9 @@ from jaxcomm.core.causes import finding
 from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.mixed_gpus import ONE_CAPABILITY_PER_PROCESS
 from jaxcomm.core.node import Machine
-from jaxcomm.core.report import Finding, Place, Report, Result, Verdict
+from jaxcomm.core.report import Finding, Place, Report, Result
 from jaxcomm.core.text import count, name_devices, some
+from jaxcomm.core.verdict import is_allowed, settle
 from jaxcomm.explain.clues import Clue, Clues
 from jaxcomm.explain.files import Scan
 from jaxcomm.explain.root_cause import TIMEOUT, in_order, proved
@@ -24,37 +25,38 @@ _FIRST_COLLECTIVE_ADVICE = (
 )
 
 
-def explain(scan: Scan, seconds: float = 0.0) -> Report:
+def explain(scan: Scan, seconds: float = 0.0, allow: tuple[str, ...] = ()) -> Report:
     clues, several = scan.clues, len(scan.lengths) > 1
     proofs = proved(clues)
-    findings = [_finding(cause, seen, clues, several) for cause, seen in proofs.items()]
-    findings[1:] = [_secondary(found, findings[0]) for found in findings[1:]]
-    findings += [found for found in _warnings(clues, several) if found.cause not in proofs]
     failed = {clue.file for seen in proofs.values() for clue in seen}
     results = tuple(
         Result(f"log.{name}", "fail" if name in failed else "pass", facts={"lines": length})
         for name, length in scan.lengths.items()
     )
+    logs = tuple(result.id for result in results if result.status == "fail")
+    roots, findings = list[Finding](), list[Finding]()
+    for found in (_finding(cause, seen, clues, several) for cause, seen in proofs.items()):
+        # An allowed cause must not hide another that does not follow from it.
+        if all(is_allowed(root, allow) and not _follows(found, root) for root in roots):
+            roots.append(replace(found, checks=logs))
+        else:
+            findings.append(_secondary(found, roots[-1]))
+    warnings = [found for found in _warnings(clues, several) if found.cause not in proofs]
     gaps = [f"{gap}." for gap in (*(g[0].upper() + g[1:] for g in scan.unread), *scan.passed_over)]
     if len(gaps) > _GAPS_SHOWN:
         gaps[_GAPS_SHOWN:] = [f"And {len(gaps) - _GAPS_SHOWN:,} more files."]
-    verdict, summary = _verdict(findings, scan)
-    asked = Invocation("explain")
-    return conclusion.build(asked, Machine(), verdict, summary, results, findings, gaps, seconds)
-
-
-def _verdict(findings: Sequence[Finding], scan: Scan) -> tuple[Verdict, str]:
+    asked, findings = Invocation("explain", allow=allow), [*roots[::-1], *findings, *warnings]
     read = f"{count(sum(scan.lengths.values()), 'line')} of {count(len(scan.lengths), 'log')}"
-    if findings and findings[0].severity == "fail":
-        return "fail", f"the cause is {findings[0].cause}, from {read}"
-    if scan.unread:
-        return (
-            "error",
-            f"{count(len(scan.unread), 'file')} could not be read; no failure shows in {read}",
-        )
-    if findings:
-        return "warn", f"no failure shows in {read}, with {count(len(findings), 'warning')}"
-    return "pass", f"no failure shows in {read}"
+    clean = f"no {'other ' * bool(roots)}failure shows in {read}"
+    warned = sum(not is_allowed(found, allow) for found in warnings)
+    return settle(
+        conclusion.build(asked, Machine(), results, findings, gaps, seconds),
+        f"the cause is {roots[-1].cause}, from {read}" if roots else "",
+        f"{count(len(scan.unread), 'file')} could not be read; {clean}",
+        clean + f", with {count(warned, 'warning')}" * bool(warned),
+        parts=["error"] if scan.unread else [],
+        needs_evidence=False,
+    )
 
 
 def _warnings(clues: Clues, several_files: bool) -> Iterator[Finding]:
@@ -120,10 +122,14 @@ def _in_first_collective(seen: Sequence[Clue], clues: Clues) -> bool:
     return all(re.search("initialize clique|first call to collective", c.text) for c in seen)
 
 
-def _secondary(found: Finding, root: Finding) -> Finding:
+def _follows(found: Finding, root: Finding) -> bool:
     rule = BY_CAUSE[found.cause]
     explained = root.cause in BY_CAUSE and found.cause in BY_CAUSE[root.cause].explains
-    if rule.vague or rule.follows_timeouts or rule.follows_errors or explained:
+    return bool(rule.vague or rule.follows_timeouts or rule.follows_errors or explained)
+
+
+def _secondary(found: Finding, root: Finding) -> Finding:
+    if _follows(found, root):
         found = replace(found, summary=f"a consequence: {found.summary}", consequence_of=root.cause)
     else:
         found = replace(found, summary=f"also seen: {found.summary}")

@@ -7,15 +7,13 @@ from jaxcomm.core import catalog, causes, conclusion
 from jaxcomm.core.causes import finding
 from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.report import (
-    ChangeKind,
     Changes,
     Decision,
     Finding,
     Report,
-    Result,
-    Verdict,
 )
 from jaxcomm.core.text import assignment, count, some
+from jaxcomm.core.verdict import is_allowed, is_ours, is_unknown, settle, with_allowances
 
 _BROKEN_ON_THE_NEW_SIDE = "Stay on the old side until your code runs on the new one."
 
@@ -38,41 +36,44 @@ def decide(invocation: Invocation, seen: Evidence, rerun: str, seconds: float) -
     generated = list(_of_the_sweep(seen.sweep)) if seen.sweep else []
     findings = [replace(found, rerun=rerun) for found in (*own, *generated, *seen.obstacles)]
     compared = [report for report in (seen.workload, seen.sweep) if report]
-    failed = {check for found in (*own, *generated) if _fails(found) for check in found.checks}
-    results = [
-        replace(result, status="fail") if result.id in failed else result
+    own, generated = ([f for f in each if _regresses(f, invocation)] for each in (own, generated))
+    failed = {check for found in (*own, *generated) for check in found.checks}
+    # A failure of the host shows in the sweep again.
+    results = {
+        result.id: replace(result, status="fail") if result.id in failed else result
         for report in compared
         for result in report.results
-    ]
-    verdict, decision, summary = _verdict(seen, own, generated, invocation.strict)
+    }
     last = seen.new or seen.old or Report()
     gaps = [gap for report in compared or [last] for gap in report.not_tested]
     changes = [report.changes for report in compared if report.changes]
-    return conclusion.build(
+    report = conclusion.build(
         invocation,
         last.machine,
-        verdict,
-        summary,
-        _once_each(results),
+        results.values(),
         sorted(findings, key=lambda found: ("fail", "warn", "info").index(found.severity)),
         dict.fromkeys([*gaps, *seen.gaps]),
         seconds,
         changes=_joined(changes) if changes else None,
-        decision=decision,
     )
+    return _decided(with_allowances(report), seen, own, generated)
 
 
 def of_the_old_side(report: Report) -> list[Finding]:
-    """Why it gave no verdict."""
-    found = [f for f in report.findings if causes.of(f.cause).no_verdict]
-    found = found or [finding("not-comparable", report.summary)]
+    """Says why the old side cannot serve as a baseline, if it cannot."""
+    found = list(filter(is_unknown, report.findings))
+    # What is allowed to go without a reference is still compared with the other side.
+    if not found and report.verdict == "error" and not any(f.allowed for f in report.findings):
+        found = [finding("not-comparable", report.summary)]
     return [replace(each, summary=f"on the old side, {each.summary}") for each in found]
 
 
 def with_outcome_of_cure(compared: Report, again: Report) -> Report:
     """`again` compares the old side with the new one under the old settings."""
-    harmless = _ids(again, "newly wrong", "vanished") <= _ids(compared, "newly wrong", "vanished")
-    restored = _ids(again, "identical", "changed within rounding") if harmless else set()
+    harmless = again.changed("newly wrong", "vanished") <= compared.changed(
+        "newly wrong", "vanished"
+    )
+    restored = again.changed("identical", "changed within rounding") if harmless else set()
 
     def tried(found: Finding) -> Finding:
         if found.cause != "values-changed" or not found.cure:
@@ -91,7 +92,7 @@ def _of_the_workload(seen: Evidence) -> Iterator[Finding]:
         return
     found = seen.workload.findings
     # A program that does not run has vanished, which needs no second finding.
-    unrun = [f for f in found if causes.of(f.cause).no_verdict]
+    unrun = list(filter(is_unknown, found))
     explained = {check for each in unrun for check in each.checks}
     for each in found:
         if each in unrun:
@@ -99,17 +100,17 @@ def _of_the_workload(seen: Evidence) -> Iterator[Finding]:
             is_theirs = each.cause in ("command-failed", "broken-case")
             advice = _BROKEN_ON_THE_NEW_SIDE if is_theirs else each.advice
             yield replace(each, summary=summary, advice=advice)
-        elif each.cause == "values-changed":
+        elif each.cause == "values-changed" and not each.allowed:
             yield replace(each, severity="fail")
         elif each.cause != "check-vanished" or not (
             catalog.COMMAND in explained or explained.issuperset(each.checks)
         ):
             yield each
-    as_before = _ids(seen.workload, "wrong in both")
+    as_before = seen.workload.changed("wrong in both")
     for each in seen.new.findings:
-        if _fails(each) and each.checks and as_before.issuperset(each.checks):
+        if each.severity == "fail" and each.checks and as_before.issuperset(each.checks):
             yield replace(each, severity="warn", summary=f"on both sides: {each.summary}")
-    if unknown := sorted(_ids(seen.workload, "values not compared")):
+    if unknown := sorted(seen.workload.changed("values not compared")):
         summary = f"the values of {some(unknown)} were not all compared"
         found_ = finding("not-comparable", summary, "warn", checks=tuple(unknown))
         yield replace(found_, advice="The report says why, under what was not tested.")
@@ -118,40 +119,44 @@ def _of_the_workload(seen: Evidence) -> Iterator[Finding]:
 def _of_the_sweep(compared: Report) -> Iterator[Finding]:
     """A setting's new default is no fault of a generated program, and the user's show its own."""
     for found in compared.findings:
-        if found.cause != "values-changed":
+        if found.cause != "values-changed" or found.allowed:
             yield found
         else:
             yield replace(found, severity="info" if found.cure else "fail")
 
 
-def _verdict(
-    seen: Evidence, own: Sequence[Finding], generated: Sequence[Finding], strict: bool
-) -> tuple[Verdict, Decision | None, str]:
-    old, new = ((r.versions.get("jax") if r else None) for r in (seen.old, seen.new))
-    pin = f"pin jax=={old}" if old and old != new else "pin the old versions"
-    failures = list(filter(_fails, own))
-    regressed = {check for found in generated if _fails(found) for check in found.checks}
-    of_the_sweep = f"{count(len(regressed), 'generated program')} regressed"
-    if failures:
-        what = _what_happened(failures[0]) + f"; {of_the_sweep}" * bool(regressed)
-        if all(found.cure and found.cure.verified for found in failures):
-            cures = some(dict.fromkeys(map(_setting, failures)), 2)
-            return "fail", "workaround", f"apply a workaround ({cures}), or {pin}: {what}"
-        return "fail", "pin", f"{pin}: {what}"
-    if regressed:
-        return "fail", "pin", f"{pin}: your code showed nothing new, but {of_the_sweep}"
+def _decided(
+    report: Report, seen: Evidence, own: Sequence[Finding], generated: Sequence[Finding]
+) -> Report:
+    """Settles the verdict, and says what to do. `own` and `generated` are the regressions."""
+    regressed = {check for found in generated for check in found.checks}
+    wrong = f"{count(len(regressed), 'generated program')} regressed" * bool(regressed)
+    if own:
+        wrong = _what_happened(own[0]) + f"; {wrong}" * bool(wrong)
+    elif wrong:
+        wrong = f"your code showed nothing new, but {wrong}"
+    # The sweep's programs are no evidence of the user's.
     unfinished = [r.summary for r in (seen.workload, seen.sweep) if r and r.verdict == "error"]
-    if troubles := [*(found.summary for found in seen.obstacles), *unfinished]:
-        return "error", None, troubles[0]
-    upgrade = f"upgrade to jax=={new}" if old != new else "upgrade"
-    if warnings := sum(found.severity == "warn" for found in (*own, *generated)):
-        if strict:
-            return "fail", "pin", f"{pin}: {count(warnings, 'warning')}, which --strict forbids"
-        gaps = "".join(f"; {found.summary}" for found in own if found.cause == "not-comparable")
-        summary = f"{upgrade}: no regression, with {count(warnings, 'warning')}{gaps}"
-        return "warn", "upgrade", summary
-    unchanged = f"no value of {seen.subject} changed beyond rounding"
-    return "pass", "upgrade", f"{upgrade}: nothing is newly wrong, and {unchanged}"
+    troubles = [*(found.summary for found in report.findings if is_unknown(found)), *unfinished]
+    proved = f"nothing is newly wrong, and no value of {seen.subject} changed beyond rounding"
+    warnings = [f for f in report.findings if f.severity == "warn" and not f.allowed]
+    if warnings:
+        gaps = "".join(f"; {each.summary}" for each in warnings if each.cause == "not-comparable")
+        proved = f"no regression, with {count(len(warnings), 'warning')}{gaps}"
+    elif allowed := sum(found.allowed for found in report.findings):
+        proved = f"no regression, with {count(allowed, 'finding')} allowed"
+    report = settle(report, wrong, "".join(troubles[:1]), proved, ["error"] if troubles else [])
+    old, new = ((r.versions.get("jax") if r else None) for r in (seen.old, seen.new))
+    decision: Decision = "pin"
+    action = f"pin jax=={old}" if old and old != new else "pin the old versions"
+    if report.verdict == "error":
+        return report
+    if not report.exit_code:
+        decision, action = "upgrade", f"upgrade to jax=={new}" if old != new else "upgrade"
+    elif own and all(found.cure and found.cure.verified for found in own):
+        cures = some(dict.fromkeys(map(_setting, own)), 2)
+        decision, action = "workaround", f"apply a workaround ({cures}), or {action}"
+    return replace(report, decision=decision, summary=f"{action}: {report.summary}")
 
 
 def _what_happened(found: Finding) -> str:
@@ -170,18 +175,9 @@ def _setting(found: Finding) -> str:
     return " ".join(words) or place
 
 
-def _fails(found: Finding) -> bool:
-    return found.severity == "fail"
-
-
-def _ids(compared: Report, *kinds: ChangeKind) -> set[str]:
-    changes = compared.changes.results if compared.changes else ()
-    return {change.id for change in changes if change.kind in kinds}
-
-
-def _once_each(results: Sequence[Result]) -> list[Result]:
-    """A failure of the host shows in the sweep again."""
-    return list({result.id: result for result in results}.values())
+def _regresses(found: Finding, invocation: Invocation) -> bool:
+    """Code that no longer runs has regressed too, unless it is jaxcomm's own."""
+    return found.severity == "fail" and not (is_ours(found) or is_allowed(found, invocation.allow))
 
 
 def _joined(changes: Sequence[Changes]) -> Changes:

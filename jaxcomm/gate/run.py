@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jaxcomm.core.causes import finding
-from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.events import Phase
 from jaxcomm.core.options import Options
 from jaxcomm.core.progress import Progress
 from jaxcomm.core.report import Finding, Report, Result
+from jaxcomm.core.verdict import is_ours
 from jaxcomm.engine.environment import Interpreter
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.environments import uv
@@ -59,7 +59,7 @@ class Gatekeeper:
 
     async def run(self) -> Report:
         seed = self._options.seed if self._gate.sweep else None
-        invocation = Invocation.now("gate", self._options.strict, seed=seed)
+        invocation = self._options.invocation("gate", seed=seed)
         cancellation = self._watcher.cancellation
         with contextlib.ExitStack() as stack:
             try:
@@ -97,8 +97,8 @@ class Gatekeeper:
     async def _compare_the_workload(self, old: Interpreter, new: Interpreter) -> None:
         before = await self._verify(old, "old")
         self._seen = replace(self._seen, old=before)
-        if before.verdict == "error":
-            raise _Obstacle(*decision.of_the_old_side(before))
+        if before.verdict == "error" and (obstacles := decision.of_the_old_side(before)):
+            raise _Obstacle(*obstacles)
         after = await self._verify(new, "new", saves=True)
         self._seen = replace(self._seen, new=after)
         compared = _compared(before, after)
@@ -131,6 +131,8 @@ class Gatekeeper:
             options = replace(self._options, diagnose=self._options.diagnose and name == "new")
             reports.append(await run_sweep(asked, options, quiet, python))
             self._ran(f"sweep-{name}", reports[-1])
+        if obstacles := [f for f in reports[0].findings if is_ours(f)]:
+            raise _Obstacle(*obstacles)
         if len(reports[0].devices) < 2:
             self._seen = replace(self._seen, gaps=("The sweep, which needs two devices.",))
         else:
@@ -158,7 +160,7 @@ class Gatekeeper:
 
 def _compared(old: Report, new: Report) -> Report:
     try:
-        return compare.compare(old, new, strict=False)
+        return compare.compare(old, new)
     except UsageError as error:
         advice = "Give both sides the same kind and number of devices, and programs that run."
         raise _obstacle(str(error), advice) from None
@@ -171,7 +173,7 @@ def _changed_values(compared: Report) -> list[Finding]:
 def _may_be_chance(compared: Report) -> list[Finding]:
     """What a script does that has no seed, or that meets the files of its last run."""
     causes = ("values-changed", "command-failed", "no-program", "check-vanished")
-    return [found for found in compared.findings if found.cause in causes]
+    return [found for found in compared.findings if found.cause in causes and not found.allowed]
 
 
 def _obstacle(summary: str, advice: str) -> _Obstacle:

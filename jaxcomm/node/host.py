@@ -8,7 +8,7 @@ from jaxcomm.core.causes import finding
 from jaxcomm.core.events import Backend
 from jaxcomm.core.naming import name_card
 from jaxcomm.core.node import Machine, Node
-from jaxcomm.core.report import Finding, Result, Status
+from jaxcomm.core.report import Finding, Result
 from jaxcomm.core.text import clip
 from jaxcomm.core.trial import Breakdown, Outcome
 from jaxcomm.diagnosis import evidence
@@ -126,9 +126,9 @@ def _add_breakdown(
     if breakdown is None:
         return
     cause, headline = cause_of(breakdown), evidence.headline(breakdown)
-    status: Status = "error" if causes.of(cause).no_verdict else "fail"
+    summary = "jaxcomm itself failed" if causes.of(cause).ours else summary
     judged.results = [result for result in judged.results if result.id != check]
-    judged.results.append(Result(check, status, headline, breakdowns=(breakdown,)))
+    judged.results.append(Result(check, causes.of(cause).status, headline, breakdowns=(breakdown,)))
     if cause == "interrupted":
         return
     lines = (headline, *(f"  {line}" for line in evidence.details(breakdown)))

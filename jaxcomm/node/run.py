@@ -7,14 +7,13 @@ from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, replace
 
 from jaxcomm.core.conclusion import Invocation
-from jaxcomm.core.events import Phase
 from jaxcomm.core.node import Machine, Node
 from jaxcomm.core.progress import Progress
 from jaxcomm.core.report import Report
 from jaxcomm.core.trial import Outcome
 from jaxcomm.engine import environment, worker_logs
 from jaxcomm.engine.cancellation import Cancellation
-from jaxcomm.engine.local import LocalWorkers, ReapedProcess
+from jaxcomm.engine.local import LocalWorkers, ask_once
 from jaxcomm.engine.pool import WorkerPool
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.node import devices, host, inventory, other_jobs
@@ -88,26 +87,19 @@ async def survey_quietly(watcher: Watcher) -> Outcome:
 async def monitoring(request: Monitor, watcher: Watcher) -> AsyncIterator["asyncio.Task[Outcome]"]:
     """The task has its outcome once the block is left."""
     own = replace(watcher, cancellation=Cancellation(), progress=Progress())
-    worker = ReapedProcess("node.survey.monitor", environment.for_workers(os.environ, 1, False))
+    settings = environment.for_workers(os.environ, 1, False)
+    following = asyncio.create_task(ask_once("node.survey.monitor", request, settings, own))
     try:
-        worker.send(request)
-        following = asyncio.create_task(own.follow_one(worker, Phase("start Python", "import")))
         yield following
+    finally:
         own.cancellation.request("the end of the load")
         await following
-    finally:
-        worker.kill()
-
-
-def run_inventory(strict: bool, watcher: Watcher, expected: int | None = None) -> Report:
-    """jaxcomm inventory, on this machine."""
-    return asyncio.run(take_inventory(strict, watcher, os.environ, expected))
 
 
 async def take_inventory(
-    strict: bool, watcher: Watcher, user: Mapping[str, str], expected: int | None = None
+    invocation: Invocation, watcher: Watcher, user: Mapping[str, str], expected: int | None = None
 ) -> Report:
-    invocation, cancellation = Invocation.now("inventory", strict), watcher.cancellation
+    cancellation = watcher.cancellation
     outcome = await _survey(environment.for_workers(user, 1, False), True, watcher)
     node = host.node_of(outcome)
     return inventory.report_of(
@@ -116,9 +108,4 @@ async def take_inventory(
 
 
 async def _survey(settings: Mapping[str, str], use_cuda: bool, watcher: Watcher) -> Outcome:
-    worker = ReapedProcess("node.survey.worker", settings)
-    try:
-        worker.send(Survey(use_cuda))
-        return await watcher.follow_one(worker, Phase("start Python", "import"))
-    finally:
-        worker.kill()
+    return await ask_once("node.survey.worker", Survey(use_cuda), settings, watcher)

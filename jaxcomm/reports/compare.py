@@ -1,12 +1,11 @@
 """What changed between two reports, and whether that is a regression."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import median
-from typing import Any
 
-from jaxcomm.core import catalog, causes
+from jaxcomm.core import catalog
 from jaxcomm.core.causes import finding
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.redaction import redacted
@@ -19,10 +18,9 @@ from jaxcomm.core.report import (
     Report,
     Result,
     Status,
-    Verdict,
 )
 from jaxcomm.core.text import clip, count, some
-from jaxcomm.reports.later_programs import later_ids, left_out
+from jaxcomm.core.verdict import is_ours, is_wrong, settle, with_allowances
 from jaxcomm.reports.values import ValueChanges, are_identical, compare_values
 
 _COMMANDS = ("check", "verify", "sweep")
@@ -32,8 +30,8 @@ _RIGHT = ("pass", "warn")
 # Beyond noise: by this factor, and by this much.
 _SLOWER, _SLOWER_SECONDS = 2.0, 2.0
 _BIGGER, _BIGGER_BYTES = 1.25, 64 << 10
-_OTHER_VALUES = 0.02
 _SHOWN = 8
+_NEW, _AS_BEFORE = "new: ", "as in the baseline: "
 _KINDS: dict[NoteTopic, ChangeKind] = {
     "other values": "changed beyond rounding",
     "not compared": "values not compared",
@@ -51,39 +49,38 @@ def require_baseline(old: Report, command: str) -> None:
         raise _refusal("the old run was interrupted")
 
 
-def compare(old: Report, new: Report, strict: bool) -> Report:
-    """The report of jaxcomm compare. A result fails where it has regressed."""
+def compare(old: Report, new: Report, strict: bool = False, allow: Sequence[str] = ()) -> Report:
+    """Makes the report of jaxcomm compare, in which a result fails where it has regressed."""
+    new = with_allowances(new, allow)
     changes, values = _changes(old, new)
-    results = as_results(changes)
+    compared = {result.id: result.comparisons for result in new.results}
+    results = tuple(
+        Result(each.id, _status(each), _words(each), comparisons=compared.get(each.id, {}))
+        for each in changes.results
+    )
     report = replace(new, command="compare", results=results, measurements=(), strict=strict)
-    return _concluded(report, changes, values, old, new, keep=())
-
-
-def as_results(changes: Changes) -> tuple[Result, ...]:
-    return tuple(Result(each.id, _status(each), _words(each)) for each in changes.results)
+    keep = [found for found in new.findings if is_ours(found) or found.allowed]
+    return _concluded(report, changes, values, old, new, keep)
 
 
 def against_baseline(old: Report, new: Report) -> Report:
-    """The new report with another verdict. Its results stay, so it can be the next baseline."""
+    """Gives the new report another verdict. Its results stay, so it can be the next baseline."""
     try:
         changes, values = _changes(old, new)
     except UsageError as error:
         findings = (finding("not-comparable", str(error)), *new.findings)
-        return replace(new, verdict="error", summary=str(error), findings=findings)
+        return settle(replace(new, findings=findings), unknown=str(error))
     regressed = {each.id for each in changes.results if each.kind in _REGRESSIONS}
-    later = later_ids(old, new)
-
-    def excuse(found: Finding) -> str:
-        return "not in the baseline" if later.issuperset(found.checks) else "as in the baseline"
-
+    held = {each.id for each in changes.results if each.old}
     known = [
-        replace(found, severity="info", summary=f"{excuse(found)}: {found.summary}")
-        if found.severity == "fail" and found.checks and not causes.of(found.cause).no_verdict
+        replace(found, severity="info", summary=f"{_AS_BEFORE}{found.summary}")
+        if is_wrong(found) and held.intersection(found.checks)
         else found
         for found in new.findings
-        if not regressed.intersection(found.checks)
+        if is_ours(found) or not regressed.intersection(found.checks)
+        if not (is_wrong(found) and found.checks and held.isdisjoint(found.checks))
     ]
-    return _concluded(new, changes, values, old, new, keep=tuple(known))
+    return _concluded(new, changes, values, old, new, known)
 
 
 def _refusal(reason: str) -> UsageError:
@@ -97,7 +94,7 @@ def _ran_a_program(result: Result) -> bool:
 
 
 def _changes(old: Report, new: Report) -> tuple[Changes, ValueChanges]:
-    require_baseline(old, new.command)
+    require_baseline(old := with_allowances(old, new.allow), new.command)
     if any(found.cause == "interrupted" for found in new.findings):
         raise _refusal("the new run was interrupted")
     # Where JAX no longer starts, or has lost a device, that is a regression and not a reason.
@@ -116,13 +113,9 @@ def _changes(old: Report, new: Report) -> tuple[Changes, ValueChanges]:
     if catalog.COMMAND in before_by_id | after_by_id:  # one that ends well has no such result
         for by_id in (before_by_id, after_by_id):
             by_id.setdefault(catalog.COMMAND, Result(catalog.COMMAND, "pass"))
-    for id_ in later_ids(old, new):
-        del after_by_id[id_]
     pairs = [(before_by_id.get(i), after_by_id.get(i)) for i in before_by_id | after_by_id]
     both = [(a, b) for a, b in pairs if a and b]
-    if any(
-        a.facts.get("program") != b.facts.get("program") for a, b in both if b.facts and a.facts
-    ):
+    if any(a.known.program != b.known.program for a, b in both if b.facts and a.facts):
         raise _refusal("their versions of jaxcomm generate different programs")
     # The machine's own pace, so that a slower or busier one does not make everything slower.
     paces = [b.seconds / a.seconds for a, b in both if a.seconds > 0 and b.seconds > 0]
@@ -134,8 +127,21 @@ def _changes(old: Report, new: Report) -> tuple[Changes, ValueChanges]:
     values = compare_values(
         [(a, b) for a, b in both if a.status in _RIGHT and (b.status in _RIGHT or b.values)]
     )
-    changes = tuple(_change(a, b, pace, worse, values) for a, b in pairs)
+    changes = tuple(_in_context(_change(a, b, pace, worse, values), b, new) for a, b in pairs)
     return Changes(changes, tuple(_settings(old, new))), values
+
+
+def _in_context(change: Change, result: Result | None, new: Report) -> Change:
+    own = [found for found in new.findings if result is None or change.id in found.checks]
+    cannot_write = result is not None and result.known.lacks_api
+    if change.kind == "vanished" and (cannot_write or any(map(is_ours, own))):
+        return replace(change, kind="not run")  # which is jaxcomm's failure, and no regression
+    if new.command == "sweep" and change.old is None and catalog.is_program(change.id):
+        return replace(change, kind="new")  # every JAX gets some generated programs wrong
+    if own and all(found.allowed for found in own):
+        notes = (note for note in change.notes if note not in change.notes_on("now warns"))
+        return replace(change, notes=tuple(notes))
+    return change
 
 
 def _attributions(report: Report, severities: tuple[str, ...]) -> set[tuple[str, str, object]]:
@@ -173,36 +179,30 @@ def _change(
     else:
         assert old is not None and new is not None
         kind = "identical" if are_identical(old, new) else "changed within rounding"
-        notes = [*_of_values(old, new, values), *_notes(old, new, pace)]
+        notes = [*_of_values(old.id, values), *_notes(old, new, pace)]
         kind = _KINDS.get(notes[0][0], kind) if notes else kind
     texts = tuple(f"{topic}: {text}" for topic, text in notes)
     return Change(either.id, kind, before, after, clip(new.detail) if new else "", texts)
 
 
 def _no_worse(old: Result, new: Result) -> bool:
-    before, after = old.facts.get("wrong leaves"), new.facts.get("wrong leaves")
-    known = isinstance(before, list) and isinstance(after, list)
-    return not known or set(map(str, after or ())) <= set(map(str, before or ()))
+    before, after = old.known.wrong_leaves, new.known.wrong_leaves
+    return not before or set(after) <= set(before)
 
 
-def _of_values(old: Result, new: Result, values: ValueChanges) -> Iterator[tuple[NoteTopic, str]]:
-    # Older reports have nothing but this one number.
-    a, b = (each.facts.get("magnitude") for each in (old, new))
-    resized = isinstance(a, float) and isinstance(b, float) and abs(a - b) > _OTHER_VALUES * a
-    if old.id in values.changed:
-        yield "other values", values.changed[old.id]
-    elif resized and not (old.values and new.values):
-        yield "other values", f"on one device too, their size went from {a:.4g} to {b:.4g}"
-    elif old.id in values.not_compared:
-        yield "not compared", values.not_compared[old.id]
+def _of_values(id_: str, values: ValueChanges) -> Iterator[tuple[NoteTopic, str]]:
+    if id_ in values.changed:
+        yield "other values", values.changed[id_]
+    elif id_ in values.not_compared:
+        yield "not compared", values.not_compared[id_]
 
 
 def _notes(old: Result, new: Result, pace: float) -> Iterator[tuple[NoteTopic, str]]:
     if (old.status, new.status) == ("pass", "warn"):
         yield "now warns", new.detail
-    for name, before, after in _of_programs(old, new, "collectives", list):
-        if before != after:
-            lists = (", ".join(map(str, each)) or "none" for each in (before, after))
+    for name, was in old.known.collectives.items():
+        if (now := new.known.collectives.get(name, was)) != was:
+            lists = (", ".join(each) or "none" for each in (was, now))
             place = "" if name == "fn" else f"in {name}, "  # verify's name for the whole program
             yield "collectives changed", f"{place}from {' to '.join(lists)}"
     # Nearly all the time of a command's result is that of jaxcomm's own reruns.
@@ -210,17 +210,10 @@ def _notes(old: Result, new: Result, pace: float) -> Iterator[tuple[NoteTopic, s
     usual = pace * old.seconds
     if is_timed and new.seconds > max(_SLOWER * usual, usual + _SLOWER_SECONDS):
         yield "slower", f"from {old.seconds:.1f} s to {new.seconds:.1f} s"
-    for name, before, after in _of_programs(old, new, "memory", int):
+    for name, before in old.known.memory.items():
+        after = new.known.memory.get(name, before)
         if after * 100 > before * int(_BIGGER * 100) and after > before + _BIGGER_BYTES:
             yield "bigger", f"{name} needs {after:,} bytes of scratch memory, from {before:,}"
-
-
-def _of_programs(old: Result, new: Result, fact: str, kind: type) -> Iterator[tuple[str, Any, Any]]:
-    before, after = old.facts.get(fact), new.facts.get(fact)
-    if isinstance(before, dict) and isinstance(after, dict):
-        for name in before:
-            if isinstance(before[name], kind) and isinstance(after.get(name), kind):
-                yield name, before[name], after[name]
 
 
 def _settings(old: Report, new: Report) -> Iterator[tuple[str, str | None, str | None]]:
@@ -247,6 +240,8 @@ def _costlier(change: Change) -> list[str]:
 def _status(change: Change) -> Status:
     if change.kind in _REGRESSIONS:
         return "fail"
+    if change.new == "error" or (change.kind, change.new) == ("new", "fail"):
+        return "error"
     if change.kind in ("wrong in both", *_KINDS.values()) or _costlier(change):
         return "warn"
     return "skip" if change.kind == "not run" else "pass"
@@ -262,26 +257,24 @@ def _concluded(
     values: ValueChanges,
     old: Report,
     new: Report,
-    keep: tuple[Finding, ...],
+    keep: Sequence[Finding],
 ) -> Report:
     found = [*_findings(changes, values, new), *keep]
     tally = Counter(change.kind for change in changes.results)
-    regressions = sum(tally[kind] for kind in _REGRESSIONS)
-    warned = any(each.severity == "warn" for each in found)
-    verdict: Verdict = "warn" if warned else "pass"
     summary = f"no regression since the report of {old.started[:10] or 'before'}"
     if changed := tally["changed beyond rounding"]:
         summary += f", but the values of {count(changed, 'result')} changed"
     if unknown := tally["values not compared"]:
         summary += f"; the values of {count(unknown, 'result')} were not compared"
-    if regressions:
-        verdict, summary = "fail", count(regressions, "regression")
-    elif broken := [c.id for c in changes.results if c.new == "error"]:
-        verdict, summary = "error", f"no regression, but {some(broken)} could not finish"
-    elif warned and report.strict:
-        verdict, summary = "fail", f"{summary}, but warnings, which --strict forbids"
-    report = replace(report, not_tested=(*report.not_tested, *_not_compared(changes)))
-    return replace(report, verdict=verdict, summary=summary, findings=tuple(found), changes=changes)
+    gaps = (*report.not_tested, *_not_compared(changes))
+    report = with_allowances(
+        replace(report, findings=tuple(found), changes=changes, not_tested=gaps)
+    )
+    regressed = report.changed(*_REGRESSIONS)
+    regressed -= {check for each in report.findings if each.allowed for check in each.checks}
+    broken = [change.id for change in changes.results if _status(change) == "error"]
+    why = f"no regression, but {some(broken)} gave no verdict" if broken else ""
+    return settle(report, count(len(regressed), "regression") * bool(regressed), why, summary)
 
 
 def _not_compared(changes: Changes) -> Iterator[str]:
@@ -300,11 +293,16 @@ def _findings(changes: Changes, values: ValueChanges, new: Report) -> Iterator[F
     wrong, vanished = of_kind("newly wrong"), of_kind("vanished")
     for found in new.findings:
         checks = tuple(id_ for id_ in found.checks if id_ in wrong or id_ in vanished)
-        if checks and found.cause not in _OF_A_COMPARISON:
-            words = found.summary.removeprefix("new: ").removeprefix("as in the baseline: ")
+        if checks and found.cause not in _OF_A_COMPARISON and not is_ours(found):
+            words = found.summary.removeprefix(_NEW).removeprefix(_AS_BEFORE)
             severity = "fail" if found.severity == "info" else found.severity
-            yield replace(found, summary=f"new: {words}", checks=checks, severity=severity)
-    yield from left_out(changes, new)
+            yield replace(found, summary=_NEW + words, checks=checks, severity=severity)
+    if unmatched := tuple(c.id for c in of_kind("new").values() if c.new == "fail"):
+        summary = f"the baseline does not hold {some(unmatched)}, which failed"
+        yield finding("not-comparable", summary, checks=unmatched)
+    if lost := [c.id for c in of_kind("not run").values() if c.old in _RIGHT and c.new == "skip"]:
+        summary = f"jaxcomm writes {some(lost)} with functions that the new JAX lacks"
+        yield replace(finding("not-comparable", summary, "warn"), advice="Upgrade jaxcomm.")
     explained = {id_ for found in new.findings for id_ in found.checks}
     if rest := [change for id_, change in wrong.items() if id_ not in explained]:
         yield _listing("wrong-result", f"newly wrong: {some(c.id for c in rest)}", rest)
@@ -312,10 +310,6 @@ def _findings(changes: Changes, values: ValueChanges, new: Report) -> Iterator[F
         summary = f"no longer gives a result: {some(vanished)}"
         yield _listing("check-vanished", summary, list(vanished.values()))
     yield from values.findings
-    for id_, change in of_kind("changed beyond rounding").items():
-        if id_ not in values.changed:
-            summary = f"{id_}: {change.notes[0].partition(': ')[2]}"
-            yield finding("values-changed", summary, "warn", checks=(id_,))
     if costlier := [change for change in changes.results if _costlier(change)]:
         lines = [f"{change.id}: {note}" for change in costlier for note in _costlier(change)]
         ids = tuple(change.id for change in costlier)

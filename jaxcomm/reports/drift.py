@@ -6,6 +6,7 @@ from statistics import median
 
 from jaxcomm.core import catalog, platforms
 from jaxcomm.core.causes import finding
+from jaxcomm.core.events import Facts
 from jaxcomm.core.redaction import redacted
 from jaxcomm.core.report import Finding, NodeSummary, Report, Result
 from jaxcomm.core.speed import shares_of_usual
@@ -13,7 +14,6 @@ from jaxcomm.core.text import clip, count, some
 
 _ABSENT = "(none)"
 _VALUES_SHOWN = 5
-_SLOW_SHARE, _LEAST_NODES_TO_TELL_SLOW = 0.5, 3
 
 
 def traits_of(report: Report) -> dict[str, str]:
@@ -68,51 +68,34 @@ def findings(nodes: Sequence[NodeSummary]) -> list[Finding]:
     ]
 
 
-def slow_nodes(reports: Mapping[str, Report]) -> list[Finding]:
-    """Those whose measurements are under half of what the same ones show on the other nodes."""
-    speeds: dict[object, dict[str, float]] = defaultdict(dict)
-    for name, report in reports.items():
+def slow_nodes(reports: Mapping[str, Report]) -> Iterator[Finding]:
+    """Finds the nodes that move data slowly, and those whose cards all compute slowly."""
+    links: dict[object, dict[str, float]] = defaultdict(dict)
+    cards: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+    for name, report in ((n, r) for n, r in reports.items() if r.machine.platform.has_cards):
         models = tuple(device.model for device in report.devices)
-        for each in report.measurements if report.machine.platform.has_cards else ():
-            speeds[models, each.operation, each.path, each.devices, each.size][name] = each.best
-    shares: dict[str, list[float]] = defaultdict(list)
-    for seconds in (each for each in speeds.values() if len(each) >= _LEAST_NODES_TO_TELL_SLOW):
-        usual = median(seconds.values())
-        for name, own in seconds.items():
-            shares[name].append(usual / own if own > 0 else 1.0)
-    return [
-        finding(
-            "slow",
-            f"{name} moves data at {median(own):.0%} of the usual speed",
-            "warn",
-            nodes=(name,),
-        )
-        for name, own in shares.items()
-        if median(own) < _SLOW_SHARE
-    ]
+        for each in (each for each in report.measurements if each.best > 0):
+            links[models, each.operation, each.path, each.devices, each.size][name] = 1 / each.best
+        for work, device, speed in (s for r in report.results for s in _speeds(r, len(models))):
+            own = cards[models[device], work]
+            own[name] = max(speed, own.get(name, 0.0))
+    of_links = [shares_of_usual(alike) for alike in links.values()]
+    of_cards = {kind: shares_of_usual(alike) for kind, alike in cards.items()}
+    for name in reports:
+        moves = median([shares[name] for shares in of_links if name in shares] or [1.0])
+        if moves < platforms.CUDA.slow_share:
+            yield _slow(name, "moves data", moves)
+        computes = [
+            (shares[name], work) for (_, work), shares in of_cards.items() if name in shares
+        ]
+        if computes and (worst := min(computes))[0] < platforms.CUDA.straggler_share:
+            yield _slow(name, f"computes {worst[1]}", worst[0])
 
 
-def slow_under_load(reports: Mapping[str, Report]) -> list[Finding]:
-    """The nodes of a burn whose cards are slow alike, in the number type that shows it most."""
-    speeds: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for name, report in reports.items():
-        for result in report.results if report.machine.platform.has_cards else ():
-            for work, device, speed in _speeds(result, len(report.devices)):
-                speeds[report.devices[device].model, work][name].append(speed)
-    worst: dict[str, tuple[float, str]] = {}
-    for (_, work), by_node in speeds.items():
-        for name, share in shares_of_usual({n: max(own) for n, own in by_node.items()}).items():
-            worst[name] = min((share, work), worst.get(name, (share, work)))
-    return [
-        finding(
-            "slow",
-            f"{name} computes {work} at {share:.0%} of the usual speed",
-            "warn",
-            nodes=(name,),
-        )
-        for name, (share, work) in worst.items()
-        if share < platforms.CUDA.straggler_share
-    ]
+def _slow(name: str, work: str, share: float) -> Finding:
+    return finding(
+        "slow", f"{name} {work} at {share:.0%} of the usual speed", "warn", nodes=(name,)
+    )
 
 
 def speeds_by_device(results: Sequence[tuple[NodeSummary, Result]]) -> dict[str, object]:
@@ -121,15 +104,12 @@ def speeds_by_device(results: Sequence[tuple[NodeSummary, Result]]) -> dict[str,
     for node, result in results:
         for work, device, speed in _speeds(result, len(node.devices)):
             speeds[work][str(node.devices[device])] = speed
-    return {"FLOP/s": dict(speeds)} if speeds else {}
+    return Facts(speeds=dict(speeds)).saved()
 
 
 def _speeds(result: Result, devices: int) -> Iterator[tuple[str, int, float]]:
-    by_work = result.facts.get("FLOP/s")
-    for work, own in by_work.items() if isinstance(by_work, dict) else ():
-        for device in range(devices) if isinstance(own, dict) else ():
-            if isinstance(speed := own.get(str(device)), (int, float)) and speed > 0:
-                yield work, device, speed
+    for work, own in result.known.speeds.items():
+        yield from ((work, n, own[str(n)]) for n in range(devices) if own.get(str(n), 0) > 0)
 
 
 def _subject(odd: Sequence[str]) -> str:

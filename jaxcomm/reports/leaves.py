@@ -61,12 +61,6 @@ def change_of(old: KeptLeaf, new: KeptLeaf) -> LeafChange | None:
     return LeafChange(old, size, how)
 
 
-def relative_gap(old: KeptLeaf, new: KeptLeaf) -> float:
-    """Noise or not."""
-    before, after = unpacked(old.sketch, old.norm), unpacked(new.sketch, new.norm)
-    return math.dist(before, after) / (old.norm or 1.0) if len(before) == len(after) else 1.0
-
-
 def _factor(before: Sequence[float], after: Sequence[float], gaps: Sequence[float]) -> str:
     unit = math.hypot(*before)
     if not unit or not any(after):

@@ -11,8 +11,9 @@ from jaxcomm.core.causes import finding
 from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.events import Sample
 from jaxcomm.core.node import Gpu, Machine, Node
-from jaxcomm.core.report import WORST_FIRST, Finding, NodeSummary, Report, Result, Verdict
+from jaxcomm.core.report import WORST_FIRST, Finding, NodeSummary, Report, Result
 from jaxcomm.core.text import count, some
+from jaxcomm.core.verdict import settle, with_allowances
 from jaxcomm.reports import drift, standing
 
 _GAPS_SHOWN = 20
@@ -42,7 +43,7 @@ def merge(reports: Mapping[str, Report]) -> Merged:
     first_spare = sum(map(_cards_in_use, reports.values()))
     for name, report in reports.items():
         if platform.has_cards and report.machine.platform.virtual and not report.exit_code:
-            report = _without_its_gpus(report)
+            report = without_gpus(report, "JAX has no GPU here, while other nodes have some")
         devices = tuple(range(first, first + len(report.devices)))
         node = NodeSummary(name, report.verdict, report.summary, devices, drift.traits_of(report))
         nodes.append(node)
@@ -56,7 +57,7 @@ def merge(reports: Mapping[str, Report]) -> Merged:
             of_cards = found.checks and catalog.is_of_the_host(found.checks[0])
             positions = (*devices[:in_use], *unused) if of_cards else devices
             own = name if found.devices or found.links or found.suspects else None
-            alike[own, found.cause, found.severity, found.summary].append(
+            alike[own, found.cause, found.severity, found.allowed, found.summary].append(
                 _moved(found, name, positions)
             )
         first += len(devices)
@@ -76,7 +77,6 @@ def merge(reports: Mapping[str, Report]) -> Merged:
             *map(_on_its_nodes, alike.values()),
             *drifts,
             *drift.slow_nodes(reports),
-            *drift.slow_under_load(reports),
         ),
         tuple(_in_words(gaps, len(nodes))),
         tuple(
@@ -95,9 +95,9 @@ def _in_words(gaps: Counter[str], nodes: int) -> Iterator[str]:
         yield f"And {len(gaps) - _GAPS_SHOWN:,} more, each on few nodes."
 
 
-def merge_saved(reports: Mapping[str, Report]) -> Report:
-    """It passes only if every node does."""
-    reports = standing.as_nodes(reports)
+def merge_saved(reports: Mapping[str, Report], allow: Sequence[str] = ()) -> Report:
+    """Merges saved reports into one, which passes only if every node does."""
+    reports = standing.as_nodes(reports, allow)
     doubts = list(standing.doubts(reports))
     first, everyone, merged = next(iter(reports.values())), reports.values(), merge(reports)
     invocation = Invocation(
@@ -107,10 +107,9 @@ def merge_saved(reports: Mapping[str, Report]) -> Report:
         planted=tuple(dict.fromkeys(fault for report in everyone for fault in report.planted)),
         started=min(report.started for report in everyone),
     )
-    return conclusion.build(
+    report = conclusion.build(
         invocation,
         merged.machine,
-        *_verdict_on_all(merged, list(everyone), doubts),
         merged.results,
         conclusion.root_cause_first((*doubts, *merged.findings)),
         merged.not_tested,
@@ -118,44 +117,36 @@ def merge_saved(reports: Mapping[str, Report]) -> Report:
         nodes=merged.nodes,
         samples=merged.samples,
     )
-
-
-def _verdict_on_all(
-    merged: Merged, reports: Sequence[Report], doubts: Sequence[Finding]
-) -> tuple[Verdict, str]:
     tally = Counter(node.verdict for node in merged.nodes)
-    unit = "report" if any(each.nodes for each in reports) else "node"
-    of_all = f"of {count(len(reports), unit)}"
-    if tally["fail"]:
-        return "fail", f"{tally['fail']} {of_all} failed"
-    if tally["error"]:
-        return "error", f"{tally['error']} {of_all} gave no verdict"
-    if doubts:
-        return "warn", f"none {of_all} failed, but {doubts[0].summary}"
-    passed = f"all {len(reports)} {unit}s passed"
+    unit = "report" if any(each.nodes for each in everyone) else "node"
+    of_all, passed = f"of {count(len(reports), unit)}", f"all {len(reports)} {unit}s passed"
     # Containers may share a name, but not their cards.
-    places = {(r.hostname or n, *(gpu.uuid for gpu in r.gpus)) for n, r in enumerate(reports)}
+    places = {(r.hostname or n, *(gpu.uuid for gpu in r.gpus)) for n, r in enumerate(everyone)}
     if unit == "node" and len(places) < len(reports):
         passed = f"all {len(reports)} reports passed, from {count(len(places), 'host')}"
-    if tally["warn"] or any(found.severity == "warn" for found in merged.findings):
-        return "warn", f"{passed}, with warnings"
-    return "pass", passed
+    report = with_allowances(report, allow)
+    if doubts:
+        passed = f"none {of_all} failed, but {doubts[0].summary}"
+    elif tally["warn"] or any(f.severity == "warn" and not f.allowed for f in report.findings):
+        passed += ", with warnings"
+    failed, unknown = (
+        f"{tally['fail']} {of_all} failed",
+        f"{tally['error']} {of_all} gave no verdict",
+    )
+    return settle(report, failed, unknown, passed, parts=tally, needs_evidence=False)
 
 
 def _cards_in_use(report: Report) -> int:
     return len(report.devices) if report.machine.platform.has_cards else 0
 
 
-def _without_its_gpus(report: Report) -> Report:
-    summary = "JAX has no GPU here, while other nodes have some"
+def without_gpus(report: Report, summary: str, advice: str = "") -> Report:
+    """Fails the report of a node that should have used GPUs, and did not."""
     failed = Result(catalog.DEVICES_FOUND, "fail", summary)
-    return replace(
-        report,
-        verdict="fail",
-        summary=summary,
-        results=(failed, *(result for result in report.results if result.id != failed.id)),
-        findings=(finding("missing-gpu", summary, checks=(failed.id,)), *report.findings),
-    )
+    found = finding("missing-gpu", summary, checks=(failed.id,))
+    results = (failed, *(result for result in report.results if result.id != failed.id))
+    findings = (replace(found, advice=advice or found.advice), *report.findings)
+    return settle(replace(report, results=results, findings=findings), summary)
 
 
 def _moved(found: Finding, name: str, positions: Sequence[int]) -> Finding:

@@ -7,32 +7,33 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxcomm.core.catalog import NODES_ANSWER
+from jaxcomm.core.catalog import NODES_ANSWER, is_program
 from jaxcomm.core.causes import finding
-from jaxcomm.core.conclusion import is_program
 from jaxcomm.core.report import Finding, Report, Result, Severity
 from jaxcomm.core.text import count, some
+from jaxcomm.core.verdict import is_unknown, settle, with_allowances
 
 _AGAIN = "Run jaxcomm there again, with the same options on every node, and use the new report."
 _DAY = 86400
 
 
-def alone(report: Report) -> Report:
-    """No better than its results. Only a baseline can excuse one that failed."""
-    if report.exit_code:
-        return report
-    if (failed := _ids(report, "fail")) and not report.changes:
-        return replace(report, verdict="fail", summary=f"{some(failed)} failed")
-    if unfinished := _ids(report, "error"):
-        return _without_verdict(report, f"{some(unfinished)} could not finish")
-    if not _ids(report, "pass", "warn", "fail"):
-        return _without_verdict(report, "the report holds no result")
-    return report
+def alone(saved: Report, allow: Sequence[str] = ()) -> Report:
+    """Judges a saved report again. Only a new allowance can make its verdict better."""
+    report = with_allowances(saved, allow)
+    is_excused = _allowed(report) > _allowed(saved)
+    failed, unfinished = some(_ids(report, "fail")), some(_ids(report, "error"))
+    wrong, unknown = failed and f"{failed} failed", unfinished and f"{unfinished} could not finish"
+    again = settle(report, wrong, unknown, parts=() if is_excused else [saved.verdict])
+    if again.verdict == saved.verdict and not is_excused:
+        return saved
+    if again.verdict == "error" and not any(map(is_unknown, again.findings)):
+        return _without_verdict(again, again.summary)
+    return replace(again, decision=None)
 
 
-def as_nodes(reports: Mapping[str, Report]) -> dict[str, Report]:
+def as_nodes(reports: Mapping[str, Report], allow: Sequence[str] = ()) -> dict[str, Report]:
     """A node's baseline excuses nothing here, and one that ran no program has not passed."""
-    judged = {name: alone(_unexcused(report)) for name, report in reports.items()}
+    judged = {name: alone(_unexcused(report), allow) for name, report in reports.items()}
     idle = [name for name, each in judged.items() if not each.exit_code and not _programs(each)]
     if any(map(_programs, judged.values())):
         judged.update({name: _without_verdict(judged[name], "no program ran") for name in idle})
@@ -40,7 +41,7 @@ def as_nodes(reports: Mapping[str, Report]) -> dict[str, Report]:
 
 
 def doubts(reports: Mapping[str, Report]) -> Iterator[Finding]:
-    """Why reports that passed do not show that as many nodes are well, now and in every way."""
+    """Warns of stale reports and missing checks."""
     passed = {name: report for name, report in reports.items() if not report.exit_code}
     if passed and not any(_programs(r) or r.command == "inventory" for r in reports.values()):
         yield _doubt("no program ran on any node")
@@ -94,13 +95,19 @@ def with_absent_nodes(merged: Report, reports: Sequence[Report], expected: Seque
     summary = f"no report from {some(absent)}, against --expect-nodes"
     found = finding("node-unreachable", summary, nodes=absent, checks=(NODES_ANSWER,))
     others = tuple(result for result in merged.results if result.id != NODES_ANSWER)
-    return replace(
-        merged,
-        verdict="fail",
-        summary=f"{merged.summary}; {summary}" if merged.exit_code else summary,
-        results=(Result(NODES_ANSWER, "fail", summary), *others),
-        findings=(replace(found, advice=_AGAIN), *merged.findings),
-    )
+    results = (Result(NODES_ANSWER, "fail", summary), *others)
+    findings = (replace(found, advice=_AGAIN), *merged.findings)
+    summary = f"{merged.summary}; {summary}" if merged.exit_code else summary
+    return amended(replace(merged, results=results, findings=findings), summary)
+
+
+def amended(report: Report, summary: str) -> Report:
+    """Judges a report again after findings have been added, or --strict."""
+    return settle(report, summary, summary, summary, [report.verdict], needs_evidence=False)
+
+
+def _allowed(report: Report) -> int:
+    return sum(found.allowed for found in report.findings)
 
 
 def _hosts(report: Report) -> list[str]:
@@ -135,12 +142,11 @@ def _unexcused(report: Report) -> Report:
 
     summary = f"{some(failed)} failed; {report.summary}"
     findings = tuple(map(restored, report.findings))
-    return replace(report, verdict="fail", summary=summary, findings=findings)
+    return amended(replace(report, findings=findings, changes=None), summary)
 
 
 def _without_verdict(report: Report, why: str) -> Report:
-    found = _doubt(why, "fail")
-    return replace(report, verdict="error", summary=why, findings=(found, *report.findings))
+    return amended(replace(report, findings=(_doubt(why, "fail"), *report.findings)), why)
 
 
 def _doubt(summary: str, severity: Severity = "warn", **rest: Any) -> Finding:

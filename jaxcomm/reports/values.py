@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from jaxcomm.core.causes import finding
 from jaxcomm.core.report import Cure, Finding, Result
 from jaxcomm.core.text import assignment, count, some
-from jaxcomm.core.values import IN_FLOAT32, KeptLeaf
-from jaxcomm.reports.leaves import LeafChange, change_of, relative_gap
+from jaxcomm.core.values import IN_FLOAT32, KeptLeaf, relative_gap
+from jaxcomm.reports.leaves import LeafChange, change_of
 
 Pair = tuple[KeptLeaf, KeptLeaf]
 
@@ -198,15 +198,13 @@ def _report(
 
 
 def _with_known_cause(change: Finding, call: _Call, inputs_changed: bool) -> Finding:
-    before, after = (result.facts.get("settings") for result in (call.old, call.new))
-    if not (isinstance(before, dict) and isinstance(after, dict)):
-        return change
-    by_chance = inputs_changed or "draws random numbers" in call.old.facts
+    before, after = call.old.known.settings, call.new.known.settings
+    may_be_the_rng = inputs_changed or call.old.known.draws_random_numbers
     old = {
-        name: str(value)
+        name: value
         for name, value in before.items()
-        if after.get(name) != value
-        and (by_chance or name not in (_THREEFRY, "JAX_DEFAULT_PRNG_IMPL"))
+        if after.get(name, value) != value
+        and (may_be_the_rng or name not in (_THREEFRY, "JAX_DEFAULT_PRNG_IMPL"))
     }
     if not old:
         return change

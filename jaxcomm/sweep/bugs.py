@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from jaxcomm.core.causes import finding
+from jaxcomm.core.events import Facts
 from jaxcomm.core.report import Finding, Result
 from jaxcomm.core.text import count
 from jaxcomm.core.trial import Breakdown
@@ -14,6 +15,7 @@ from jaxcomm.sweep.generator.families import Drawn
 from jaxcomm.sweep.generator.program import Program
 from jaxcomm.sweep.generator.source import source_of, statements
 from jaxcomm.verification.cases import Judged
+from jaxcomm.verification.events import CaseStage
 
 _ABORT_ADVICE = "Report the case to JAX. It gives no wrong numbers, but would end a job."
 # The compiler lacks a feature, memory, or a library that works; or JAX refuses a layout.
@@ -52,11 +54,11 @@ class Failure:
 def symptom_of(failed: Judged) -> Symptom:
     result, cause = failed.result, failed.findings[0].cause
     if result.wrong or not result.breakdowns:
-        where = "on one device too" if "wrong on one device" in result.facts else "when sharded"
+        where = "on one device too" if result.known.wrong_on_one_device else "when sharded"
         return Symptom(cause, f"is wrong {where}")
     broke = result.breakdowns[0]
     if broke.ending == "raised":
-        if not _is_sharded(broke):
+        if failed.stage != "sharded":
             return Symptom(cause, "raises an internal error on one device too")
         verb = "run" if broke.phase.kind == "connect" else "compile"
         return Symptom(cause, f"does not {verb} when sharded")
@@ -69,32 +71,32 @@ def of_generated(judged: Judged, program: Program) -> Judged:
     """An abort is a failure in any phase. An error may only say that JAX lacks a feature."""
     result, found = judged.result, judged.findings
     identity = hashlib.sha256(source_of(program).encode()).hexdigest()[:12]
-    result = replace(result, facts={"title": program.title, "program": identity, **result.facts})
+    result = replace(result, facts={"title": program.title, **result.facts})
+    result = result.knowing(Facts(program=identity))
     if not result.breakdowns or not found or found[0].cause == "internal-error":
-        return Judged(result, found)
+        return replace(judged, result=result)
     broke, cause, lines = result.breakdowns[0], found[0].cause, [result.detail]
     if broke.ending != "raised":
         cause = "hang" if broke.ending in ("hang", "stopped") else "crash"
         lines += evidence.log_lines(broke.log)
-    elif not (program.stepwise and _is_unintended(broke)):
-        detail, facts = f"JAX refused it {result.detail}", {**result.facts, "refused": True}
-        return Judged(replace(result, status="skip", detail=detail, facts=facts, breakdowns=()))
+    elif not (program.stepwise and _is_unintended(broke, judged.stage)):
+        lacks_api = broke.exception in ("AttributeError", "ImportError", "ModuleNotFoundError")
+        result = result.knowing(Facts(refused=True, lacks_api=lacks_api))
+        detail = f"JAX refused it {result.detail}"
+        return Judged(replace(result, status="skip", detail=detail, breakdowns=()))
     elif cause not in ("runtime-error", "compiler-bug"):  # such as a card's or NCCL's error
-        return Judged(result, found)
+        return replace(judged, result=result)
     ended = replace(finding(cause, result.detail, evidence=tuple(lines)), advice=_ABORT_ADVICE)
-    return Judged(replace(result, status="fail"), (ended,))
+    return Judged(replace(result, status="fail"), (ended,), stage=judged.stage)
 
 
-def _is_unintended(error: Breakdown) -> bool:
+def _is_unintended(error: Breakdown, stage: CaseStage | None) -> bool:
     """What JAX does not support, it rejects while tracing, or for one device too, or by name."""
     if _ON_PURPOSE.search(error.detail):
         return False
-    on_one_device = error.phase.name.endswith("on one device")
-    return _is_sharded(error) or (on_one_device and bool(_BROKEN_INVARIANT.search(error.detail)))
-
-
-def _is_sharded(error: Breakdown) -> bool:
-    return error.phase.name.endswith("the sharded function")
+    return stage == "sharded" or (
+        stage == "one device" and bool(_BROKEN_INVARIANT.search(error.detail))
+    )
 
 
 def grouped(failures: Sequence[Failure]) -> list[list[Failure]]:
@@ -139,6 +141,6 @@ def finding_of(group: Sequence[Failure], program: Program, shown: Judged, remark
 
 
 def refusals(results: Sequence[Result]) -> tuple[str, ...]:
-    refused = sum("refused" in result.facts for result in results)
+    refused = sum(result.known.refused for result in results)
     text = f"{count(refused, 'program')} that JAX refused with an error; the JSON report has each."
     return (text,) if refused else ()

@@ -6,8 +6,6 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from jaxcomm.core import conclusion
-from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.naming import mask_of
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Finding, Report, Result
@@ -42,30 +40,20 @@ async def run_sweep(
     sweep: Sweep, options: Options, watcher: Watcher, python: Interpreter | None = None
 ) -> Report:
     """jaxcomm sweep."""
-    invocation = Invocation.now("sweep", options.strict, seed=options.seed)
+    invocation = options.invocation("sweep", seed=options.seed)
     runner = CaseRunner(options, watcher, python)
     try:
-        refused, machine = await runner.start(one_model=True), runner.machine
-        if refused or len(machine.devices) < 2:
+        judged, machine = await runner.start(one_model=True), runner.machine
+        if judged or len(machine.devices) < 2:
             watcher.progress.begin(machine, ())
-            results, findings = (refused.results, refused.findings) if refused else ([], [])
         else:
-            results, findings = await _SweepRun(sweep, options, watcher, runner).execute()
+            judged = await _SweepRun(sweep, options, watcher, runner).execute()
     finally:
         runner.close()
-    gaps = [*cases.untested(machine), *bugs.refusals(results)]
+    gaps = [*bugs.refusals([each.result for each in judged])]
     if len(machine.devices) == 1:
         gaps.append("Nothing can be sharded over one device: try --platform cpu --devices 8.")
-    cancellation = watcher.cancellation
-    return conclusion.conclude(
-        invocation,
-        machine,
-        results,
-        findings,
-        cancellation.reason,
-        not_tested=gaps,
-        seconds=cancellation.elapsed,
-    )
+    return cases.conclude(invocation, machine, judged, watcher.cancellation, gaps)
 
 
 class _SweepRun:
@@ -80,7 +68,7 @@ class _SweepRun:
         self._findings: list[Finding] = []
         self._seen: dict[str, Judged] = {}  # what failed, and what was tried in shrinking
 
-    async def execute(self) -> tuple[list[Result], list[Finding]]:
+    async def execute(self) -> list[Judged]:
         known = {
             f"regression.{each.name}": each
             for each in KNOWN
@@ -114,7 +102,11 @@ class _SweepRun:
         found = await asyncio.gather(*map(self._bug, bugs.grouped(simple)))
         cut_short = f"interrupted by {self._watcher.cancellation.reason}"
         results = [self._results.get(i) or Result(i, "skip", cut_short) for i in (*known, *numbers)]
-        return results, [*map(self._on_the_same_gpus, found), *self._findings[:1]]
+        unjudged = tuple(sorted(check for each in self._findings for check in each.checks))
+        others = [replace(each, checks=unjudged) for each in self._findings[:1]]
+        # A finding stands for many results, so the first carries them all.
+        findings = (*map(self._on_the_same_gpus, found), *others)
+        return [Judged(result, () if n else findings) for n, result in enumerate(results)]
 
     def _on_the_same_gpus(self, found: Finding) -> Finding:
         gpus = self._machine.node.gpus
@@ -135,7 +127,7 @@ class _SweepRun:
         self._results[id_] = judged.result
         self._watcher.progress.finished(judged.result)
         if judged.result.status != "fail":
-            self._findings += judged.findings
+            self._findings += [replace(each, checks=(id_,)) for each in judged.findings]
             return
         self._seen[source_of(program)] = judged
         failure = Failure(id_, bugs.symptom_of(judged), program, drawn, upstream)

@@ -1,19 +1,25 @@
 """The result of one case, from what its worker reported."""
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from jaxcomm.core import causes
-from jaxcomm.core.events import Comparison, NotTested
+from jaxcomm.core import causes, conclusion
+from jaxcomm.core.conclusion import Invocation
+from jaxcomm.core.events import Comparison, Facts, NotTested
 from jaxcomm.core.naming import name_card
 from jaxcomm.core.node import Machine
-from jaxcomm.core.report import Finding, Result, Status
+from jaxcomm.core.report import Finding, Report, Result
 from jaxcomm.core.task import Task
 from jaxcomm.core.text import count, some
 from jaxcomm.core.trial import Outcome, Trial
+from jaxcomm.core.verdict import has_reference
+from jaxcomm.core.wire import Event
 from jaxcomm.diagnosis import evidence, mixed
+from jaxcomm.diagnosis.observations import cause_of
 from jaxcomm.diagnosis.results import result_of
+from jaxcomm.engine.cancellation import Cancellation
 from jaxcomm.verification import findings
-from jaxcomm.verification.events import Attempt, Caveat, Divergence, Resume, Workaround
+from jaxcomm.verification.events import Attempt, CaseStage, Caveat, Divergence, Resume, Workaround
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,16 @@ class Judged:
     result: Result
     findings: tuple[Finding, ...] = ()
     not_tested: tuple[str, ...] = ()
+    stage: CaseStage | None = None  # the last that its examination reached
+
+    @staticmethod
+    def of(id_: str, found: Finding) -> "Judged":
+        """Makes the result that one finding decides."""
+        status = "warn" if found.severity == "warn" else causes.of(found.cause).status
+        return Judged(Result(id_, status, found.summary), (replace(found, checks=(id_,)),))
+
+    def with_rerun(self, command: str) -> "Judged":
+        return replace(self, findings=tuple(replace(each, rerun=command) for each in self.findings))
 
 
 def resumption(outcomes: list[Outcome]) -> Resume | None:
@@ -30,7 +46,8 @@ def resumption(outcomes: list[Outcome]) -> Resume | None:
     first, last = outcomes[0], outcomes[-1]
     broken = findings.stage_of(first) if findings.is_the_compilers(first) else None
     in_an_attempt = findings.stage_of(last) == "searching" and last.events_of(Attempt)
-    if not last.breakdown or not (in_an_attempt or (broken and last is first)):
+    can_go_on = in_an_attempt or (broken and last is first)
+    if not last.breakdown or last.breakdown.cause == "internal-error" or not can_go_on:
         return None
     attempts = {a.name: a.succeeded for outcome in outcomes for a in outcome.events_of(Attempt)}
     return Resume(broken, tuple(attempts.items()))
@@ -47,29 +64,33 @@ def judge_case(
     if wrong:
         diagnosed = replace(outcome, events=(*outcome.events, *workarounds))
         found = [findings.of_wrong_values(id_, diagnosed, machine, has_file)]
-        result = replace(result, facts={**result.facts, "wrong leaves": wrong})
+        result = result.knowing(Facts(wrong_leaves=tuple(wrong)))
         for operation in filter(None, (each.operation for each in outcome.events_of(Divergence))):
             place = {"operation": operation.name, "source": operation.source}
             result = replace(result, facts={**result.facts, "divergence": place})
     elif outcome.breakdown:
         found = [findings.of_breakdown(id_, outcome.breakdown, outcome)]
-        status: Status = "error" if causes.of(found[0].cause).no_verdict else "fail"
-        result = replace(result, status=status)
+        result = replace(result, status=causes.of(found[0].cause).status)
         found = [] if found[0].cause == "interrupted" else found
     else:
         caveats = outcome.events_of(Caveat)
         found = [findings.of_caveat(id_, each, has_file) for each in caveats]
-        if caveats and result.status == "pass":
+        if unknown := [each for each in caveats if causes.of(each.cause).no_verdict]:
+            result = replace(result, status="error", detail=unknown[0].text)
+        elif not has_reference(result):
+            result = replace(result, status="error", detail="it was compared with no reference")
+        elif caveats:
             result = replace(result, status="warn", detail=caveats[0].text)
     if workarounds:
         found = [findings.with_workaround(each, workarounds[-1], has_file) for each in found]
     if not has_file:
         found = [replace(f, operation=f.operation and f.operation.unplaced()) for f in found]
-    gaps = outcome.events_of(NotTested) if result.status in ("pass", "warn") else []
+    gaps = [] if wrong or outcome.breakdown else outcome.events_of(NotTested)
     return Judged(
         result,
         tuple(mixed.with_masks(replace(each, checks=(id_,)), machine) for each in found),
         tuple(f"{id_}: {gap.text}." for gap in gaps),
+        findings.stage_of(outcome),
     )
 
 
@@ -78,12 +99,44 @@ def _without_breakdowns_of_variants(outcome: Outcome) -> Outcome:
     broke, stage = outcome.breakdown, findings.stage_of(outcome)
     if broke and stage == "searching":
         return replace(outcome, breakdown=None)
-    if broke and stage == "variants" and broke.ending != "interrupted":
+    if broke and stage == "variants" and cause_of(broke) not in ("interrupted", "internal-error"):
         text = f"a variant that would sharpen the test broke down: {evidence.headline(broke)}"
         return replace(
             outcome, events=(*outcome.events, Caveat("weak-reference", text)), breakdown=None
         )
     return outcome
+
+
+def conclude(
+    invocation: Invocation,
+    machine: Machine,
+    judged: Sequence[Judged],
+    cancellation: Cancellation,
+    gaps: Iterable[str] = (),
+) -> Report:
+    """Makes the report of these cases."""
+    return conclusion.conclude(
+        invocation,
+        machine,
+        [each.result for each in judged],
+        [found for each in judged for found in each.findings],
+        cancellation.reason,
+        not_tested=[*untested(machine), *gaps, *(g for each in judged for g in each.not_tested)],
+        seconds=cancellation.elapsed,
+    )
+
+
+def announcer(id_: str, show: Callable[[str, str], object]) -> Callable[[Event], None]:
+    """Makes a listener that shows a case's first wrong values before their diagnosis begins."""
+    shown = False
+
+    def hear(event: Event) -> None:
+        nonlocal shown
+        if isinstance(event, Comparison) and event.mismatches and not shown:
+            shown = True
+            show("wrong values", f"{id_}: {evidence.headline(event)}")
+
+    return hear
 
 
 def untested(machine: Machine) -> tuple[str, ...]:

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from jaxcomm.core.events import Operation
-from jaxcomm.core.task import Devices
+from jaxcomm.core.events import Comparison, Operation
+from jaxcomm.core.values import KeptLeaf
 from jaxcomm.core.wire import (
     Event,
     Request,
 )
 
+OUR_THREADS = "jaxcomm"  # the name of those that run in a process of the user's
 CaseStage = Literal[
     "op by op",  # the function on one device, one operation at a time
     "one device",  # compiled for one device, after that has worked
@@ -43,13 +44,10 @@ class Divergence(Event):
 
 @dataclass(frozen=True)
 class CardTrial(Event):
-    """What each GPU made of a failed case by itself, and all of them in another order."""
+    """After a failure on GPUs, some cards have done one experiment."""
 
-    right_alone: Devices
-    wrong_alone: Devices
-    transfers_work: bool | None = None
-    same_when_rotated: bool | None = None
-    clears_the_cards: bool = False
+    kind: Literal["alone", "transfers", "as failed", "rotated"]
+    comparison: Comparison  # its devices are in mesh order
 
 
 @dataclass(frozen=True)
@@ -71,12 +69,60 @@ class Workaround(Event):
 
 @dataclass(frozen=True)
 class Caveat(Event):
-    """A reason why a pass proves less than it seems to. It becomes a warning."""
+    """A pass proves less than it seems to. Its cause makes this a warning, or no verdict."""
 
     cause: str
     text: str
     lines: tuple[str, ...] = ()
     operation: Operation | None = None
+    axis: str | None = None
+
+
+@dataclass(frozen=True)
+class DevicesNeeded(Event):
+    """The case's mesh needs more devices than the worker has."""
+
+    count: int
+
+
+@dataclass(frozen=True)
+class RaisesAlone(Event):
+    """The function raises this error on one device."""
+
+    error: str
+
+
+@dataclass(frozen=True)
+class Draft(Event):
+    """A process has written the call's case file, or says why it could not."""
+
+    path: str = ""
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class ImportedJax(Event):
+    """A process of the command has imported JAX, and tells how to start another like it."""
+
+    python: str
+    prefix: str
+    environment: dict[str, str]
+
+
+@dataclass(frozen=True)
+class SelfTest(Request):
+    """Asks a new worker to judge programs whose verdicts are known, and perhaps to watch them."""
+
+    watches: bool
+
+
+@dataclass(frozen=True)
+class LostFeature(Event):
+    """The self-test has found that one feature of verify does not work."""
+
+    name: str
+    words: str
+    why: str
 
 
 @dataclass(frozen=True)
@@ -91,14 +137,12 @@ class ProgramCall(Event):
 
 @dataclass(frozen=True)
 class HeldShard(Event):
-    """A part of a result, of which other processes may hold copies."""
+    """A process holds this shard of a result, and other processes may hold replicas of it."""
 
-    leaf: str
-    step: int
+    values: KeptLeaf
     shard: str
     device: int
-    digest: str
-    exact: bool  # otherwise its copies may round differently
+    may_round: bool  # so its replicas need not be identical
     is_manual: bool
 
 
@@ -153,6 +197,6 @@ class Observe:
     socket: str = ""  # in the abstract namespace
     devices: int = 8  # virtual ones, unless the command chooses its own
     searches: bool = True
-    mesh_dependent: bool = False  # on purpose
+    mesh_dependent: bool = False  # on purpose, so a pmap's replicas may part
     steps: int | None = None
     drafts: str | None = None  # a folder for case files

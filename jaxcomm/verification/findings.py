@@ -1,19 +1,23 @@
 """The findings of one case: its cause, its culprit and its workaround, from the worker's events."""
 
+import itertools
 import linecache
 import os
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from jaxcomm.core import causes
+from jaxcomm.core import catalog, causes
 from jaxcomm.core.causes import finding
-from jaxcomm.core.events import Comparison, Fact, Operation
+from jaxcomm.core.events import Comparison, Operation
 from jaxcomm.core.node import Machine
-from jaxcomm.core.report import Cure, Finding
+from jaxcomm.core.report import Cure, Finding, Severity
+from jaxcomm.core.task import Task
 from jaxcomm.core.text import assignment, clip, name_devices, some
 from jaxcomm.core.trial import Breakdown, Outcome
 from jaxcomm.diagnosis import evidence
-from jaxcomm.diagnosis.observations import cause_of
+from jaxcomm.diagnosis.blame import blame
+from jaxcomm.diagnosis.observations import Observation, cause_of
 from jaxcomm.verification.events import (
     CardTrial,
     CaseProgress,
@@ -21,6 +25,7 @@ from jaxcomm.verification.events import (
     Caveat,
     Divergence,
     EditKind,
+    RaisesAlone,
     Workaround,
 )
 
@@ -72,7 +77,8 @@ def stage_of(outcome: Outcome, event: object = None) -> CaseStage | None:
 def is_the_compilers(outcome: Outcome) -> bool:
     """Whether it broke down in a way that a change to the program may cure."""
     broke = outcome.breakdown
-    if not broke or stage_of(outcome) not in ("one device", "sharded") or _raises_alone(outcome):
+    may_be_cured = stage_of(outcome) in ("one device", "sharded")
+    if not broke or not may_be_cured or outcome.events_of(RaisesAlone):
         return False
     refused = broke.ending == "raised" and broke.phase.kind == "compile"
     return (refused or broke.ending == "crash") and cause_of(broke) in ("crash", "runtime-error")
@@ -108,54 +114,68 @@ def of_wrong_values(id_: str, outcome: Outcome, machine: Machine, quoted: bool) 
         lines.append(f"also wrong: {some(each.what for each in more)}")
 
     operation = divergence.operation
-    trial = next(iter(outcome.events_of(CardTrial)), None)
-    culprits = trial.wrong_alone if trial and trial.right_alone else ()
+    trials = outcome.events_of(CardTrial)
+    blamed = blame([seen for trial in trials for seen in _observed(trial)], len(machine.devices))
+    culprits = tuple(part[0] for each in blamed if each.blames_a_card for part in each.culprits)
     if stage == "expected":
         cause = "unexpected-result"
         for caveat in (each for each in outcome.events_of(Caveat) if each.operation):
             lines, operation = [caveat.text, *caveat.lines, *lines], caveat.operation
     elif divergence.unreduced:
         cause = "missing-reduction"
-    elif machine.platform.virtual or (trial and trial.clears_the_cards):
+    elif machine.platform.virtual or [each.cause for each in blamed] == ["compiler-bug"]:
         cause = "compiler-bug"
     else:
         cause = "wrong-result"
-    found = finding(cause, summary, evidence=(*lines, *_of_cards(trial)), operation=operation)
+    found = finding(cause, summary, evidence=(*lines, *_of_cards(trials)), operation=operation)
     if culprits:
-        summary = f"{id_}: {name_devices(culprits)} gets it wrong alone, and others get it right"
+        summary = f"{id_}: {name_devices(culprits)} gets it wrong, and others get it right"
         return replace(found, summary=summary, devices=culprits)
     return _advised(found)
 
 
-def _of_cards(trial: CardTrial | None) -> list[str]:
-    if trial is None:
-        return []
-    sides = (("right", trial.right_alone), ("wrong", trial.wrong_alone))
-    lines = [
-        f"by itself it is {how} on {name_devices(devices)}" for how, devices in sides if devices
-    ]
-    if trial.transfers_work is not None:
-        lines.append(
-            f"plain transfers between them are {'right' if trial.transfers_work else 'wrong'}"
-        )
-    if trial.same_when_rotated is not None:
-        values = "stay at their place in the mesh" if trial.same_when_rotated else "change"
-        lines.append(f"with the devices rotated, the wrong values {values}")
-    return lines
+def _observed(trial: CardTrial) -> Iterator[Observation]:
+    """Gives an experiment the form of the check that does the same for jaxcomm's own programs."""
+    devices, cause = (
+        trial.comparison.devices,
+        "wrong-result" if trial.comparison.mismatches else None,
+    )
+    if trial.kind != "transfers":
+        check = catalog.TRAINING_PROBE if trial.kind == "alone" else "shard.data"
+        yield Observation(Task(check, (devices,)), devices, cause, trial.comparison)
+    elif not cause:  # each card has stored data, and has sent it to each other one
+        yield from (Observation(Task(catalog.DEVICE_PROBE, ((n,),)), (n,)) for n in devices)
+        for check, pair in itertools.product(catalog.LINK_PROBES, itertools.pairwise(devices)):
+            yield Observation(Task(check, (pair,)), pair)
+
+
+def _of_cards(trials: Sequence[CardTrial]) -> Iterator[str]:
+    for how, is_wrong in (("right", False), ("wrong", True)):
+        done = [each for each in trials if bool(each.comparison.mismatches) == is_wrong]
+        if alone := [each.comparison.devices[0] for each in done if each.kind == "alone"]:
+            yield f"by itself it is {how} on {name_devices(alone)}"
+        for each in done:
+            if each.kind == "transfers":
+                yield f"plain transfers between them are {how}"
+            elif each.kind == "rotated":
+                where = name_devices(wrong.device for wrong in each.comparison.mismatches)
+                yield f"with the devices rotated, it is {how}" + f" on {where}" * is_wrong
 
 
 def of_breakdown(id_: str, breakdown: Breakdown, outcome: Outcome) -> Finding:
     cause, headline, stage = cause_of(breakdown), evidence.headline(breakdown), stage_of(outcome)
     lines = tuple(evidence.details(breakdown))
-    generic = cause in ("crash", "runtime-error")
+    generic, alone = cause in ("crash", "runtime-error"), outcome.events_of(RaisesAlone)
     if cause == "interrupted":
         summary = headline
+    elif breakdown.cause == "internal-error" or (stage == "variants" and cause == "internal-error"):
+        summary, lines = f"jaxcomm itself failed {headline}", evidence.own_frames(breakdown.stack)
     elif generic and _ended_from_elsewhere(breakdown) and outcome.events[:1] == (_AS_CALLED,):
         cause, summary = "command-failed", headline
     elif stage == "as called":
         summary = headline
-    elif stage == "sharded" and (error := _raises_alone(outcome)):
-        summary = f"it raises on one device ({error}), but sharded, {headline}"
+    elif stage == "sharded" and alone:
+        summary = f"it raises on one device ({alone[0].error}), but sharded, {headline}"
     elif stage == "sharded":
         summary = f"it works on one device, but {headline}"
     elif stage == "one device" and (generic or cause == "hang"):
@@ -164,14 +184,14 @@ def of_breakdown(id_: str, breakdown: Breakdown, outcome: Outcome) -> Finding:
     elif causes.of(cause).dead_card or (stage == "op by op" and breakdown.ending == "crash"):
         summary = headline
     elif stage == "judging":
-        cause, summary = "internal-error", headline
+        cause, summary = "internal-error", f"jaxcomm itself failed {headline}"
     else:
         cause, summary = breakdown.cause or "broken-case", headline
         if breakdown.ending == "raised":
             summary = clip(breakdown.detail.strip().partition("\n")[0], 400)
             lines = tuple(_users_frames(breakdown.stack))
     found = _advised(finding(cause, f"{id_}: {summary}", evidence=lines))
-    if stage == "sharded" and _raises_alone(outcome) and cause != "interrupted":
+    if stage == "sharded" and alone and not causes.of(cause).no_verdict:
         return replace(found, advice=_ADVICE_FOR_A_HIDDEN_ERROR)
     if is_the_compilers(outcome) and breakdown.phase.kind == "compile":
         return replace(found, advice=causes.of("compiler-bug").advice_for_a_case)
@@ -181,9 +201,9 @@ def of_breakdown(id_: str, breakdown: Breakdown, outcome: Outcome) -> Finding:
 def of_caveat(id_: str, caveat: Caveat, quoted: bool) -> Finding:
     lines = (*caveat.lines, *place_lines("in", caveat.operation, quoted))
     summary = f"{id_}: {caveat.text}"
-    return _advised(
-        finding(caveat.cause, summary, "warn", evidence=lines, operation=caveat.operation)
-    )
+    severity: Severity = "fail" if causes.of(caveat.cause).no_verdict else "warn"
+    found = finding(caveat.cause, summary, severity, evidence=lines, operation=caveat.operation)
+    return _advised(replace(found, axis=caveat.axis))
 
 
 def place_lines(role: str, operation: Operation | None, quoted: bool) -> list[str]:
@@ -201,12 +221,7 @@ def _advised(found: Finding) -> Finding:
 
 def _ended_from_elsewhere(breakdown: Breakdown) -> bool:
     """Another thread or process of a command may end the one that is examined."""
-    return breakdown.ending == "killed" or breakdown.detail.startswith("exited with status")
-
-
-def _raises_alone(outcome: Outcome) -> str:
-    facts = outcome.events_of(Fact)
-    return next((f.value or "an error" for f in facts if f.key == "raises on one device"), "")
+    return breakdown.ending == "killed" or (breakdown.status is not None and breakdown.status >= 0)
 
 
 def _users_frames(stack: str) -> list[str]:

@@ -1,34 +1,43 @@
 """jaxcomm.verify and pytest --jaxcomm-verify, which run in the caller's process and import JAX."""
 
-import contextlib
+import asyncio
 import os
+import sys
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 
-from jaxcomm.core import conclusion
 from jaxcomm.core.conclusion import Invocation
+from jaxcomm.core.errors import is_own_failure, optional
 from jaxcomm.core.events import Done, Failed, Phase
-from jaxcomm.core.node import Node
+from jaxcomm.core.node import Machine, Node
+from jaxcomm.core.options import Options
+from jaxcomm.core.progress import Progress
 from jaxcomm.core.report import Report
 from jaxcomm.core.trial import Breakdown, Outcome
 from jaxcomm.core.wire import Event, FromWorker
 from jaxcomm.device import backend
+from jaxcomm.engine import environment
+from jaxcomm.engine.cancellation import Cancellation
+from jaxcomm.engine.watch import Watcher
 from jaxcomm.engine.worker.channel import NoSupervisor
 from jaxcomm.node.devices import machine_of
 from jaxcomm.verification import cases, findings
 from jaxcomm.verification.cases import Judged
-from jaxcomm.verification.command.results import WatchedCall, judge_calls
+from jaxcomm.verification.command.results import CommandJudge, WatchedCall
 from jaxcomm.verification.events import NoProgram, Observe, ProgramCall
 from jaxcomm.verification.programs.examine import Examination, subject_of
 from jaxcomm.verification.programs.keeping import Keeper
 from jaxcomm.verification.programs.live import hooks
 from jaxcomm.verification.programs.live.observer import Observer
 from jaxcomm.verification.programs.tracing.trace import VerifyRequest
+from jaxcomm.verification.self_test import self_test, vouched
+
+_ENVIRONMENT = environment.of_this_process()
 
 
 def verify(
@@ -53,32 +62,41 @@ def verify(
     request = VerifyRequest(
         fn, args, mesh, in_shardings, out_shardings, expected, kwargs, mesh_dependent
     )
-    started, log = time.monotonic(), NoSupervisor()
-    invocation = Invocation.now("verify")
-    machine = machine_of(Node(), backend.describe(), os.environ.get("CUDA_VISIBLE_DEVICES"))
-    subject, keeper = subject_of(request, log.emit), Keeper(log.emit)
-    examination = Examination(subject, log.emit, diagnose, supervised=False, keeper=keeper)
+    invocation, clock, log = Invocation.now("verify"), Cancellation(), NoSupervisor()
+    id_, machine = f"verify.{getattr(fn, '__name__', 'fn')}", _machine()
+    if untrusted := _self_test(watches=False):
+        return cases.conclude(invocation, machine, untrusted, clock)
+    examination, broke = None, None
     try:
+        subject = subject_of(request, log.emit)
+        examination = Examination(subject, log.emit, diagnose, False, Keeper(log.emit))
         examination.run()
-        outcomes = [Outcome(tuple(log.events))]
     except Exception as error:
         so_far = Outcome(tuple(log.events))
-        if findings.stage_of(so_far) not in ("one device", "sharded", "variants", "searching"):
+        is_of_xla = findings.stage_of(so_far) in ("one device", "sharded", "variants", "searching")
+        if not (is_of_xla or is_own_failure(error)):
             raise
-        phase = so_far.events_of(Phase)[-1]
-        breakdown = Breakdown("raised", f"{type(error).__name__}: {error}", phase)
-        outcomes = [Outcome(so_far.events, breakdown)]
-    if diagnose and (resume := cases.resumption(outcomes)):
+        broke = Breakdown.of(Failed.of(error), so_far.events_of(Phase)[-1])
+    outcomes = [Outcome(tuple(log.events), broke)]
+    if examination and diagnose and (resume := cases.resumption(outcomes)):
         log.events.clear()
-        with contextlib.suppress(Exception):  # the failure stands without a workaround
+        with optional():  # the failure stands without a workaround
             examination.run(resume)
         outcomes.append(Outcome(tuple(log.events)))
-    seconds = round(time.monotonic() - started, 2)
-    judged = cases.judge_case(f"verify.{getattr(fn, '__name__', 'fn')}", outcomes, seconds, machine)
-    gaps = [*cases.untested(machine), *judged.not_tested]
-    return conclusion.conclude(
-        invocation, machine, [judged.result], judged.findings, not_tested=gaps, seconds=seconds
-    )
+    judged = cases.judge_case(id_, outcomes, round(clock.elapsed, 2), machine)
+    return cases.conclude(invocation, machine, [judged], clock)
+
+
+def _machine() -> Machine:
+    return machine_of(Node(), backend.describe(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+def _self_test(watches: bool) -> list[Judged]:
+    """In a thread of its own it has its own event loop, even in a notebook."""
+    watcher = Watcher(Options.timeout, Cancellation(), Progress())
+    with ThreadPoolExecutor(1) as thread:
+        test = self_test(sys.executable, _ENVIRONMENT, watcher, watches)
+        return thread.submit(asyncio.run, test).result()
 
 
 class Recorder:
@@ -88,15 +106,16 @@ class Recorder:
         self._calls: dict[int, WatchedCall] = {}
         self._events: dict[int, list[Event]] = defaultdict(list)  # of each thread's open call
         self._observer = Observer(settings, self._take, supervised=False)
+        self._tested = _self_test(watches=True)
         hooks.install(self._observer)
 
     def judge(self) -> list[Judged]:
-        """The programs that have run since it was last asked, whenever they were examined."""
-        numbers, self._observer.called = self._observer.called, set()
-        if not (calls := [self._calls[n] for n in sorted(numbers) if n in self._calls]):
-            return []
-        machine = machine_of(Node(), backend.describe(), os.environ.get("CUDA_VISIBLE_DEVICES"))
-        return judge_calls(calls, machine)
+        """Judges the programs that have run since it was last asked, whenever they first ran."""
+        numbers, self._observer.called, judge = self._observer.called, set(), CommandJudge()
+        for number in sorted(numbers & self._calls.keys()):
+            judge.take(self._calls[number])
+        judged = judge.judged(_machine()) if judge.calls else []
+        return vouched(judged, self._tested)
 
     def _take(self, event: FromWorker) -> None:
         if not isinstance(event, (Done, Failed)):
@@ -107,7 +126,7 @@ class Recorder:
         assert isinstance(began, ProgramCall)
         outcome = Outcome(tuple(events))
         if isinstance(event, Failed):
-            broke = Breakdown("raised", event.message, outcome.events_of(Phase)[-1])
+            broke = Breakdown.of(event, outcome.events_of(Phase)[-1])
             outcome = Outcome(outcome.events, broke)
         if earlier := self._calls.get(began.number):
             earlier.outcomes.append(outcome)

@@ -1,15 +1,18 @@
 """The hooks of pytest --jaxcomm-verify. They leave it to the tests to import JAX."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from jaxcomm.core.report import Report
 from jaxcomm.core.text import count, printable
+from jaxcomm.core.verdict import with_allowances
 from jaxcomm.reports.render import lines
-from jaxcomm.verification.command.process import STARTUP
 from jaxcomm.verification.events import Observe
+from jaxcomm.verification.self_test import STARTUP
 from jaxcomm.verification.startup.jaxcomm_import_hook import after_jax
 
 if TYPE_CHECKING:
@@ -19,7 +22,8 @@ _PROPERTY = "jaxcomm"  # a test's own properties also come back from pytest-xdis
 
 
 class VerifyInTests:
-    def __init__(self) -> None:
+    def __init__(self, allow: Sequence[str]) -> None:
+        self._allow = allow
         self._recorder: Recorder | None = None
         self._said: dict[str, None] = {}
         self._programs: set[str] = set()
@@ -70,8 +74,11 @@ class VerifyInTests:
     def _wrong(self, properties: list[tuple[str, object]]) -> str:
         shown: list[str] = []
         for judged in self._recorder.judge() if self._recorder else ():
-            remarks = [f.summary for f in judged.findings if f.severity == "warn"]
+            findings = with_allowances(Report(findings=judged.findings), self._allow).findings
+            remarks = [f.summary for f in findings if f.severity == "warn" and not f.allowed]
             properties += [(_PROPERTY, printable(x)) for x in remarks or [judged.result.id]]
-            for found in (each for each in judged.findings if each.severity == "fail"):
+            for found in (each for each in findings if each.severity == "fail"):
+                option = found.allow_with and found.allow_with.replace("--", "--jaxcomm-", 1)
+                found = replace(found, allow_with=option)
                 shown += (lines.as_text(line) for line in lines.finding(found))
         return "\n".join(shown)

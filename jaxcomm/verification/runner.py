@@ -4,19 +4,17 @@ import asyncio
 import os
 import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from jaxcomm.core import conclusion
-from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.errors import UsageError
-from jaxcomm.core.events import Fact
 from jaxcomm.core.node import Machine
 from jaxcomm.core.options import MAX_VIRTUAL_DEVICES, Options
 from jaxcomm.core.report import Report, Result
 from jaxcomm.core.task import Devices, EnvOverrides
 from jaxcomm.core.trial import Outcome
+from jaxcomm.core.wire import Event
 from jaxcomm.engine import environment
 from jaxcomm.engine.environment import Interpreter
 from jaxcomm.engine.local import LocalWorkers
@@ -24,11 +22,11 @@ from jaxcomm.engine.pool import Outcomes, Reuse, WorkerPool, WorkerSpec
 from jaxcomm.engine.requests import Preload
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.node.devices import Requirements, limited_to, topology_of
-from jaxcomm.node.rules.vetting import HostResults
 from jaxcomm.node.run import start_node
 from jaxcomm.verification import cases
-from jaxcomm.verification.cases import Judged, judge_case, resumption
-from jaxcomm.verification.events import Examine
+from jaxcomm.verification.cases import Judged, announcer, judge_case, resumption
+from jaxcomm.verification.events import DevicesNeeded, Examine
+from jaxcomm.verification.self_test import self_test
 
 _MOST_LANES = 16
 _MOST_WORKERS_OF_A_SEARCH = 24
@@ -50,18 +48,23 @@ class CaseRunner:
         self._spec = WorkerSpec(takes_all=True)
         self.machine = Machine()
 
-    async def start(self, one_model: bool = False) -> HostResults | None:
-        """Finds the machine. Returns the host's failures, if they leave no case able to run.
+    async def start(self, one_model: bool = False) -> list[Judged]:
+        """Finds the machine, and tests jaxcomm there. Returns what leaves no case able to run.
 
         With `one_model`, cases get only the largest group of like GPUs.
         """
         needs = Requirements(self._options.platform, None)
-        start = await start_node(self._pool, self._local, self._watcher, needs, not needs.cpu_only)
+        start, untrusted = await asyncio.gather(
+            start_node(self._pool, self._local, self._watcher, needs, not needs.cpu_only),
+            self_test(self._python.path, self._settings, self._watcher, watches=False),
+        )
         machine = self.machine = start.machine
         if not start.may_run_programs:
-            results = [r for r in start.judged.results if r.status in ("fail", "error")]
-            ids = {result.id for result in results}
-            return HostResults(results, [f for f in start.judged.findings if f.checks[0] in ids])
+            return [
+                Judged(result, tuple(f for f in start.judged.findings if f.checks[0] == result.id))
+                for result in start.judged.results
+                if result.status in ("fail", "error")
+            ]
         if machine.platform.virtual:
             lanes = min(environment.usable_cores(), _MOST_LANES)
             self._lanes, self._spec = asyncio.Semaphore(lanes), WorkerSpec()
@@ -70,7 +73,7 @@ class CaseRunner:
         elif machine.platform.has_cards:
             topology = topology_of(machine)
             self._limit_to(topology.like_groups[0] if one_model else topology.devices)
-        return None
+        return untrusted
 
     def _limit_to(self, positions: Devices) -> None:
         chosen = [self.machine.devices[position] for position in positions]
@@ -87,18 +90,17 @@ class CaseRunner:
                 return None
             case = replace(case, searches=self._options.diagnose and not case.exactly)
             changes: EnvOverrides = ()
-            outcome, seconds = await self._run(case)
-            needed = next(
-                (f.value for f in outcome.events_of(Fact) if f.key == "devices needed"), 0
-            )
+            hear = Watcher.hear if case.source else announcer(id_, self._watcher.progress.found)
+            outcome, seconds = await self._run(case, changes, hear)
+            needed = sum(each.count for each in outcome.events_of(DevicesNeeded))
             if self.machine.platform.virtual and 0 < needed <= MAX_VIRTUAL_DEVICES:
                 changes = tuple(self._environment(needed).items() - self._settings.items())
-                outcome, seconds = await self._run(case, changes)
+                outcome, seconds = await self._run(case, changes, hear)
             outcomes = [outcome]
             while case.searches and len(outcomes) < _MOST_WORKERS_OF_A_SEARCH:
                 if self._watcher.cancellation.reason or not (resume := resumption(outcomes)):
                     break
-                outcomes.append((await self._run(replace(case, resume=resume), changes))[0])
+                outcomes.append((await self._run(replace(case, resume=resume), changes, hear))[0])
         return judge_case(id_, outcomes, seconds, self.machine, has_file=case.source is None)
 
     def close(self) -> None:
@@ -108,16 +110,18 @@ class CaseRunner:
         user = {**environment.for_large_arrays(), **self._python.environment()}
         return environment.for_workers(user, devices, self._options.cpu_only)
 
-    async def _run(self, case: Examine, changes: EnvOverrides = ()) -> tuple[Outcome, float]:
+    async def _run(
+        self, case: Examine, changes: EnvOverrides, hear: Callable[[Event], None]
+    ) -> tuple[Outcome, float]:
         shared = case.exactly and not changes
         reuse = self._reuse if shared else replace(self._reuse, most_requests=1)
         spec = replace(self._spec, changes=changes)
-        (outcome,), seconds = await self._pool.run([spec], lambda _: case, reuse)
+        (outcome,), seconds = await self._pool.run([spec], lambda _: case, reuse, hear=hear)
         return outcome, seconds
 
 
 def _is_still_sound(outcomes: Outcomes) -> bool:
-    """An error from the compiler leaves a worker so."""
+    """A worker can be reused after a compile error."""
     broke = outcomes[0].breakdown
     return not broke or (broke.ending == "raised" and broke.phase.kind != "connect")
 
@@ -140,32 +144,16 @@ async def verify_cases(
     paths: dict[str, str], options: Options, watcher: Watcher, runner: CaseRunner | None = None
 ) -> Report:
     """`paths` are by the ids of their cases."""
-    invocation, runner = (
-        Invocation.now("verify", options.strict),
-        runner or CaseRunner(options, watcher),
-    )
+    invocation, runner = options.invocation("verify"), runner or CaseRunner(options, watcher)
     try:
-        refused = await runner.start()
-        watcher.progress.begin(runner.machine, () if refused else list(paths))
-        if refused:
-            results, findings, gaps = refused.results, refused.findings, []
-        else:
+        judged = await runner.start()
+        watcher.progress.begin(runner.machine, () if judged else list(paths))
+        if not judged:
             every = [_verify(id_, path, options, runner, watcher) for id_, path in paths.items()]
             judged = await asyncio.gather(*every)
-            results = [each.result for each in judged]
-            findings = [found for each in judged for found in each.findings]
-            gaps = [gap for each in judged for gap in each.not_tested]
     finally:
         runner.close()
-    return conclusion.conclude(
-        invocation,
-        runner.machine,
-        results,
-        findings,
-        watcher.cancellation.reason,
-        not_tested=[*cases.untested(runner.machine), *gaps],
-        seconds=watcher.cancellation.elapsed,
-    )
+    return cases.conclude(invocation, runner.machine, judged, watcher.cancellation)
 
 
 async def _verify(
@@ -176,5 +164,5 @@ async def _verify(
         Result(id_, "skip", f"interrupted by {watcher.cancellation.reason}")
     )
     watcher.progress.finished(judged.result)
-    rerun = shlex.join(["jaxcomm", "verify", path, *options.flags("platform", "devices")])
-    return replace(judged, findings=tuple(replace(f, rerun=rerun) for f in judged.findings))
+    rerun = shlex.join(["jaxcomm", "verify", path, *options.flags("platform", "devices", "allow")])
+    return judged.with_rerun(rerun)

@@ -10,15 +10,17 @@ from jaxcomm.checks.burn.events import Remeasured, Tally
 from jaxcomm.core import causes
 from jaxcomm.core.catalog import BURN_HEALTH, BURN_MEMORY, BURN_PRODUCTS, BURN_SPEED, BURN_TRAFFIC
 from jaxcomm.core.causes import finding
-from jaxcomm.core.events import Fact, NotTested
+from jaxcomm.core.events import Facts, Note, NotTested
 from jaxcomm.core.naming import name_card
 from jaxcomm.core.node import Machine
 from jaxcomm.core.report import Finding, Result, Severity
 from jaxcomm.core.speed import shares_of_usual
+from jaxcomm.core.task import Devices, Task
 from jaxcomm.core.text import name_devices, some
 from jaxcomm.core.trial import Breakdown, Trial
 from jaxcomm.diagnosis import evidence
-from jaxcomm.diagnosis.observations import failures_in
+from jaxcomm.diagnosis.blame import blame
+from jaxcomm.diagnosis.observations import Observation, failures_in
 from jaxcomm.node import other_jobs
 
 _LINES_SHOWN = 12
@@ -81,9 +83,9 @@ def _of_wrong_results(trial: Trial, machine: Machine) -> Iterator[Finding]:
     own: dict[int, list[Tally]] = defaultdict(list)
     shared: list[Tally] = []
     for tallies in by_work.values():
-        wrong = [tally for tally in tallies if tally.wrong]
-        for tally in wrong:
-            (own[tally.device] if _is_the_devices(tally, wrong, tallies) else shared).append(tally)
+        accused = _accused(tallies)
+        for tally in (tally for tally in tallies if tally.wrong):
+            (own[tally.device] if (tally.device,) in accused else shared).append(tally)
     for device, wrong in own.items():
         works = some(dict.fromkeys(tally.work for tally in wrong), 8)
         summary = f"{_name(device, machine)} gives wrong values under load, in {works}"
@@ -98,11 +100,14 @@ def _of_wrong_results(trial: Trial, machine: Machine) -> Iterator[Finding]:
         yield replace(_wrong(summary, shared, suspects=devices), advice=_WHERE_UNDECIDED)
 
 
-def _is_the_devices(tally: Tally, wrong: Sequence[Tally], everyone: Sequence[Tally]) -> bool:
-    """Software would be wrong on every device, and on a lone one every time."""
-    if tally.check == BURN_TRAFFIC:
-        return False
-    return len(wrong) < len(everyone) or (len(everyone) == 1 and 2 * tally.wrong < tally.runs)
+def _accused(tallies: Sequence[Tally]) -> list[Devices]:
+    """Finds the culprits of one kind of work. All devices have a hand in their traffic."""
+    seen = []
+    for each in tallies:
+        devices = tuple(t.device for t in tallies if t is each or each.check == BURN_TRAFFIC)
+        task, cause = Task(each.check, (devices,)), "wrong-result" if each.wrong else None
+        seen.append(Observation(task, devices, cause, mostly_right=2 * each.wrong < each.runs))
+    return [part for found in blame(seen, len(tallies), rotated=False) for part in found.culprits]
 
 
 def _wrong(summary: str, tallies: Sequence[Tally], **parts: Any) -> Finding:
@@ -172,7 +177,7 @@ def _result(check: str, trials: Sequence[Trial], findings: Sequence[Finding]) ->
     if own := [f for f in findings if check in f.checks and f.severity == "fail"]:
         found = min(own, key=lambda each: causes.of(each.cause).no_verdict)
         result = replace(result, detail=found.summary, breakdowns=tuple(breakdowns))
-        return replace(result, status="error" if causes.of(found.cause).no_verdict else "fail")
+        return replace(result, status=causes.of(found.cause).status)
     if breakdowns:
         return replace(result, status="error", detail=evidence.headline(breakdowns[0]))
     if warned:
@@ -186,12 +191,12 @@ def _facts(check: str, trials: Sequence[Trial], tallies: Sequence[Tally]) -> dic
     by_work: dict[str, list[Tally]] = defaultdict(list)
     for tally in tallies:
         by_work[tally.work].append(tally)
-    noted = [fact for trial in trials for fact in trial.events_of(Fact)]
+    noted = [fact for trial in trials for fact in trial.events_of(Note)]
     if check == BURN_SPEED:
-        speeds = {w: {str(t.device): round(t.speed) for t in own} for w, own in by_work.items()}
+        speeds = {w: {str(t.device): round(t.speed, 0) for t in own} for w, own in by_work.items()}
         shares = [fact.value for fact in noted if fact.key == "share of time in checked work"]
         busy = {"share of time in checked work": statistics.mean(shares)} if shares else {}
-        return {"FLOP/s": speeds, **busy}
+        return Facts(speeds=speeds).saved() | busy
     facts: dict[str, Any] = {
         figure: {work: sum(getattr(t, figure) for t in own) for work, own in by_work.items()}
         for figure in ("runs", "wrong")

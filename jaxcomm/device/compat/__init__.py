@@ -83,7 +83,7 @@ def compiled(
     options = {name: value for name, value in options.items() if name not in _unknown_options}
     try:
         return lowered.compile({**options, **(extra or {})} or None)
-    except Exception as error:
+    except (RuntimeError, ValueError) as error:
         if not (unknown := {name for name in options if name in str(error)}):
             raise
         _unknown_options.update(unknown)

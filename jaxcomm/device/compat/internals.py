@@ -1,6 +1,7 @@
 """What verify reads of JAX's jaxprs and private state. No other command imports this."""
 
 import contextlib
+import functools
 import importlib
 import inspect
 import re
@@ -10,9 +11,17 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, PartitionSpec
 
+from jaxcomm.device.compat import primitives
+
 # The parts of a jaxpr are not valid annotations in every supported version.
 Jaxpr = Any
 Equation = Any
+
+
+@functools.cache
+def _find(module: str, name: str) -> Any:
+    """Looks a name up when it is first used, so that losing it breaks only what needs it."""
+    return getattr(importlib.import_module(module), name)
 
 
 def current_mesh() -> Mesh | None:
@@ -27,7 +36,7 @@ def without_refs(jaxpr: Jaxpr, has_refs: bool) -> Jaxpr:
     """The same function over plain arrays and ordinary primitives, as JAX would lower it."""
     if not has_refs and not getattr(jaxpr, "is_high", False):
         return jaxpr
-    discharge = importlib.import_module("jax._src.state.discharge").discharge_state
+    discharge = _find("jax._src.state.discharge", "discharge_state")
     if "consts" not in inspect.signature(discharge).parameters:
         return discharge(jaxpr)
     return type(jaxpr)(*discharge(jaxpr.jaxpr, jaxpr.consts))
@@ -43,12 +52,11 @@ def is_literal(atom: Any) -> bool:
 
 
 def literal(value: Any) -> Any:
-    core = importlib.import_module("jax._src.core")
-    return core.Literal(value, core.ShapedArray((), value.dtype))
+    return _find("jax.extend.core", "Literal")(value, jax.core.ShapedArray((), value.dtype))
 
 
 def variable(aval: Any) -> Any:
-    kind = importlib.import_module("jax._src.core").Var
+    kind = _find("jax.extend.core", "Var")
     return kind("", aval) if hasattr(kind, "suffix") else kind(aval)
 
 
@@ -72,7 +80,7 @@ def bind(equation: Equation, inputs: Sequence[Any], params: dict[str, Any]) -> l
 
 
 def as_function(jaxpr: Jaxpr) -> Callable[..., list[Any]]:
-    replay = importlib.import_module("jax.extend.core").jaxpr_as_fun(jaxpr)
+    replay = _find("jax.extend.core", "jaxpr_as_fun")(jaxpr)
     return lambda *inputs: list(replay(*inputs))
 
 
@@ -83,21 +91,17 @@ def valid_shards(array: jax.Array) -> list[Any]:
     return [shards[int(only[1])]] if only and len(shards) > 1 else shards
 
 
-_BODIES = {
-    **dict.fromkeys(("pjit", "jit", "remat2", "checkpoint", "remat", "composite"), "jaxpr"),
-    **dict.fromkeys(("xla_metadata_call", "compute_on"), "jaxpr"),
-    "custom_vmap_call": "call",
-    "remat_opt": "fwd_jaxpr",
-    "xla_pmap": "",  # which maps its body
-}
+_BODIES = {"custom_vmap_call": "call", "remat_opt": "fwd_jaxpr"}  # other calls name theirs "jaxpr"
 
 
 def called_jaxpr(equation: Equation) -> Jaxpr | None:
     """The body of jit, remat, custom_jvp and their like: equations that only call another."""
-    params = equation.params
-    if equation.primitive.name in _BODIES:
-        return params.get(_BODIES[equation.primitive.name])
-    return params.get("call_jaxpr") or params.get("fun_jaxpr")
+    name, params = equation.primitive.name, equation.params
+    if name in primitives.CALLS:
+        return params.get(_BODIES.get(name, "jaxpr"))
+    return (
+        None if name in primitives.MANUAL else params.get("call_jaxpr") or params.get("fun_jaxpr")
+    )
 
 
 def linear_solver(equation: Equation, inputs: list[Any]) -> tuple[Jaxpr, list[Any]]:
@@ -166,22 +170,18 @@ def context_of(equation: Equation) -> contextlib.AbstractContextManager[Any]:
     return equation.ctx.manager  # type: ignore[no-any-return]
 
 
-_trace_state_clean = importlib.import_module("jax._src.core").trace_state_clean
-
-
-_trace_context = importlib.import_module("jax._src.config").trace_context
-
-
 def runs_eagerly() -> bool:
     """Whether a jitted function that is called now runs as one program, and is not traced."""
     settings: Any = jax.config
-    return bool(_trace_state_clean()) and not settings.jax_disable_jit
+    return bool(_find("jax._src.core", "trace_state_clean")()) and not settings.jax_disable_jit
 
 
 def trace_context() -> object:
     """The mesh and the settings, on which a trace depends."""
-    return _trace_context()
+    return _find("jax._src.config", "trace_context")()
 
 
 def is_distributed() -> bool:
-    return importlib.import_module("jax._src.distributed").global_state.client is not None
+    if hasattr(jax.distributed, "is_initialized"):
+        return bool(jax.distributed.is_initialized())
+    return _find("jax._src.distributed", "global_state").client is not None

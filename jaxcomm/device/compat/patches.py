@@ -7,7 +7,7 @@ import math
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -23,16 +23,14 @@ def use_gloo_on(address: str) -> None:
 
 
 @contextlib.contextmanager
-def axis_of_size_one(axis: str) -> Iterator[None]:
+def axis_of_size_one(axis: str, primitive: Any) -> Iterator[None]:
     """While this thread traces, shard_map and the user's own code see that size in every mesh.
 
     The rest of JAX sees the true meshes, so its types still fit and its caches stay right.
     """
     from unittest import mock  # which is slow to import
 
-    home = "jax._src.shard_map" if hasattr(jax, "shard_map") else "jax.experimental.shard_map"
-    primitive, thread = importlib.import_module(home).shard_map_p, threading.get_ident()
-    bind = primitive.bind
+    bind, thread = primitive.bind, threading.get_ident()
 
     def bind_shrunk(*arguments: Any, mesh: Any, **params: Any) -> Any:
         is_ours = threading.get_ident() == thread and mesh.shape.get(axis, 1) > 1
@@ -71,16 +69,28 @@ def _shrunk(mesh: Any, axis: str) -> Any:
     return twin
 
 
-def transforms() -> Iterator[tuple[Any, str, Any]]:
-    """jit, pmap and shard_map under each public name: its module, the name, and the function."""
+def wrap_transforms(wrapper: Callable[[str, Any], Any]) -> None:
+    """Replaces jit, pmap and shard_map, under each public name, by `wrapper(name, transform)`."""
     places = [("jax", name) for name in ("jit", "pmap", "shard_map")]
+    found = []  # all before any is replaced, as one of these modules may import from another
     for home, name in (*places, *((f"jax.experimental.{n}", n) for n in ("pjit", "shard_map"))):
         with contextlib.suppress(ImportError, AttributeError), warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)
-            module = importlib.import_module(home)
-            yield module, name, getattr(module, name)
+            found.append((module := importlib.import_module(home), name, getattr(module, name)))
+    for module, name, transform in found:
+        setattr(module, name, wrapper(name, transform))
 
 
-def jit_primitive() -> Any:
-    home = importlib.import_module("jax._src.pjit")
-    return getattr(home, "jit_p", None) or home.pjit_p
+def wrap_stages(next_stage: Callable[[Any], Any], call: Callable[[Any], Any]) -> None:
+    """Wraps the methods that compile ahead of time, and the call of an executable."""
+    stages: Any = jax.stages
+    stages.Traced.lower = next_stage(stages.Traced.lower)
+    stages.Lowered.compile = next_stage(stages.Lowered.compile)
+    stages.Compiled.__call__ = call(stages.Compiled.__call__)
+
+
+def wrap_primitive(name: str, wrapper: Callable[[Any], Any]) -> None:
+    """Replaces what runs jit, scan or while outside any trace by `wrapper(primitive)`."""
+    public = vars(importlib.import_module("jax.extend.core.primitives"))
+    primitive = public.get(f"{name}_p") or public[f"p{name}_p"]  # jit was once called pjit
+    primitive.impl = wrapper(primitive)

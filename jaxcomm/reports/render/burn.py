@@ -39,17 +39,15 @@ class Plots:
 
 def table(report: Report) -> Iterator[Line]:
     result = next((each for each in report.results if each.id == BURN_SPEED), None)
-    speeds = result.facts.get("FLOP/s") if result and len(report.devices) <= _MOST_ROWS else None
-    if not isinstance(speeds, dict) or not speeds:
+    speeds = result.known.speeds if result and len(report.devices) <= _MOST_ROWS else None
+    if not speeds:
         return
     unit, size = ("GFLOP/s", 1e9) if report.machine.platform.virtual else ("TFLOP/s", 1e12)
     yield []
     yield [(f"{unit:<10}" + "".join(f"{work:>10}" for work in speeds), "bold")]
     for device in range(len(report.devices)):
-        own = (
-            each.get(str(device)) if isinstance(each, dict) else None for each in speeds.values()
-        )
-        cells = (f"{x / size:.4g}" if isinstance(x, (int, float)) and x else "-" for x in own)
+        own = (each.get(str(device)) for each in speeds.values())
+        cells = (f"{x / size:.4g}" if x else "-" for x in own)
         yield plain(f"device {device:<3}" + "".join(f"{cell:>10}" for cell in cells))
 
 

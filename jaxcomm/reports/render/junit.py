@@ -23,7 +23,7 @@ def render(report: Report) -> str:
     for found in report.findings:
         for check in found.checks:
             by_check.setdefault(check, []).append(found)
-    excused = _as_in_the_baseline(report)
+    excused = report.changed("wrong in both")
     cases = [(result, by_check.get(result.id, [])) for result in report.results]
     # Whatever decides the verdict without failing a check, such as a deadline, fails this one.
     verdict = Result("jaxcomm.verdict", report.verdict, report.summary, report.seconds)
@@ -45,11 +45,6 @@ def render(report: Report) -> str:
         element.set("time", f"{report.seconds:.3f}")
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=False) + "\n"
-
-
-def _as_in_the_baseline(report: Report) -> set[str]:
-    changes = report.changes.results if report.changes else ()
-    return {change.id for change in changes if change.kind == "wrong in both"}
 
 
 def _add(parent: ElementTree.Element, tag: str, **attributes: str) -> ElementTree.Element:

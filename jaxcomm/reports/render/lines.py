@@ -144,15 +144,18 @@ def _nodes(nodes: Sequence[NodeSummary]) -> Iterator[Line]:
 
 
 def finding(found: Finding) -> Iterator[Line]:
-    yield [(f"[{found.cause}] ", _STYLES[found.severity]), (found.summary, "bold")]
+    summary = f"allowed: {found.summary}" if found.allowed else found.summary
+    yield [(f"[{found.cause}] ", _STYLES[found.severity]), (summary, "bold")]
     yield from (plain(f"  {line}") for line in found.evidence)
-    if len(found.checks) > 1:
+    if len(found.checks) > 1 and not found.place:
         yield [("  Checks: ", "bold"), (some(found.checks), "")]
     if found.consequence_of:
         return
     first, *rest = found.advice.split("\n")
     yield [("  What to do: ", "bold"), (first, "")]
     yield from (plain(f"    {line}") for line in rest)
+    if found.allow_with:
+        yield [("  If this is meant: ", "bold"), (found.allow_with, "")]
     if found.rerun:
         yield [("  Confirm with: " if found.place else "  Rerun: ", "bold"), (found.rerun, "")]
 

@@ -80,7 +80,8 @@ def _findings(report: Report) -> Iterator[Sample]:
             "links": _joined(f"{a}-{b}" for a, b in found.links),
             "nodes": _joined(found.nodes[:8]),
         }
-        yield {"cause": found.cause, "severity": found.severity, **culprits}, 1
+        severity = "allowed" if found.allowed else found.severity
+        yield {"cause": found.cause, "severity": severity, **culprits}, 1
 
 
 def _joined(items: Iterable[object]) -> str:

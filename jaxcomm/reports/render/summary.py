@@ -6,6 +6,7 @@ import shlex
 from jaxcomm.core import causes
 from jaxcomm.core.report import Finding, Report
 from jaxcomm.core.text import assignment, clip, name_parts, printable, some
+from jaxcomm.core.verdict import is_unknown
 
 WIDTH = 80
 _LONGEST_SUMMARY = 200
@@ -23,11 +24,13 @@ def render(report: Report) -> str:
 
 def diagnosis(report: Report) -> str:
     """The cause, the culprit and the cure of the finding that decides the verdict, if one does."""
-    candidates = [found for found in report.findings if found.severity != "info"]
+    candidates = [
+        found for found in report.findings if found.severity != "info" and not found.allowed
+    ]
     if not candidates or report.verdict == "pass":
         return ""
     if report.verdict == "error":
-        found = min(candidates, key=lambda each: not causes.of(each.cause).no_verdict)
+        found = min(candidates, key=lambda each: not is_unknown(each))
     else:
         found = min(candidates, key=_weakness)
     parts = name_parts([*((device,) for device in found.devices), *found.links])

@@ -38,8 +38,9 @@ def write(stream: TextIO | None, text: str) -> None:
 class Terminal(Progress):
     """Prints a line for each family of checks as soon as it and those before it are complete."""
 
-    def __init__(self, stream: TextIO | None) -> None:
-        self._stream = stream
+    def __init__(self, stream: TextIO | None, allows: bool = False) -> None:
+        """Where the user `allows` some findings, a failed check is printed only at the end."""
+        self._stream, self._allows = stream, allows
         self._unprinted: dict[str, dict[str, Result | None]] = {}
         self._announced: set[str] = set()
         self._finished = self._total = 0
@@ -86,6 +87,8 @@ class Terminal(Progress):
         self.show([[("  found ", "bold red"), (f"[{cause}] {redact(summary)}", "")]])
 
     def finished(self, result: Result) -> None:
+        if self._allows and result.status in ("fail", "error"):
+            return
         self._finished += 1
         self._unprinted[family_of(result.id)][result.id] = result
         for name, members in list(self._unprinted.items()):
@@ -98,6 +101,7 @@ class Terminal(Progress):
         self.show([lines.single(redacted(result))])
 
     def conclude(self, report: Report) -> None:
+        self._allows = False
         for result in report.results:
             if self._unprinted.get(family_of(result.id), {}).get(result.id, result) is None:
                 self.finished(result)

@@ -1,136 +1,154 @@
-"""Follows the user's command to its end, and records each call that it was watched in."""
+"""Follows the user's command to its end, and hands each watched call to the judge as it ends."""
 
 import asyncio
-import contextlib
-import math
 import os
 import time
 from dataclasses import dataclass, field, replace
 
-from jaxcomm.core.events import Backend, Fact, Phase
+from jaxcomm.core.events import Backend, Done, Phase
 from jaxcomm.core.progress import Progress
 from jaxcomm.core.trial import Breakdown, Outcome
 from jaxcomm.core.wire import FromWorker
 from jaxcomm.engine.watch import Watcher
+from jaxcomm.verification.cases import Judged, announcer
 from jaxcomm.verification.command.process import Command, Connection, RunningCommand
-from jaxcomm.verification.command.results import WatchedCall
+from jaxcomm.verification.command.results import CommandJudge, WatchedCall
 from jaxcomm.verification.events import (
     CaseProgress,
-    NoProgram,
+    ImportedJax,
     Observe,
     ProgramCall,
     Pulse,
     StepsDone,
 )
+from jaxcomm.verification.self_test import has_failed, self_test
 
-_TICK, _LONGEST_TICK = 0.05, 1.0
-# In time-outs: for a program that has passed before, and for the command's own code.
-_FOR_A_PROGRAM, _FOR_ITS_OWN_CODE = 9, 30
+_OWN_CODE = Phase("run its own code", "own")
 _GRACE_SECONDS = 10.0  # for a command to end by itself, once it has been told to
 
 
 @dataclass
 class Record:
-    """What became of a command."""
+    """This is what became of a command."""
 
-    calls: list[WatchedCall] = field(default_factory=list)
+    judge: CommandJudge = field(default_factory=CommandJudge)
+    tested: list[Judged] = field(default_factory=list)  # what the self-tests found broken
     backend: Backend | None = None
     status: int | None = None  # if it ended by itself
     errors: str = ""
     stopped: StepsDone | None = None
     prefixes: set[str] = field(default_factory=set)  # of the Pythons that ran JAX
-    silent_for: float = 0.0  # if it was ended for that
+    silence: Breakdown | None = None  # if it was ended for that
 
 
-class _Follower:
+class Follower:
     def __init__(self, command: Command, settings: Observe, watcher: Watcher) -> None:
+        self._progress, self._record = watcher.progress, Record()
         self._watcher = replace(watcher, progress=Progress(), knows_the_work=False)
-        self._record, self._tasks = Record(), set[asyncio.Task[None]]()
+        self._listeners, self._notices = set[asyncio.Task[None]](), dict[str, asyncio.Task[None]]()
+        self._self_tests: dict[object, asyncio.Task[list[Judged]]] = {}
+        self._prefixes: dict[str | None, str] = {}  # by process, until it runs a program
         self._pulses: dict[str | None, Pulse] = {}
-        self._clock = self._alive_at = 0.0  # it stands still while the supervisor is suspended
-        self._in_calls, self._end_at = 0, math.inf
+        self._in_calls = 0
         self._command = RunningCommand(command, settings, self._add)
 
     async def run(self) -> Record:
-        with contextlib.closing(self._command) as command:
-            while command.status is None and self._clock < self._end_at:
-                before = time.monotonic()
-                await asyncio.sleep(_TICK)
-                self._clock += min(time.monotonic() - before, _LONGEST_TICK)
-                self._end_if_overdue()
-            self._record.status = command.status
-            command.end()
+        command, record = self._command, self._record
+        try:
+            broke = (await self._watcher.follow_one(command, _OWN_CODE)).breakdown
+            record.status = command.status
+            command.program.end()
             command.accept()
-            if self._tasks:
-                await asyncio.wait(self._tasks, timeout=_GRACE_SECONDS)
-        self._record.errors = command.errors.text()
-        return self._record
+            if self._listeners:
+                await asyncio.wait(self._listeners, timeout=_GRACE_SECONDS)
+        finally:
+            command.kill()
+        record.errors, record.tested = command.errors.text(), await self._tested()
+        await asyncio.gather(*self._notices.values())
+        if broke and broke.ending == "hang" and broke.phase == _OWN_CODE:
+            record.silence = broke
+        elif broke and broke.ending == "hang":
+            name, phase = broke.phase.name, Phase(f"run {broke.phase.name}", "connect")
+            hung = Outcome(
+                (CaseProgress("as called"),), replace(broke, phase=phase, log=record.errors)
+            )
+            record.judge.take(WatchedCall(ProgramCall(name, 0, 0), "", [hung]))
+        return record
 
-    def _end_if_overdue(self) -> None:
-        timeout = self._watcher.timeout
-        if self._in_calls:  # which has deadlines of its own
-            self._alive_at = self._clock
-        elif self._watcher.cancellation.reason:
-            self._end_at = 0
-        elif (silent := self._clock - self._alive_at) > _FOR_A_PROGRAM * timeout:
-            if name := next((p.waits_for for p in self._pulses.values() if p.waits_for), ""):
-                self._note_hang(name)
-            elif silent > _FOR_ITS_OWN_CODE * timeout:
-                self._record.silent_for, self._end_at = _FOR_ITS_OWN_CODE * timeout, 0
+    async def _tested(self) -> list[Judged]:
+        return [each for lost in await asyncio.gather(*self._self_tests.values()) for each in lost]
 
-    def _note_hang(self, name: str) -> None:
-        detail = f"made no progress for {_FOR_A_PROGRAM * self._watcher.timeout:g} s"
-        phase, log = Phase(f"run {name}", "connect"), self._command.errors.text()
-        outcome = Outcome((CaseProgress("as called"),), Breakdown("hang", detail, phase, log=log))
-        self._record.calls.append(WatchedCall(ProgramCall(name, 0, 0), "", [outcome]))
-        self._end_at = 0
+    def _show(self, cause: str, summary: str) -> None:
+        async def once_vouched_for() -> None:
+            if not has_failed(await self._tested()):
+                self._progress.found(cause, summary)
+
+        if (function := summary.partition(": ")[0]) not in self._notices:
+            self._notices[function] = asyncio.create_task(once_vouched_for())
+
+    def _note_progress(self) -> None:
+        """Tells the watcher of the whole command what that is doing now."""
+        awaited = next((pulse.waits_for for pulse in self._pulses.values() if pulse.waits_for), "")
+        phase = Phase(awaited, "queued") if awaited else _OWN_CODE
+        self._command.inbox.append(Phase("be watched", "watched") if self._in_calls else phase)
 
     def _add(self, connection: Connection) -> None:
-        self._tasks.add(task := asyncio.ensure_future(self._listen(connection)))
-        task.add_done_callback(self._tasks.discard)
+        self._listeners.add(task := asyncio.ensure_future(self._listen(connection)))
+        task.add_done_callback(self._listeners.discard)
 
     async def _listen(self, connection: Connection) -> None:
-        news, beats = asyncio.Event(), False
+        news, beats, last = asyncio.Event(), False, None
         while connection.inbox or not (connection.hung_up or connection.protocol_error):
             if not connection.inbox:
                 connection.on_news = news.set
                 news.clear()
                 await news.wait()
             elif isinstance(event := connection.inbox.popleft(), ProgramCall):
-                await self._follow_call(event, connection)
+                last = await self._follow_call(event, connection, last)
             else:
                 beats |= isinstance(event, Pulse)
-                self._take(event, connection)
+                self._take(event, connection.proc_id)
         if beats:
             del self._pulses[connection.proc_id]
+            self._note_progress()
         self._command.forget(connection)
 
-    def _take(self, event: FromWorker, connection: Connection) -> None:
-        if isinstance(event, Backend):
-            known = self._record.backend
-            self._record.backend = max(known or event, event, key=lambda b: len(b.devices))
-        elif isinstance(event, Fact) and event.key == "prefix":
-            self._record.prefixes.add(os.path.realpath(event.value))
+    def _take(self, event: FromWorker, process: str | None) -> None:
+        record = self._record
+        if isinstance(event, ImportedJax):
+            self._prefixes[process] = os.path.realpath(event.prefix)
+            if (key := (event.python, event.environment["PYTHONPATH"])) not in self._self_tests:
+                testing = self_test(event.python, event.environment, self._watcher, watches=True)
+                self._self_tests[key] = asyncio.create_task(testing)
+        elif isinstance(event, Backend):
+            record.backend = max(record.backend or event, event, key=lambda b: len(b.devices))
+            record.prefixes.update(filter(None, [self._prefixes.pop(process, None)]))
         elif isinstance(event, StepsDone):
-            self._record.stopped = event
-            self._end_at = min(self._end_at, self._clock + _GRACE_SECONDS)
-        elif isinstance(event, Pulse) and self._pulses.get(connection.proc_id) != event:
-            self._pulses[connection.proc_id], self._alive_at = event, self._clock
+            record.stopped = event
+            asyncio.get_running_loop().call_later(
+                _GRACE_SECONDS, self._command.inbox.append, Done()
+            )
+        elif isinstance(event, Pulse) and self._pulses.get(process) != event:
+            self._pulses[process] = event
+            self._note_progress()
 
-    async def _follow_call(self, call: ProgramCall, connection: Connection) -> None:
-        started, calls, pid = time.monotonic(), self._record.calls, connection.proc_id or ""
+    async def _follow_call(
+        self, call: ProgramCall, connection: Connection, last: WatchedCall | None
+    ) -> WatchedCall:
+        started, hear = time.monotonic(), announcer(f"verify.{call.name}", self._show)
         connection.take_log()
         self._in_calls += 1
-        outcome = await self._watcher.follow_one(connection, Phase(f"call {call.name}", "host"))
-        self._in_calls, self._alive_at = self._in_calls - 1, self._clock
-        broke = outcome.breakdown
-        if broke and broke.ending in ("hang", "stopped", "flood"):
-            self._end_at = 0
-        if earlier := next((c for c in calls[-32:] if (c.call, c.pid) == (call, pid)), None):
-            earlier.outcomes.append(outcome)
-        elif not outcome.events_of(NoProgram) and (broke or outcome.events[2:]):
-            calls.append(WatchedCall(call, pid, [outcome], time.monotonic() - started))
-
-
-async def follow(command: Command, settings: Observe, watcher: Watcher) -> Record:
-    return await _Follower(command, settings, watcher).run()
+        self._note_progress()
+        watcher = replace(self._watcher, hear=hear)
+        outcome = await watcher.follow_one(connection, Phase(f"call {call.name}", "host"))
+        self._in_calls -= 1
+        self._note_progress()
+        if outcome.breakdown and outcome.breakdown.ending in ("hang", "stopped", "flood"):
+            self._command.inbox.append(Done())
+        if last and last.call == call:  # this was the search for its workaround
+            last.outcomes.append(outcome)
+            return last
+        watched = WatchedCall(call, connection.proc_id or "", [outcome], time.monotonic() - started)
+        for event in self._record.judge.take(watched):
+            hear(event)
+        return watched

@@ -6,23 +6,20 @@ import json
 import os
 import secrets
 import shutil
-import signal
 import socket
 import struct
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from jaxcomm.core import codec
 from jaxcomm.core.errors import UsageError
-from jaxcomm.engine.activity import Activity, ActivityMeter, stat_of
 from jaxcomm.engine.environment import Interpreter
 from jaxcomm.engine.process import Excerpt, Worker
-from jaxcomm.engine.tool import REAPER_SECONDS, reaped
+from jaxcomm.engine.tool import Reaped
 from jaxcomm.verification.events import Observe
+from jaxcomm.verification.self_test import STARTUP
 
-STARTUP = str(Path(__file__).parents[1] / "startup")
 _READ_BYTES = 1 << 16
 _CREDENTIALS = struct.Struct("iII")
 
@@ -41,31 +38,29 @@ class Command:
         raise UsageError(f"the command {self.words[0]!r} is not a program that can be run")
 
 
-class Connection(Worker):
-    """To one thread of the command."""
-
-    def __init__(self, connection: socket.socket, command: "RunningCommand") -> None:
-        super().__init__()
-        self._socket, self._command, self._meter = connection, command, ActivityMeter()
-        connection.setblocking(False)
-        asyncio.get_running_loop().add_reader(connection, self._read)
+class _OfTheCommand(Worker):
+    """The supervisor only listens to the command, whose signals are the user's."""
 
     def send_line(self, line: bytes) -> None:
         raise NotImplementedError("nothing is asked of the command")
 
+    def ask_for_stack(self) -> None:
+        pass
+
+
+class Connection(_OfTheCommand):
+    """The supervisor has one of these to each thread of the command that it hears from."""
+
+    def __init__(self, connection: socket.socket, command: "RunningCommand") -> None:
+        super().__init__()
+        self._socket, self._command = connection, command
+        connection.setblocking(False)
+        asyncio.get_running_loop().add_reader(connection, self._read)
+
     def drain(self) -> None:
-        self._command.read_errors()
+        self._command.drain()
         if self.hung_up:
             self.status = self._command.status
-
-    def is_stopped(self) -> bool:
-        return stat_of(self.proc_id)[:1] in ([b"T"], [b"t"])
-
-    def activity(self) -> Activity:
-        return self._meter.read(self.proc_id)
-
-    def ask_for_stack(self) -> None:
-        """Its signals are the user's."""
 
     def kill(self) -> None:
         """Stops listening."""
@@ -88,17 +83,15 @@ class Connection(Worker):
         self.on_news()
 
 
-class RunningCommand:
+class RunningCommand(_OfTheCommand):
     """It runs under a reaper, so none of its processes outlives it or the supervisor."""
 
     def __init__(
         self, command: Command, settings: Observe, on_connection: Callable[[Connection], None]
     ) -> None:
-        self.errors, self._on_connection, self._is_quiet = (
-            Excerpt(),
-            on_connection,
-            command.is_quiet,
-        )
+        super().__init__()
+        self.errors, self._on_connection = Excerpt(), on_connection
+        self._is_quiet = command.is_quiet
         self._loop, self._connections = asyncio.get_running_loop(), list[Connection]()
         settings = replace(settings, socket=f"jaxcomm-{secrets.token_hex(16)}")
         words = [command.program(), *command.words[1:]]
@@ -110,30 +103,27 @@ class RunningCommand:
             has_input = not command.is_quiet and os.path.exists("/proc/self/fd/0")
             stdin = os.dup(0 if has_input else nothing.fileno())
         try:
-            self._reaper = subprocess.Popen(
-                reaped([f"--stdin={stdin}", *words]),
-                stdin=subprocess.PIPE,
+            self.program = Reaped(
+                [f"--stdin={stdin}", *words],
                 stdout=subprocess.DEVNULL if command.is_quiet else command.stdout,
                 stderr=subprocess.PIPE,
                 pass_fds=(stdin,),
                 env=_observed(command.environment, settings),
-                start_new_session=True,  # Ctrl-C is for the supervisor to handle
             )
         finally:
             os.close(stdin)
-        assert self._reaper.stderr is not None
-        self._errors = self._reaper.stderr
+        assert self.program.reaper.stderr is not None
+        self._errors = self.program.reaper.stderr
         os.set_blocking(self._errors.fileno(), False)
-        self._loop.add_reader(self._errors, self.read_errors)
+        self._loop.add_reader(self._errors, self.drain)
         self._loop.add_reader(self._listener, self.accept)
 
     @property
-    def status(self) -> int | None:
-        """Negative for a signal."""
-        code = self._reaper.poll()
-        return 128 - code if code and 128 < code < 128 + signal.NSIG else code
+    def gone(self) -> bool:
+        return self.program.status is not None
 
-    def read_errors(self) -> None:
+    def drain(self) -> None:
+        self.status = self.program.status
         with contextlib.suppress(BlockingIOError, ValueError):
             if not (data := os.read(self._errors.fileno(), _READ_BYTES)):
                 self._loop.remove_reader(self._errors)
@@ -159,16 +149,9 @@ class RunningCommand:
         connection.kill()
         self._connections.remove(connection)
 
-    def end(self) -> None:
-        assert self._reaper.stdin is not None
-        self._reaper.stdin.close()
-        self._reaper.send_signal(signal.SIGCONT)
-
-    def close(self) -> None:
-        self.end()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._reaper.wait(REAPER_SECONDS)
-        self.read_errors()
+    def kill(self) -> None:
+        self.program.close()
+        self.drain()
         for connection in self._connections:
             connection.kill()
         for stream in (self._listener, self._errors):

@@ -12,6 +12,7 @@ from jaxcomm.engine.environment import Interpreter
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.verification.cases import Judged
 from jaxcomm.verification.command.follow import Record
+from jaxcomm.verification.events import Draft
 from jaxcomm.verification.runner import CaseRunner, case_ids, verify_cases
 
 
@@ -25,19 +26,18 @@ async def keep(
 ) -> Judged:
     if judged.result.status != "fail":
         return judged
-    own = [call for call in record.calls if call.id == judged.result.id]
-    drafts = [
-        c for c in sorted(own, key=lambda c: not c.went_wrong) if os.path.exists(c.fact("draft"))
-    ]
-    if drafts:
-        path = _moved(Path(drafts[0].fact("draft")), folder, drafts[0].call.name)
+    own = [call for call in record.judge.calls if call.id == judged.result.id]
+    own.sort(key=lambda call: not call.went_wrong)
+    drafts = [draft for call in own for draft in call.outcomes[0].events_of(Draft)]
+    if written := [draft.path for draft in drafts if os.path.exists(draft.path)]:
+        path = _moved(Path(written[0]), folder, own[0].call.name)
         if record.backend and record.backend.platform.virtual:
             options = replace(options, devices=len(record.backend.devices))
         line = f"saved with its arguments as {path}{await _alone(path, options, watcher, python)}"
         result = replace(judged.result, facts={**judged.result.facts, "saved": path})
         judged = replace(judged, result=result)
     else:
-        reasons = filter(None, (call.fact("not saved") for call in own))
+        reasons = filter(None, (draft.problem for draft in drafts))
         line = f"not saved: {next(reasons, 'no replay of it went wrong')}"
     findings = (replace(found, evidence=(*found.evidence, line)) for found in judged.findings)
     return replace(judged, findings=tuple(findings))

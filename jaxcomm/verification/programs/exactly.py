@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcomm.core.events import Comparison, Fact, Phase
+from jaxcomm.core.events import Comparison, Facts, Phase
 from jaxcomm.core.wire import Emit
 from jaxcomm.device import compat, oracles, shards
 from jaxcomm.models.problem import Array
@@ -60,7 +60,7 @@ def _is_right_on_one_device(
     names = ["result"] if len(right) == 1 else [f"result[{n}]" for n in range(len(right))]
     got = dict(zip(names, map(sharded.shares_of, _run(lowered, "full", request)), strict=True))
     if wrong := oracles.exact(got, dict(zip(names, right, strict=True))):
-        emit(Fact("wrong on one device", True))
+        emit(Facts(wrong_on_one_device=True))
         emit(Comparison("result, compiled for one device", "exact", (0,), wrong))
     return not wrong
 

@@ -1,7 +1,6 @@
-"""Runs a function in ways that share ever less, and reports each comparison as events.
+"""Compares a function's sharded, single-device, op-by-op and CPU results, and reports events.
 
-Sharded is held against compiled for one device; that against operation by operation; and that, on
-GPUs, against the CPU. The step at which the values part tells the culprit.
+Each is compared with the next, the last only on GPUs. Where they part tells the culprit.
 """
 
 from collections.abc import Callable
@@ -11,19 +10,19 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import numpy as np
 
-from jaxcomm.core.errors import UsageError
-from jaxcomm.core.events import Comparison, Fact, NotTested, Phase
+from jaxcomm.core.errors import UsageError, optional
+from jaxcomm.core.events import Comparison, Facts, Note, NotTested, Phase
 from jaxcomm.core.text import clip, first_line, some
 from jaxcomm.core.wire import Emit
 from jaxcomm.device import compat
-from jaxcomm.verification.events import CaseProgress, CaseStage, Caveat, Resume
+from jaxcomm.device.compat import primitives
+from jaxcomm.verification.events import CaseProgress, CaseStage, Caveat, RaisesAlone, Resume
 from jaxcomm.verification.programs import proof, sharded
 from jaxcomm.verification.programs.expected import Expected
 from jaxcomm.verification.programs.keeping import Keeper
 from jaxcomm.verification.programs.mesh.dependence import MeshDependence
 from jaxcomm.verification.programs.reference import on_cpu, op_by_op
 from jaxcomm.verification.programs.reference.reruns import Reference
-from jaxcomm.verification.programs.reference.spread import sizes
 from jaxcomm.verification.programs.reference.tolerance import LooseTolerance, Tolerance
 from jaxcomm.verification.programs.search.diagnose import Failure, diagnose
 from jaxcomm.verification.programs.tracing import jaxprs, precision
@@ -72,7 +71,7 @@ class Examination:
         self._program, self._function = subject.program, subject.function
         self.reference = Reference(self._program, emit)
         self._loud = self._program.with_jaxpr(self._program.callbacks.loud)
-        self._copies_differ: bool | None = None  # in the emulation of a shard_map, if known
+        self._replicas_differ: bool | None = None  # in the emulation of a shard_map, if known
 
     def run(self, resume: Resume | None = None) -> None:
         """With `resume`, an earlier run broke down, and this one is for the diagnosis."""
@@ -97,7 +96,7 @@ class Examination:
         return sides if isinstance(sides, Failure) else self._judge(*sides)
 
     def _run_manual(self, stepwise: Tolerance | None) -> _Sides:
-        """Nobody runs the emulation, so its miscompile is no finding and must not precede one."""
+        """Runs sharded first, so that a crash of the emulation cannot hide a real failure."""
         early = self._run_sharded() if stepwise else None
         tolerance, wrong = self._one_device(stepwise, "judging")
         outputs, compiled = early or self._run_sharded()
@@ -117,7 +116,7 @@ class Examination:
             text = f"operation by operation, JAX gets {wrong[0].what} wrong; compiled, right"
             self._emit(Caveat("weak-reference", text))
         if expected and (difference := expected.difference(tolerance)):
-            self._emit(Fact("differs from expected", True))
+            self._emit(Facts(differs_from_expected=True))
             self._keep(self.reference, tolerance.values)
             raise UsageError(f"on one device too, {difference}")
         return _Sides(tolerance, *self._run_sharded(), expected)
@@ -130,7 +129,6 @@ class Examination:
         expected: Expected | None,
     ) -> Failure | None:
         comparisons = self._compare(tolerance, outputs)
-        self._emit(Fact("magnitude", _magnitude(tolerance)))
         if self._report("judging", comparisons):
             return self._failure("judging", tolerance, outputs)
         if expected and self._report("expected", list(expected.comparisons(tolerance, outputs))):
@@ -154,7 +152,7 @@ class Examination:
             least = float(np.finfo(np.float32).eps)
             seen = {name: min(error, max(finer[name], least)) for name, error in seen.items()}
         proved, remarks = proof.of_a_pass(finest, seen, finest is not tolerance)
-        for event in (Fact("proof", proved), *remarks):
+        for event in (Note("proof", proved), *remarks):
             self._emit(event)
         if loosely := expected and expected.passed_only_by_noise(tolerance):
             self._emit(Caveat("weak-reference", loosely))
@@ -167,20 +165,16 @@ class Examination:
         if not op_by_op.fits_in_memory(self._program.jaxpr):
             self._emit(NotTested("operation by operation, as one of its values is too large"))
             return None
-        try:
+        with NotTested.if_refused("operation by operation", self._emit):
             values, interpreter = self.reference.op_by_op()
-        except Exception as error:
-            self._emit(NotTested.because("operation by operation", error))
-            return None
-        if interpreter.compiled_a_loop:
-            self._emit(
-                NotTested("operation by operation inside a loop or branch that was compiled whole")
-            )
-        if interpreter.copies_differ or (
-            interpreter.saw_all_copies and not interpreter.compiled_a_loop
-        ):
-            self._copies_differ = interpreter.copies_differ
-        return LooseTolerance(self.reference, values)
+            if interpreter.compiled_a_loop:
+                gap = "operation by operation inside a loop or branch that was compiled whole"
+                self._emit(NotTested(gap))
+            saw_all = interpreter.saw_all_replicas and not interpreter.compiled_a_loop
+            if interpreter.replicas_differ or saw_all:
+                self._replicas_differ = interpreter.replicas_differ
+            return LooseTolerance(self.reference, values)
+        return None
 
     def _against_cpu(self, stepwise: Tolerance) -> Failure | None:
         self._enter("judging")
@@ -199,28 +193,27 @@ class Examination:
     ) -> tuple[Tolerance, list[Comparison]]:
         """The compiled program's values, and where they differ from `stepwise`."""
         self._enter("judging" if stepwise else "op by op")
-        try:
+        with optional(lambda error: self._without_reference(error, stage if stepwise else None)):
             lowered = self.reference.lowered()
             self._enter(stage if stepwise else "op by op")
             values = self.reference.compiled(lowered)
-        except Exception as error:
-            if stepwise and stage == "one device":
-                raise
-            self._without_reference(error, stepwise is not None)
         self._enter("op by op")
         proof.require_numbers(self._program.names, (stepwise.values if stepwise else values))
         self._enter("judging")
         return Tolerance(self.reference, values), self._wrong(stepwise, values) if stepwise else []
 
-    def _without_reference(self, error: Exception, works_op_by_op: bool) -> NoReturn:
-        """The error is the function's own if it also raises when sharded."""
-        if not works_op_by_op:
-            if not self._supervised and jaxprs.holds(self._program.jaxpr, *jaxprs.CALLBACKS):
+    def _without_reference(self, error: Exception, stage: CaseStage | None) -> NoReturn:
+        """Raises the right error. `stage` is None if the function does not work op by op either."""
+        if stage == "one device":
+            raise error
+        if stage is None:
+            if not self._supervised and jaxprs.holds(self._program.jaxpr, *primitives.CALLBACKS):
                 raise error  # the devices might wait for ever for one whose callback raises
-            self._emit(Fact("raises on one device", clip(f"{error}".strip().rpartition("\n")[2])))
-            try:
+            self._emit(RaisesAlone(clip(f"{error}".strip().rpartition("\n")[2]) or "an error"))
+            errors: list[Exception] = []
+            with optional(errors.append):
                 self._run_sharded()
-            except Exception:
+            if errors:  # so the error is the function's own
                 self._enter("op by op")
                 raise error from None
         self._enter("op by op")
@@ -249,7 +242,7 @@ class Examination:
         """A partitioner's bug survives the change of type, and the noise that hid it does not."""
         if not precision.is_coarse(self._program.jaxpr):
             return None
-        try:
+        with NotTested.if_refused("in float32", self._emit):
             reference = self.reference.variant(precision.lifted(self._program))
             outputs = sharded.outputs_of(reference.program, self._emit)
             tolerance = Tolerance(reference, reference.quickly())
@@ -257,10 +250,8 @@ class Examination:
                 # The fault may be in this variant's reference, which is nobody's program.
                 stepwise = LooseTolerance(reference, reference.op_by_op()[0])
                 return (tolerance if stepwise.accepts(tolerance.values) else stepwise), outputs
-        except Exception as error:
-            self._emit(NotTested.because("in float32", error))
-            return None
-        return tolerance, outputs
+            return tolerance, outputs
+        return None
 
     def _keep(self, reference: Reference, outputs: list[Any], is_twin: bool = False) -> None:
         if self._keeper:
@@ -272,9 +263,9 @@ class Examination:
             MeshDependence(self._function, self._program, reference, self._emit).report()
 
     def _failure(self, stage: CaseStage, tolerance: Tolerance, outputs: list[Any]) -> Failure:
-        unreduced = self._copies_differ
+        unreduced = self._replicas_differ
         if unreduced is None and self._program.is_manual:
-            unreduced = bool(sharded.unequal_copies(self._program.names, outputs))
+            unreduced = bool(sharded.unequal_replicas(self._program.names, outputs))
         return Failure(stage, tolerance, outputs, unreduced=bool(unreduced))
 
     def _compare(self, tolerance: Tolerance, outputs: list[Any]) -> list[Comparison]:
@@ -293,8 +284,3 @@ class Examination:
 
     def _enter(self, stage: CaseStage) -> None:
         self._emit(CaseProgress(stage))
-
-
-def _magnitude(tolerance: Tolerance) -> float:
-    total = sum(sizes(values).mean() for values in tolerance.values if values.size)
-    return float(min(total, np.finfo(np.float64).max))

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcomm.core.errors import UsageError
+from jaxcomm.core.errors import UsageError, call_users
 from jaxcomm.core.events import Comparison
 from jaxcomm.device import compat, oracles
 from jaxcomm.models.problem import Array
@@ -28,7 +28,7 @@ class Expected:
     def __init__(self, answer: Callable[..., Any], function: FlatFunction, program: Program):
         with compat.without_mesh():
             args, kwargs = function.arguments.copied()
-            leaves = comparable_leaves(answer(*args, **kwargs), "")
+            leaves = comparable_leaves(call_users(answer, *args, **kwargs), "")
             self._values = [np.asarray(plain(leaf)) for _, leaf in leaves]
         self._names = program.names
         shapes = [aval.shape for aval in program.jaxpr.out_avals[: len(function.returned)]]

@@ -8,10 +8,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomm.core.events import Fact, Phase
+from jaxcomm.core.errors import optional
+from jaxcomm.core.events import Facts, Phase
 from jaxcomm.core.values import IN_FLOAT32
 from jaxcomm.core.wire import Emit
 from jaxcomm.device import compat, sketch
+from jaxcomm.device.compat import primitives
 from jaxcomm.device.shards import joined
 from jaxcomm.models.problem import Array
 from jaxcomm.verification.programs import sharded
@@ -54,18 +56,17 @@ class Keeper:
             self._emit(sketch.kept(name, values, spread, is_input=True, **self._place))
 
     def keep_inputs(self, program: Program, inputs: Sequence[Any]) -> None:
-        self._emit(Fact("settings", compat.settings_that_change_values()))
-        if _draws(program):
-            self._emit(Fact("draws random numbers", True))
+        self._emit(_facts_of(program))
         for name, value in zip(program.input_names, inputs, strict=True):
             self.keep_input(name, value)
 
     def keep(self, reference: Reference, outputs: Sequence[Any], is_twin: bool = False) -> None:
         """`reference` is of the program with this run's inputs, or of its float32 twin."""
         program = reference.program
-        try:
+        spreads = None
+        with optional():  # a callback may refuse jittered values
             spreads = self._spreads(reference)
-        except Exception:  # such as a callback that refuses jittered values
+        if spreads is None:
             for name, output in zip(program.names, outputs, strict=True) if not is_twin else ():
                 self.keep_unmeasured(name, whole(output), coarse=True)
             return
@@ -115,16 +116,16 @@ class Keeper:
 
 def keep_exact(program: Program, outputs: Sequence[Any], emit: Emit) -> None:
     """Of a program that cannot round, and whose inputs its text settles."""
-    if _draws(program):
-        emit(Fact("settings", compat.settings_that_change_values()))
-        emit(Fact("draws random numbers", True))
+    if (facts := _facts_of(program)).draws_random_numbers:
+        emit(facts)
     for name, output in zip(program.names, outputs, strict=True):
         if output.size:
             emit(sketch.kept(name, whole(output)))
 
 
-def _draws(program: Program) -> bool:
-    return any(s.name.startswith(("random_", "threefry")) for s in jaxprs.sites(program.jaxpr))
+def _facts_of(program: Program) -> Facts:
+    draws = any(primitives.is_random(site.name) for site in jaxprs.sites(program.jaxpr))
+    return Facts(settings=compat.settings_that_change_values(), draws_random_numbers=draws)
 
 
 def whole(output: Any) -> Array:

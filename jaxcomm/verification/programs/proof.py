@@ -1,6 +1,5 @@
 """What a pass has proved: which leaves were compared, and how small an error would have shown."""
 
-import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcomm.core.errors import UsageError
+from jaxcomm.core.errors import UsageError, optional
 from jaxcomm.core.events import Comparison, NotTested
 from jaxcomm.core.text import some
 from jaxcomm.device import compat
@@ -47,7 +46,7 @@ def sensitivities(tolerance: Tolerance, comparisons: Sequence[Comparison]) -> di
 def zero_but_for_rounding(tolerance: Tolerance, names: Sequence[str]) -> list[str]:
     """Such as the gradient of a bias that a softmax cancels. Its noise is all there is to it."""
     reference = tolerance.reference
-    with contextlib.suppress(Exception), compat.with_float64():
+    with optional(), compat.with_float64():
         precise = reference.variant(precision.lifted(reference.program, np.float64)).quickly()
         return [
             name
@@ -94,8 +93,8 @@ def other_remarks(
         several = sharded.devices_of(outputs)[1:]
         how = "every device computes all of it" if several else "one device ran it"
         yield Caveat("not-sharded", f"the function ended up not sharded at all: {how}")
-    if leaf := sharded.unequal_copies(program.names, outputs):
-        text = f"the copies of {leaf} differ, within its rounding noise; is a reduction missing?"
+    if leaf := sharded.unequal_replicas(program.names, outputs):
+        text = f"the replicas of {leaf} differ, within its rounding noise; is a reduction missing?"
         yield Caveat("weak-reference", text)
     named = functools.partial(zip, program.names, values, strict=True)
     for name, leaf_values in named():

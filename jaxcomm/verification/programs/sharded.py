@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcomm.core.events import Comparison, Fact, Phase
+from jaxcomm.core.events import Comparison, Note, Phase
 from jaxcomm.core.task import Devices
 from jaxcomm.core.wire import Emit
 from jaxcomm.device import compat, oracles, proof, shards
@@ -40,10 +40,9 @@ def run(program: Program, compiled: jax.stages.Compiled, emit: Emit) -> list[Any
 
 def describe(mesh: Any, compiled: jax.stages.Compiled | None, emit: Emit) -> None:
     if mesh:
-        emit(Fact("mesh", dict(mesh.shape)))
+        emit(Note("mesh", dict(mesh.shape)))
     if compiled:
-        emit(Fact("collectives", {"fn": sorted(collectives_in(compiled.as_text()))}))
-        emit(Fact("memory", proof.memory("fn", compiled)))
+        emit(proof.facts_of("fn", compiled, collectives_in(compiled.as_text())))
 
 
 def outputs_of(program: Program, emit: Emit) -> list[Any]:
@@ -66,7 +65,7 @@ def wrong_leaves(
     return [each for each in compare(names, tolerance, outputs) if each.mismatches]
 
 
-def unequal_copies(names: Sequence[str], outputs: Sequence[Any]) -> str | None:
+def unequal_replicas(names: Sequence[str], outputs: Sequence[Any]) -> str | None:
     """The first leaf whose replicas differ."""
     leaves = zip(names, outputs, strict=True)
     return next((name for name, x in leaves if oracles.replicas({name: shares_of(x)})), None)
@@ -117,7 +116,8 @@ def _compare_leaf(
     wrong = oracles.marked(
         {name: shares}, {name: right}, lambda s: tolerance.wrong(leaf, s.index, s.values)
     )
-    if not wrong and (unequal := oracles.replicas({name: shares})) and replicas_must_agree(right):
+    # Where they may round differently, the reference is the sharper test of each replica.
+    if not (wrong or may_round(right)) and (unequal := oracles.replicas({name: shares})):
         return Comparison(name, "replicas", devices, unequal, digest=digest)
     bounds = tolerance.bounds(leaf)
     if not bounds.any() or not is_inexact(right):
@@ -128,6 +128,6 @@ def _compare_leaf(
     return Comparison(name, "calibrated", devices, wrong, finite, float(bound), digest)
 
 
-def replicas_must_agree(values: Any) -> bool:
-    """On GPUs, atomic additions let two copies of one computation round differently."""
-    return compat.platform().sums_in_one_order or not is_inexact(values)
+def may_round(values: Any) -> bool:
+    """On GPUs, atomic additions let two replicas of one computation round differently."""
+    return is_inexact(values) and not compat.platform().sums_in_one_order

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import jax
 
-from jaxcomm.core.errors import UsageError
-from jaxcomm.core.events import Done, Fact, Failed, Phase
+from jaxcomm.core.errors import UsageError, call_users
+from jaxcomm.core.events import Done, Failed, Phase
 from jaxcomm.device import backend
 from jaxcomm.engine.requests import StartBackend
 from jaxcomm.engine.worker.channel import Channel
-from jaxcomm.verification.events import Examine
+from jaxcomm.verification.events import DevicesNeeded, Examine
 from jaxcomm.verification.programs.exactly import examine_exactly
 from jaxcomm.verification.programs.examine import Examination, NoReference, subject_of
 from jaxcomm.verification.programs.keeping import Keeper
@@ -44,7 +44,7 @@ def main(channel: Channel) -> None:
             channel.emit(Failed(str(error), cause="no-reference"))
         except UsageError as error:
             if isinstance(error, TooFewDevices):
-                channel.emit(Fact("devices needed", error.needed))
+                channel.emit(DevicesNeeded(error.needed))
             channel.emit(Failed(str(error)))
         except (Exception, SystemExit) as error:
             channel.fail(error)
@@ -64,7 +64,7 @@ def load_case_file(path: str, source: str | None = None) -> VerifyRequest:
     exec(compile(text, path, "exec", dont_inherit=True), vars(module))
     if missing := [name for name in _REQUIRED if not hasattr(module, name)]:
         raise UsageError(f"it does not define {', '.join(missing)}")
-    args = module.make_args()
+    args = call_users(module.make_args)
     if not isinstance(args, (tuple, list)):
         raise UsageError(f"make_args must return a tuple of arguments, not a {type(args).__name__}")
     return VerifyRequest(

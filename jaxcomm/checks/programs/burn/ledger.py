@@ -1,6 +1,5 @@
 """Sums up a burn as it goes, in constant memory, and tells the supervisor."""
 
-import statistics
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -9,6 +8,7 @@ from dataclasses import replace
 from jaxcomm.checks.burn.events import MOST_SAMPLES, Tally
 from jaxcomm.checks.programs.burn.cards import Checked
 from jaxcomm.core.events import Notice, Sample
+from jaxcomm.core.speed import shares_of_usual
 from jaxcomm.core.task import Devices
 from jaxcomm.core.text import name_devices
 from jaxcomm.core.wire import Emit
@@ -54,9 +54,10 @@ class Ledger:
                 self._emit(tally)
                 self._emit(Notice(f"{check}: a wrong result on device {each.device} ({work})"))
             self._tallies[key] = tally
+        shares = shares_of_usual(self.speeds(check, work))
         for device, speed in timed.items():
-            usual = statistics.median_high(self.speeds(check, work).values())
-            self._shares[device].update({"steps": 1, "percent": round(100 * speed / usual)})
+            share = shares.get(device, 1.0) * speed / self._tallies[check, work, device].speed
+            self._shares[device].update({"steps": 1, "percent": round(100 * share)})
 
     def speeds(self, check: str, work: str) -> dict[int, float]:
         own = (self._tallies.get((check, work, device)) for device in self._devices)

@@ -16,6 +16,7 @@ from jax import lax
 
 from jaxcomm.checks.programs.burn.cards import ODD, Cards, Checked, missing, random_words
 from jaxcomm.core.events import NotTested
+from jaxcomm.core.text import first_line
 from jaxcomm.device import compat
 
 STEP_SECONDS = 0.25
@@ -73,7 +74,7 @@ def if_supported(cards: Cards, kind: NumberType) -> Iterator[None]:
             "UNIMPLEMENTED|NOT_SUPPORTED|not supported", str(error)
         ):
             raise
-        cards.context.emit(NotTested.because(f"Products in {kind.name}", error))
+        cards.context.emit(NotTested(f"Products in {kind.name} ({first_line(error)})"))
 
 
 def operands(

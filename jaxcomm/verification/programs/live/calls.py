@@ -15,7 +15,7 @@ from jaxcomm.device import compat
 from jaxcomm.device.compat import internals
 from jaxcomm.verification.programs.tracing import arguments, jaxprs
 
-_STATIC = object()
+_STATIC, _NOT_YET = object(), object()
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class Target:
     compiled: Any = None
     trace: Trace | None = None
     template: arguments.Call | None = None
+    unobserved: Any = None  # runs a primitive, whose `function` would come back to the observer
     # The observer's, by the signatures of its calls. The last is found without hashing it.
     variants: dict[Any, Any] = field(default_factory=dict)
     last: tuple[Any, Any] = (None, None)
@@ -112,7 +113,11 @@ class Call:
 
     def __init__(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.target, self.args, self.kwargs = target, args, kwargs
-        self._dynamic, self._static = target.split(args, kwargs)
+        self.result: Any = _NOT_YET
+        self.has_raised = False  # the user's own code has, and not jaxcomm's
+
+    def flatten(self) -> None:
+        self._dynamic, self._static = self.target.split(self.args, self.kwargs)
         self._tree: Any
         self.leaves, self._tree = jax.tree_util.tree_flatten(self._dynamic)
 
@@ -125,7 +130,19 @@ class Call:
         return self._tree, tuple(types), self._static, internals.trace_context()
 
     def run(self) -> Any:
-        return (self.target.compiled or self.target.function)(*self.args, **self.kwargs)
+        """Runs the user's call, unless it has run already."""
+        if self.result is _NOT_YET:
+            target = self.target
+            self.result = self._with_arguments(
+                target.compiled or target.unobserved or target.function
+            )
+        return self.result
+
+    def _with_arguments(self, function: Callable[..., Any]) -> Any:
+        self.has_raised = True
+        result = function(*self.args, **self.kwargs)
+        self.has_raised = False
+        return result
 
     @functools.cached_property
     def names(self) -> tuple[str, ...]:
@@ -137,7 +154,7 @@ class Call:
         """JAX keeps a jitted function's trace for the call itself, so its Python code runs once."""
         target = self.target
         is_cached = target.is_jit and not target.compiled
-        return target.function.trace(*self.args, **self.kwargs) if is_cached else None
+        return self._with_arguments(target.function.trace) if is_cached else None
 
     @functools.cached_property
     def trace(self) -> Trace | None:

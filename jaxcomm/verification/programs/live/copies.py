@@ -1,4 +1,4 @@
-"""Holds the copies of a value against each other, which takes no reference."""
+"""Compares the replicas of a value with each other, which needs no reference."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxcomm.core import replicas
 from jaxcomm.core.events import Comparison
 from jaxcomm.device import compat, oracles, shards, sketch
 from jaxcomm.device.shards import HostShard
@@ -13,11 +14,10 @@ from jaxcomm.verification.events import Caveat, Divergence, HeldShard
 from jaxcomm.verification.programs import sharded
 from jaxcomm.verification.programs.live import calls
 from jaxcomm.verification.programs.mesh.replicas import is_replicated
-from jaxcomm.verification.programs.reference.spread import as_number, is_inexact
+from jaxcomm.verification.programs.reference.spread import is_inexact
 from jaxcomm.verification.programs.tracing import arguments
 
-_BEYOND_ROUNDING = 0.01  # of the largest element, where copies may round differently
-_BEFORE_THE_CALL = "The copies differed before the call: look at what made this argument."
+_BEFORE_THE_CALL = "The replicas differed before the call: look at what made this argument."
 
 Parted = dict[str, str]  # the names of leaves, by their digests
 
@@ -36,9 +36,12 @@ def compare(
     name: str, shares: list[HostShard], is_manual: bool
 ) -> Iterator[Comparison | Caveat | Divergence]:
     unequal, devices = oracles.replicas({name: shares}), tuple(sorted(s.device for s in shares))
-    if unequal and not sharded.replicas_must_agree(shares[0].values) and _are_close(shares):
-        yield Caveat("weak-reference", f"the copies of {name} differ, as rounding may make them")
-        unequal = ()
+    if unequal and sharded.may_round(shares[0].values):
+        unequal = oracles.replicas({name: shares}, replicas.ORDER_OF_SUMS)
+        if not unequal:
+            yield Caveat(
+                "weak-reference", f"the replicas of {name} differ, as rounding may make them"
+            )
     yield Comparison(name, "replicas", devices, unequal, digest=shards.digest({name: shares}))
     if unequal:
         yield Divergence(None, unreduced=is_manual)
@@ -58,12 +61,14 @@ def for_other_processes(
     name: str, step: int, shares: list[HostShard], is_manual: bool
 ) -> Iterator[HeldShard]:
     for share in {share.origin: share for share in shares}.values():
-        exact, digest = sharded.replicas_must_agree(share.values), sketch.digest(share.values)
-        yield HeldShard(name, step, share.label, share.device, digest, exact, is_manual)
+        values = sketch.kept(name, share.values, step=step)
+        yield HeldShard(
+            values, share.label, share.device, sharded.may_round(share.values), is_manual
+        )
 
 
 def parted_state(inputs: Sequence[Any], result: Any) -> Parted:
-    """What a pmap returns unlike for each device, if that is most of what it got alike for all.
+    """Finds state that entered a pmap replicated and came out different, if most of it did.
 
     Statistics of a batch, and sums that start from zero, are meant to part.
     """
@@ -87,8 +92,8 @@ def fed_back(
         if name and not all(is_replicated(x) for x in outputs if x.shape == rows.shape):
             whole = (slice(None),) * (rows.ndim - 1)
             shares = [HostShard(device, whole, row) for device, row in enumerate(rows)]
-            if sharded.replicas_must_agree(rows) or not _are_close(shares, 1e-5):
-                unequal = oracles.replicas({name: shares})
+            leeway = replicas.LAST_BITS if sharded.may_round(rows) else replicas.NONE
+            if unequal := oracles.replicas({name: shares}, leeway):
                 yield Comparison(name, "replicas", tuple(range(len(rows))), unequal)
                 yield Divergence(None, unreduced=True)
 
@@ -97,10 +102,3 @@ def _rows(leaf: Any) -> Any:
     """A floating array with a row for each device; anything else as one number."""
     values = np.asarray(calls.own_copy(leaf))
     return values if values.ndim > 1 and values.size and is_inexact(values) else np.zeros(())
-
-
-def _are_close(shares: list[HostShard], share_of_largest: float = _BEYOND_ROUNDING) -> bool:
-    first = {share.origin: as_number(share.values) for share in reversed(shares)}
-    largest = max(np.nan_to_num(abs(values), posinf=0).max() for values in first.values())
-    allowed = share_of_largest * largest
-    return all(np.allclose(as_number(s.values), first[s.origin], 0, allowed, True) for s in shares)

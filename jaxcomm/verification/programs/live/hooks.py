@@ -1,5 +1,6 @@
 """Stands between the user's code and JAX's jit, pmap and shard_map."""
 
+import contextlib
 import functools
 import inspect
 import operator
@@ -14,16 +15,16 @@ from typing import Any
 
 import jax
 
-from jaxcomm.device.compat import internals, patches
+from jaxcomm.device.compat import internals, patches, primitives
 from jaxcomm.engine import environment
 from jaxcomm.verification.programs.live.calls import Target, Trace, spans_devices, target_of
 from jaxcomm.verification.programs.live.observer import Observer
 
 _NOT_THE_USERS = ("jax", "jaxlib", "jaxcomm")
-_observer: Observer | None = None
+_LOST = (AttributeError, ImportError, KeyError)
+_observer: Observer = None  # type: ignore[assignment]
 # The stages of compiling ahead of time, each with what it comes from.
 _stages: "weakref.WeakKeyDictionary[Any, Target]" = weakref.WeakKeyDictionary()
-_transformed: set[str] = set()  # the user's jitted functions that were called under a transform
 
 
 def install(observer: Observer) -> None:
@@ -32,15 +33,14 @@ def install(observer: Observer) -> None:
     if _observer:
         return
     _observer = observer
-    for module, name, transform in list(patches.transforms()):
-        setattr(module, name, _observed_transform(name, transform))
-    _observe_stages(observer)
-    for primitive, body in (
-        (patches.jit_primitive(), "jaxpr"),
-        (jax.lax.scan_p, "jaxpr"),
-        (jax.lax.while_p, "body_jaxpr"),
-    ):
-        _observe_primitive(observer, primitive, body)
+    # The self-test finds which of these are lost, and says so.
+    with contextlib.suppress(*_LOST):
+        patches.wrap_transforms(_observed_transform)
+    with contextlib.suppress(*_LOST):
+        patches.wrap_stages(_passing_on, _observed_executable)
+    for name in ("jit", "scan", "while"):
+        with contextlib.suppress(*_LOST):
+            patches.wrap_primitive(name, _observed_primitive)
 
 
 def settings_for_virtual_devices() -> dict[str, str]:
@@ -59,11 +59,7 @@ class _Observed:
         self.__wrapped__, self._jaxcomm_target = fun, target
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        target = self._jaxcomm_target
-        if internals.runs_eagerly():
-            return _observer.call(target, args, kwargs)  # type: ignore[union-attr]
-        _transformed.add(target.name)
-        return target.function(*args, **kwargs)
+        return _observer.call(self._jaxcomm_target, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_jaxcomm_target").function, name)
@@ -93,14 +89,16 @@ class _ObservedWithStages(_Observed):
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
         target = self._jaxcomm_target
         traced = target.function.trace(*args, **kwargs)
-        _stages[traced] = self._ahead_of_time(traced, args, kwargs)
+        with _observer.guard(target.name):
+            _stages[traced] = self._ahead_of_time(traced, args, kwargs)
         return traced
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
         target = self._jaxcomm_target
         lowered = target.function.lower(*args, **kwargs)
-        traced = target.function.trace(*args, **kwargs) if target.is_jit else None
-        _stages[lowered] = self._ahead_of_time(traced, args, kwargs)
+        with _observer.guard(target.name):
+            traced = target.function.trace(*args, **kwargs) if target.is_jit else None
+            _stages[lowered] = self._ahead_of_time(traced, args, kwargs)
         return lowered
 
     def _ahead_of_time(self, traced: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Target:
@@ -123,36 +121,34 @@ def _observed_transform(kind: str, transform: Any) -> Callable[..., Any]:
             return functools.wraps(function)(lambda fun: wrapped(fun, function(fun), options))
         return wrapped(fun, function, options)
 
-    def wrapped(fun: Any, function: Any, options: dict[str, Any]) -> _Observed:
+    def wrapped(fun: Any, function: Any, options: dict[str, Any]) -> Any:
         kind_of_wrapper = _Observed if kind == "shard_map" else _ObservedWithStages
-        return kind_of_wrapper(target_of(kind, fun, function, options), fun)
+        with _observer.guard(kind):
+            return kind_of_wrapper(target_of(kind, fun, function, options), fun)
+        return function
 
     return observed
 
 
-def _observe_stages(observer: Observer) -> None:
-    def passing_on(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def next_stage(stage: Any, /, *args: Any, **kwargs: Any) -> Any:
-            made = method(stage, *args, **kwargs)
-            if target := _stages.get(stage):
-                _stages[made] = replace(target, variants={}, last=(None, None))
-            return made
+def _passing_on(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def next_stage(stage: Any, /, *args: Any, **kwargs: Any) -> Any:
+        made = method(stage, *args, **kwargs)
+        if target := _stages.get(stage):
+            _stages[made] = replace(target, variants={}, last=(None, None))
+        return made
 
-        return next_stage
+    return next_stage
 
-    stages: Any = jax.stages
-    call = stages.Compiled.__call__
 
+def _observed_executable(call: Callable[..., Any]) -> Callable[..., Any]:
     def call_observed(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (target := _stages.get(compiled)) is None or not internals.runs_eagerly():
+        if (target := _stages.get(compiled)) is None:
             return call(compiled, *args, **kwargs)
         target.compiled = target.compiled or _Unobserved(compiled, call)
-        return observer.call(target, args, kwargs)
+        return _observer.call(target, args, kwargs)
 
-    stages.Traced.lower = passing_on(stages.Traced.lower)
-    stages.Lowered.compile = passing_on(stages.Lowered.compile)
-    stages.Compiled.__call__ = call_observed
+    return call_observed
 
 
 class _Unobserved:
@@ -168,22 +164,24 @@ class _Unobserved:
         return getattr(self._compiled(), name)
 
 
-def _observe_primitive(observer: Observer, primitive: Any, body: str) -> None:
+def _observed_primitive(primitive: Any) -> Callable[..., Any]:
     """Outside any jit, grad or vmap of a jitted function runs programs, and so does a loop."""
-    run, is_loop = primitive.impl, primitive is not patches.jit_primitive()
+    run, is_loop = primitive.impl, primitive.name in primitives.HOLDERS
     variants: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
     def run_observed(*args: Any, **params: Any) -> Any:
         name = primitive.name if is_loop else re.sub(r".*\(|\)", "", str(params.get("name")))
-        is_the_users = spans_devices(args) if is_loop else name in _transformed
-        if observer.is_busy or not is_the_users:
-            return run(*args, **params)
-        target = Target(
-            name,
-            lambda *inputs: primitive.bind(*inputs, **params),
-            donates=any(params.get("donated_invars", ())),
-            variants=variants.setdefault(params[body], {}),
-        )
-        return observer.call(target, args, {})
+        is_the_users = spans_devices(args) if is_loop else name in _observer.transformed
+        target = None
+        if is_the_users and not _observer.skips(name):
+            with _observer.guard(name):
+                target = Target(
+                    name,
+                    lambda *inputs: primitive.bind(*inputs, **params),
+                    donates=any(params.get("donated_invars", ())),
+                    variants=variants.setdefault(params.get("body_jaxpr") or params["jaxpr"], {}),
+                    unobserved=lambda *inputs: run(*inputs, **params),
+                )
+        return _observer.call(target, args, {}) if target else run(*args, **params)
 
-    primitive.impl = run_observed
+    return run_observed

@@ -14,39 +14,45 @@ from typing import Any
 import jax
 
 from jaxcomm.core import codec, wire
-from jaxcomm.core.events import Fact, Started
+from jaxcomm.core.events import Started
 from jaxcomm.core.wire import FromWorker
 from jaxcomm.device import backend
-from jaxcomm.verification.events import Observe, ProgramCall, Pulse
-from jaxcomm.verification.programs.live import hooks
-from jaxcomm.verification.programs.live.observer import Observer
-from jaxcomm.verification.programs.live.replay import OUR_THREADS
+from jaxcomm.engine import environment
+from jaxcomm.verification.events import OUR_THREADS, ImportedJax, Observe, ProgramCall, Pulse
 
 _PULSE_SECONDS, _LAST_PULSE_SECONDS = 0.25, 2
 
 
 def observe() -> None:
+    """The supervisor hears of this process first, so that its self-test shows if the rest fails."""
     if text := os.environ.get(Observe.VARIABLE):
-        hooks.install(_Link(codec.decode(Observe, json.loads(text))).observer)
+        settings = codec.decode(Observe, json.loads(text))
+        with contextlib.suppress(OSError):
+            imported = ImportedJax(sys.executable, sys.prefix, environment.of_this_process())
+            _Connection(settings.socket).send(imported)
+        from jaxcomm.verification.programs.live import hooks
+
+        hooks.install(_Link(settings).observer)
 
 
 class _Link:
     """Each thread has a connection of its own. Without a supervisor, the process runs unwatched."""
 
     def __init__(self, settings: Observe) -> None:
-        self._address, self._threads = f"\0{settings.socket}", threading.local()
+        from jaxcomm.verification.programs.live.observer import Observer
+
+        self._address, self._threads = settings.socket, threading.local()
         self._has_begun, self._in_jax = False, threading.Lock()
         self.observer = Observer(settings, self._emit, supervised=True)
         os.register_at_fork(after_in_child=self._after_fork)
 
     def _emit(self, event: FromWorker) -> None:
-        if isinstance(event, ProgramCall) and not self._has_begun:
+        if isinstance(event, ProgramCall) and event.step and not self._has_begun:
             self._has_begun = True
             found, chosen = backend.describe(), getattr(jax.config, "jax_platforms", None)
             self._send(
                 replace(found, cpu_setting="jax_platforms=cpu") if chosen == "cpu" else found
             )
-            self._send(Fact("prefix", sys.prefix))
             # Python aborts if it ends while a daemon thread is in JAX's C++.
             atexit.register(self._in_jax.acquire, timeout=_LAST_PULSE_SECONDS)
             threading.Thread(target=self._beat, name=OUR_THREADS, daemon=True).start()
@@ -88,7 +94,7 @@ class _Connection:
     def __init__(self, address: str) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(None)  # the supervisor's deadlines apply, not the user's default
-        self._socket.connect(address)
+        self._socket.connect(f"\0{address}")
         self.send(Started(os.path.basename(os.path.realpath("/proc/self"))))
 
     def send(self, event: FromWorker) -> None:
@@ -100,7 +106,9 @@ class _Connection:
 
 def _is_ready(result: Any) -> bool:
     """None stands for a call that has not returned."""
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(
+        AttributeError, RuntimeError
+    ):  # of a leaf that is no array, or has failed
         first = jax.tree.leaves(result)[:1]
         return result is not None and all(x.is_deleted() or x.is_ready() for x in first)
     return True

@@ -1,18 +1,23 @@
 """Decides which calls are examined, whose values are kept, and when the command has to stop."""
 
+import contextlib
 import itertools
 import threading
+import traceback
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 
 from jaxcomm.core.events import Done
+from jaxcomm.core.text import first_line
 from jaxcomm.core.values import KEPT_STEPS
 from jaxcomm.core.wire import Emit
+from jaxcomm.device.compat import internals
 from jaxcomm.models.problem import Array
-from jaxcomm.verification.events import NoProgram, Observe, ProgramCall, StepsDone
+from jaxcomm.verification.events import Caveat, NoProgram, Observe, ProgramCall, StepsDone
 from jaxcomm.verification.programs.keeping import Keeper
 from jaxcomm.verification.programs.live.calls import Call, Target
 from jaxcomm.verification.programs.live.watched import History, Variant, WatchedCall
@@ -55,24 +60,58 @@ class Observer:
         self.settings, self._emit, self._supervised = settings, emit, supervised
         self._functions: dict[str, _Function] = {}
         self._numbers, self._thread, self._order = itertools.count(1), _Thread(), 0
+        self._given_up: set[str] = set()
+        self.transformed: set[str] = set()  # the functions that were called under a transform
         self.is_off = False
         self.calls = 0
         self.called: set[int] = set()  # the examinations of the programs that have run
         self.running: tuple[str, Any] | None = None  # the last function, and its result once known
 
-    @property
-    def is_busy(self) -> bool:
-        return self._thread.is_busy or self.is_off
+    def skips(self, name: str) -> bool:
+        return self._thread.is_busy or self.is_off or name in self._given_up
 
     def call(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs a call of the user's, who gets its result whatever fails in jaxcomm's code."""
         self.calls += 1
+        call = Call(target, args, kwargs)
         try:
-            call = None if self.is_busy else Call(target, args, kwargs)
-            variant = _variant_of(call) if call else None
-        except Exception:  # JAX will refuse these arguments in its own words
-            call = None
-        if call is None or (variant and not variant.number):
-            return (target.compiled or target.function)(*args, **kwargs)
+            return call.run() if self.skips(target.name) else self._observe(call)
+        except Exception as error:
+            if call.has_raised:
+                raise
+            failure = error
+        result = call.run()  # which raises if the arguments were at fault
+        self._give_up(target.name, failure)
+        return result
+
+    @contextlib.contextmanager
+    def guard(self, name: str) -> Iterator[None]:
+        """Surrounds jaxcomm's other work on the function of this name, likewise."""
+        try:
+            yield
+        except Exception as error:
+            self._give_up(name, error)
+
+    def _give_up(self, name: str, error: Exception) -> None:
+        if not self.skips(name):
+            self._given_up.add(name)
+            self.called.add(number := next(self._numbers))
+            frames = (
+                each.splitlines()[0].strip() for each in traceback.format_tb(error.__traceback__)
+            )
+            text = f"jaxcomm itself failed while it watched this function ({first_line(error)})"
+            failed = Caveat("internal-error", text, tuple(frames)[-2:])
+            for event in (ProgramCall(name, number, 0), failed, Done()):
+                self._emit(event)
+
+    def _observe(self, call: Call) -> Any:
+        target = call.target
+        if not internals.runs_eagerly():
+            self.transformed.add(target.name)
+            return call.run()
+        call.flatten()
+        if (variant := _variant_of(call)) and not variant.number:
+            return call.run()
         function = self._functions.get(target.name) or self._new_function(target.name)
         if self.settings.steps and function.calls >= self.settings.steps:
             self._stop_if_done(target.name, function, self.settings.steps)
@@ -86,11 +125,8 @@ class Observer:
             result = call.run()
             self.running = (target.name, [result])
             return result
-        except BaseException:
-            self.running = None
-            raise
         finally:
-            self._thread.is_busy = False
+            self.running, self._thread.is_busy = None if call.has_raised else self.running, False
 
     def _new_function(self, name: str) -> _Function:
         return self._functions.setdefault(name, _Function())
@@ -113,15 +149,14 @@ class Observer:
         keeps = self._supervised and function.is_to_be_kept(variant)
         watched = WatchedCall(call, began, self.settings, emit, keeper if keeps else None)
         emit(began)
+        is_judged = False
         try:
             result = watched.run(variant)
             variant = watched.judge(result, variant, function.history)
-            call.target.variants[signature] = variant
-        except BaseException:
-            if not watched.has_a_verdict:
-                emit(NoProgram())
-            raise
+            call.target.variants[signature], is_judged = variant, True
         finally:
+            if not (is_judged or watched.has_a_verdict):
+                emit(NoProgram())
             self.called.add(number)
             emit(Done())
         if variant.number:
@@ -134,6 +169,7 @@ class Observer:
             function.watched[variant.number] += 1
             function.went_wrong |= watched.has_a_verdict
             self._order += 1
+        call.result = None  # the examination may refer to the call until it is collected
         return result
 
 

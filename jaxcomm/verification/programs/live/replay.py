@@ -18,7 +18,7 @@ from jaxcomm.core.events import Comparison, Phase
 from jaxcomm.core.wire import Emit
 from jaxcomm.device import compat, sketch
 from jaxcomm.device.compat import internals
-from jaxcomm.verification.events import CaseStage, Caveat
+from jaxcomm.verification.events import OUR_THREADS, CaseStage, Caveat
 from jaxcomm.verification.programs import sharded
 from jaxcomm.verification.programs.examine import Examination, Subject
 from jaxcomm.verification.programs.keeping import Keeper
@@ -29,8 +29,6 @@ from jaxcomm.verification.programs.tracing import arguments, jaxprs, layout
 from jaxcomm.verification.programs.tracing.arguments import Arguments
 from jaxcomm.verification.programs.tracing.program import Program
 from jaxcomm.verification.programs.tracing.trace import FlatFunction, VerifyRequest, trace
-
-OUR_THREADS = "jaxcomm"  # their name
 
 
 class NoReplay(Exception):
@@ -58,7 +56,7 @@ class Replay:
 
     @functools.cached_property
     def obstacle(self) -> str:
-        """To holding its arguments."""
+        """Says why the arguments cannot be copied, if they cannot."""
         return room.lacking(self._call.leaves)
 
     @functools.cached_property

@@ -28,7 +28,7 @@ def lacking(leaves: Sequence[Any], compiled: Any = None) -> str:
     held, scratch = bytes_of(leaves), 0
     if compiled:
         devices = max(len(x.sharding.device_set) for x in leaves if hasattr(x, "sharding"))
-        scratch = devices * proof.memory("", compiled).get("", 0)
+        scratch = devices * proof.scratch_bytes(compiled)
     on_a_device = _COPIES_ON_A_DEVICE * (held + scratch)
     on_the_host = _COPIES_ON_THE_HOST * held + on_a_device * compat.platform().virtual
     for needed, free, where in (

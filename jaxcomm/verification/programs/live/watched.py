@@ -1,6 +1,5 @@
 """One call of the user's that is watched: it runs as it would have, and is then examined."""
 
-import contextlib
 import functools
 import os
 from dataclasses import dataclass, field
@@ -8,17 +7,19 @@ from typing import Any
 
 import jax
 
-from jaxcomm.core.events import Comparison, Fact, Failed, NotTested, Phase
+from jaxcomm.core.errors import optional
+from jaxcomm.core.events import Comparison, Facts, Failed, NotTested, Phase
 from jaxcomm.core.text import first_line
 from jaxcomm.core.wire import Emit, FromWorker
 from jaxcomm.device import compat
-from jaxcomm.device.compat import internals
+from jaxcomm.device.compat import internals, primitives
 from jaxcomm.device.shards import joined
 from jaxcomm.verification.events import (
     CaseProgress,
     CaseStage,
     Caveat,
     Divergence,
+    Draft,
     NoProgram,
     Observe,
     ProgramCall,
@@ -49,7 +50,7 @@ class Variant:
     def describe(self, jaxpr: internals.Jaxpr) -> None:
         sites = list(jaxprs.sites(jaxpr))
         self.differentiates = any(internals.is_of_a_gradient(site.equation) for site in sites)
-        self.is_manual = any(site.name in jaxprs.MANUAL for site in sites)
+        self.is_manual = any(site.name in primitives.MANUAL for site in sites)
         self.is_coarse = precision.is_coarse(jaxpr)
 
 
@@ -62,7 +63,7 @@ class History:
 
 
 class WatchedCall:
-    """Whatever goes wrong in jaxcomm's own work, the user's code gets its result."""
+    """The failures of jaxcomm's own code pass through this, to the observer."""
 
     def __init__(
         self, call: Call, began: ProgramCall, settings: Observe, emit: Emit, keeper: Keeper | None
@@ -76,7 +77,7 @@ class WatchedCall:
 
     @functools.cached_property
     def _unequal_argument(self) -> list[Comparison | Divergence]:
-        self._emit(Phase("compare the copies of the arguments", "host"))
+        self._emit(Phase("compare the replicas of the arguments", "host"))
         return copies.of_arguments(self._call.names, self._call.leaves)
 
     def run(self, variant: Variant | None) -> Any:
@@ -84,7 +85,7 @@ class WatchedCall:
         self._emit(CaseProgress("as called"))
         self._emit(Phase(f"trace {name}", "trace"))
         trace = None if variant else call.trace
-        with contextlib.suppress(Exception), compat.without_debug_checks():
+        with optional(), compat.without_debug_checks():
             if call.target.donates or any(map(compat.is_ref, call.leaves)):
                 self._read_inputs(variant)
             # The call may take the process with it.
@@ -96,51 +97,48 @@ class WatchedCall:
             return call.run()
         except jax.errors.JaxRuntimeError as error:
             if not variant and "RESOURCE_EXHAUSTED" not in str(error):
-                with contextlib.suppress(Exception):
+                with optional():
                     self._examine_refusal()
             raise
 
     def judge(self, result: Any, variant: Variant | None, history: History) -> Variant:
         leaves = [*self._call.leaves, *jax.tree.leaves(result)]
-        if not (calls.spans_devices(leaves) and self._finishes(result)):
+        has_values = jax.tree.leaves(result) or any(map(compat.is_ref, leaves))
+        has_values = has_values or self._call.refs_of_its_closure
+        if not (has_values and calls.spans_devices(leaves) and self._finishes(result)):
             self._emit(NoProgram())
             return variant or Variant()
         self._emit(CaseProgress("judging"))
-        with compat.without_debug_checks():
-            try:
-                if self._unequal_argument:
-                    for event in self._unequal_argument:
-                        self._emit(event)
-                    return variant or Variant(self._began.number)
-                if variant:
-                    self._keep(variant, result)
-                else:
-                    variant = Variant(self._began.number, size=calls.bytes_of(self._call.leaves))
-                    self._examine(variant, result, history.examined)
-                self._follow_state(history, result)
-            except Exception as error:
-                self._emit(Caveat("not-replayed", f"it could not be read ({first_line(error)})"))
+        with compat.without_debug_checks(), optional(self._unreadable):
+            if self._unequal_argument:
+                for event in self._unequal_argument:
+                    self._emit(event)
+                return variant or Variant(self._began.number)
+            if variant:
+                self._keep(variant, result)
+            else:
+                variant = Variant(self._began.number, size=calls.bytes_of(self._call.leaves))
+                self._examine(variant, result, history.examined)
+            self._follow_state(history, result)
         return variant or Variant()
+
+    def _unreadable(self, error: Exception) -> None:
+        self._emit(Caveat("not-replayed", f"it could not be read ({first_line(error)})"))
 
     def _finishes(self, result: Any) -> bool:
         name = f"wait for {self._began.name}"
         self._emit(Phase(name, "host" if compat.platform().virtual else "connect"))
-        try:
+        with optional():  # the user's code will meet an error where it would have
             jax.block_until_ready(result)
-        except Exception:  # the user's code will meet it where it would have
-            return False
-        return True
+            return True
+        return False
 
     def _examine(self, variant: Variant, result: Any, examined: dict[str, int]) -> None:
         variant.is_manual = not self._call.target.is_jit
-        try:
+        with optional(functools.partial(self._without_replay, variant, result)):
             if self._call.trace:
                 variant.describe(self._call.trace.jaxpr)
             self._against_one_device(variant, result, examined)
-        except Exception as error:
-            if not self.has_a_verdict:
-                why = str(error) if isinstance(error, NoReplay) else first_line(error)
-                self._without_replay(variant, result, why)
         if self._draft and not self._is_suspect:
             case_file.remove(self._draft)
 
@@ -150,16 +148,11 @@ class WatchedCall:
             raise NoReplay(obstacle)
         subject = self._replay.subject(compiled, result)
         variant.describe(subject.program.jaxpr)
-        identity, reference = (
-            replay.identity(subject.program),
-            Reference(subject.program, self._send),
-        )
+        identity = replay.identity(subject.program)
+        reference = Reference(subject.program, self._send)
         if identity in examined:
-            variant.number, variant.reference, variant.is_replayed = (
-                examined[identity],
-                reference,
-                True,
-            )
+            variant.number, variant.is_replayed = examined[identity], True
+            variant.reference = reference
             self._keep(variant, result)
         else:
             self._save(subject)
@@ -173,7 +166,10 @@ class WatchedCall:
         is_of_use = self._keeper and not (call.refs_of_its_closure or self.has_a_verdict)
         variant.reference = reference.with_inputs([], self._send) if is_of_use else None
 
-    def _without_replay(self, variant: Variant, result: Any, why: str) -> None:
+    def _without_replay(self, variant: Variant, result: Any, error: Exception) -> None:
+        if self.has_a_verdict:
+            return
+        why = str(error) if isinstance(error, NoReplay) else first_line(error)
         self._emit(CaseProgress("judging"))
         self._keep(variant, result)
         kept = ", and its values kept" if self._keeper else ""
@@ -215,7 +211,7 @@ class WatchedCall:
         """They may be too large to hold, so they pass by one at a time."""
         if self._keeper and not self._inputs_are_kept:
             self._inputs_are_kept = True
-            self._emit(Fact("settings", compat.settings_that_change_values()))
+            self._emit(Facts(settings=compat.settings_that_change_values()))
             leaves = self._call.leaves if self._replay.obstacle else self._replay.inputs
             for name, leaf in zip(self._call.names, leaves, strict=True):
                 self._keeper.keep_input(name, joined(copies.shares_of(leaf)))
@@ -233,18 +229,18 @@ class WatchedCall:
             path = os.path.join(self._settings.drafts, f"{os.getpid()}-{self._began.number}.py")
             try:
                 case_file.write(path, self._began.name, subject.program)
-            except Exception as error:
-                self._emit(Fact("not saved", first_line(error)))
+            except Exception as error:  # a failure here must not cost the verdict
+                self._emit(Draft(problem=first_line(error)))
             else:
                 self._draft = path
-                self._emit(Fact("draft", path))
+                self._emit(Draft(path))
 
     def _examine_refusal(self) -> None:
         """XLA has refused the program. That is a finding if it works operation by operation."""
         if not self._call.seems_to_span_devices():
             return
         subject = self._replay.subject(afresh=True)
-        if jaxprs.holds(subject.program.callbacks.loud, *jaxprs.CALLBACKS):
+        if jaxprs.holds(subject.program.callbacks.loud, *primitives.CALLBACKS):
             return
         self._save(subject)
         examination = Examination(subject, self._emit, self._settings.searches, False, None)

@@ -13,7 +13,7 @@ from jaxcomm.core.text import some
 from jaxcomm.core.wire import Emit
 from jaxcomm.models.problem import Array
 from jaxcomm.verification.events import Caveat
-from jaxcomm.verification.programs.mesh import draws, shrinking, slips, written_sizes
+from jaxcomm.verification.programs.mesh import draws, shrinking, slips
 from jaxcomm.verification.programs.mesh.replicas import NoMeaning, is_replicated
 from jaxcomm.verification.programs.mesh.shrinking import Axis
 from jaxcomm.verification.programs.reference.reruns import Reference
@@ -39,28 +39,24 @@ class MeshDependence:
         for axis in shrinking.axes_of(self._program):
             what = f"whether the result depends on the size of {axis}"
             self._emit(Phase(f"trace the function with {axis} of size 1", "trace"))
-            shrunk, found = None, None
-            try:
-                shrunk = shrinking.shrunk(self._function, self._program, axis)
-                found = self._difference(shrunk, axis)
-            except NoMeaning as reason:
-                self._emit(NotTested(f"{what}: {reason}"))
-            except Exception as error:
-                self._emit(NotTested.because(f"{what}, as it does not run with size 1", error))
-            try:
-                alike = draws.alike_on_all_shards(self._reference, self._program, shrunk, axis)
-            except Exception as error:
-                self._emit(NotTested.because("whether its shards draw alike", error))
-                alike = None
-            for caveat in filter(None, (found, alike)):
-                self._emit(caveat)
+            shrunk = None
+            with NotTested.if_refused(f"{what}, as it does not run with size 1", self._emit):
+                try:
+                    shrunk = shrinking.shrunk(self._function, self._program, axis)
+                    if found := self._difference(shrunk, axis):
+                        self._emit(found)
+                except NoMeaning as reason:
+                    self._emit(NotTested(f"{what}: {reason}"))
+            with NotTested.if_refused("whether its shards draw alike", self._emit):
+                if alike := draws.alike_on_all_shards(self._reference, self._program, shrunk, axis):
+                    self._emit(alike)
 
     @functools.cached_property
     def _as_written(self) -> tuple[Tolerance, float]:
         """With the constant for its draws that masks out the fewest leaves."""
         tried = []
         for constant in draws.CONSTANTS:
-            steady = draws.without_chance(self._reference.program, constant)
+            steady = draws.without_rng(self._reference.program, constant)
             same = steady is self._reference.program
             reference = self._reference if same else self._reference.variant(steady)
             values = reference.quickly()
@@ -73,24 +69,19 @@ class MeshDependence:
     def _difference(self, shrunk: Program, axis: Axis) -> Caveat | None:
         program, alone = self._program, self._values(shrunk, axis)
         if not alone:
-            raise NoMeaning("the shape of its result does")
+            raise NoMeaning("the shape of its result changes with that size")
         if left_out := [name for n, name in enumerate(program.names) if n not in alone]:
             text = f"{some(left_out, 3)} with {axis} of size 1, where it has another meaning"
             self._emit(NotTested(text))
         if leaves := self._differing(alone):
             # Some leaves, such as checkify's error codes, change with every trace.
             control = shrinking.retraced(self._function, program, "jaxcomm again", program.inputs)
-            leaves -= self._differing(self._values(control, axis))
+            if unsteady := leaves & self._differing(self._values(control, axis)):
+                names = some((program.names[n] for n in sorted(unsteady)), 3)
+                self._emit(NotTested(f"{names} with {axis} of size 1, as each trace changes it"))
+                leaves -= unsteady
         if not leaves:
             return None
-        if shrinking.drops_slices(program, shrunk, axis):
-            raise NoMeaning("each device takes one slice of an argument")
-        if shrinking.groups_rows_by_itself(program, axis):
-            raise NoMeaning("it does, as each shard forms its own groups for ragged_dot")
-        for division, guess in written_sizes.guesses(program, shrunk, axis):
-            if leaves.isdisjoint(self._differing(self._values(guess, axis))):
-                place = " at {}:{}".format(*division.source) if division.source else ""
-                raise NoMeaning(f"it does not, if the {division.by}{place} stands for that size")
         pairs = {
             program.names[n]: (self._as_written[0].values[n], alone[n]) for n in sorted(leaves)
         }
@@ -98,7 +89,7 @@ class MeshDependence:
         others = [name for name in pairs if name != slip.leaf]
         lines = (f"likely: {slip.guess}", *([f"also: {some(others, 4)}"] if others else ()))
         text = f"{slip.leaf} depends on the size of {axis}: {slip.how}"
-        return Caveat("mesh-dependent", text, lines, axis.operation)
+        return Caveat("mesh-dependent", text, lines, axis.operation, axis.label)
 
     def _differing(self, values: dict[int, Array]) -> set[int]:
         return {n for n, each in values.items() if self._as_written[0].wrong(n, ..., each).any()}
@@ -106,7 +97,7 @@ class MeshDependence:
     def _values(self, program: Program, axis: Axis) -> dict[int, Array]:
         """Of the leaves that can be compared, in the shapes that they have as written."""
         program = precision.lifted(program) if self._is_coarse else program
-        variant = self._reference.variant(draws.without_chance(program, self._as_written[1]))
+        variant = self._reference.variant(draws.without_rng(program, self._as_written[1]))
         return dict(self._comparable(variant.quickly(), axis))
 
     def _comparable(self, outputs: list[Array], axis: Axis) -> Iterator[tuple[int, Array]]:

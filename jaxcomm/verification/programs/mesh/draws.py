@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxcomm.core.events import Operation
 from jaxcomm.device import compat
-from jaxcomm.device.compat import internals
+from jaxcomm.device.compat import internals, primitives
 from jaxcomm.device.compat.internals import Equation
 from jaxcomm.verification.events import Caveat
 from jaxcomm.verification.programs.mesh import shrinking
@@ -26,7 +26,7 @@ from jaxcomm.verification.programs.tracing.program import Program
 CONSTANTS = (0.3, 0.01, 0.95)
 
 
-def without_chance(program: Program, constant: float) -> Program:
+def without_rng(program: Program, constant: float) -> Program:
     """Every draw on a device gives one and the same number, whatever its key and its shape."""
 
     def change(site: Site) -> list[Equation]:
@@ -71,7 +71,7 @@ def alike_on_all_shards(
         name = "the pmap's axis_name" if axis.of_pmap else repr(axis.name)
         cure = f"give each its own key: jax.random.fold_in(key, jax.lax.axis_index({name}))"
         text = f"every shard along {axis} draws the same random numbers"
-        return Caveat("mesh-dependent", text, (cure,), operation)
+        return Caveat("mesh-dependent", text, (cure,), operation, axis.label)
     return None
 
 
@@ -95,7 +95,9 @@ def _draws_for_split_arrays(
 
 
 def _is_a_draw(site: Site) -> bool:
-    return site.name in ("random_bits", "random_gamma") and site.within(*jaxprs.MANUAL) is not None
+    return (
+        site.name in ("random_bits", "random_gamma") and site.within(*primitives.MANUAL) is not None
+    )
 
 
 def _sizes(program: Program) -> dict[Operation, int]:

@@ -4,15 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
+from jaxcomm.core.errors import optional
 from jaxcomm.core.events import Operation
 from jaxcomm.device.compat import internals, patches
 from jaxcomm.verification.programs.mesh import replicas
 from jaxcomm.verification.programs.mesh.replicas import NoMeaning
-from jaxcomm.verification.programs.reference import collectives
 from jaxcomm.verification.programs.reference.interpreter import axes_by_dimension
-from jaxcomm.verification.programs.tracing import arguments, jaxprs
+from jaxcomm.verification.programs.tracing import jaxprs
 from jaxcomm.verification.programs.tracing.callbacks import without_effects
 from jaxcomm.verification.programs.tracing.program import Program
 from jaxcomm.verification.programs.tracing.trace import FlatFunction
@@ -24,6 +22,12 @@ class Axis:
     size: int
     of_pmap: bool
     operation: Operation  # the first that maps over it
+    primitive: Any  # of that operation
+
+    @property
+    def label(self) -> str | None:
+        """The user knows the axis by this name. That of a pmap may have none."""
+        return self.name if isinstance(self.name, str) else None
 
     def __str__(self) -> str:
         return "pmap's axis" if self.of_pmap else f"axis {self.name!r}"
@@ -35,7 +39,7 @@ def axes_of(program: Program) -> list[Axis]:
         of_pmap = site.is_pmap
         operation = replace(site.operation, name="pmap" if of_pmap else site.name)
         for name, size in internals.manual_axes(site.equation).items():
-            axes.setdefault(name, Axis(name, size, of_pmap, operation))
+            axes.setdefault(name, Axis(name, size, of_pmap, operation, site.equation.primitive))
     return [axis for axis in axes.values() if axis.size > 1]
 
 
@@ -45,12 +49,12 @@ def shrunk(function: FlatFunction, program: Program, axis: Axis) -> Program:
     variant = f"jaxcomm without {axis}"
     if axis.of_pmap:
         likeliest, other = replicas.inputs_for_one(program, axis.size)
-        try:
+        result = None
+        with optional():
             result = retraced(function, program, variant, likeliest)
-        except Exception:
-            result = retraced(function, program, variant, other)
+        result = result or retraced(function, program, variant, other)
     else:
-        with patches.axis_of_size_one(axis.name):
+        with patches.axis_of_size_one(axis.name, axis.primitive):
             result = retraced(function, program, variant, program.inputs)
     if any(each.name == axis.name for each in axes_of(result)):
         raise NoMeaning("the function sets that size itself")
@@ -60,7 +64,7 @@ def shrunk(function: FlatFunction, program: Program, axis: Axis) -> Program:
 def retraced(function: FlatFunction, program: Program, variant: str, inputs: list[Any]) -> Program:
     jaxpr = without_effects(function.trace(inputs, program.layout, variant))
     if len(function.names) != len(program.names):
-        raise NoMeaning("the leaves of its result do")
+        raise NoMeaning("the tree of its result changes with that size")
     return replace(program, jaxpr=jaxpr, inputs=inputs)
 
 
@@ -73,27 +77,3 @@ def split_blocks(program: Program, axis: Axis, results: bool = False) -> Iterato
         for variable, spec in pairs:
             named = axes_by_dimension(spec, variable.aval.ndim, {axis.name: axis.size})
             yield from ((variable.aval, n) for n, names in enumerate(named) if names)
-
-
-def drops_slices(program: Program, shrunk: Program, axis: Axis) -> bool:
-    """As a pipeline's stage does with `weights[0]`: on one device, the other stages are lost."""
-    whole = {
-        ((*aval.shape[:n], axis.size, *aval.shape[n + 1 :]), n)
-        for aval, n in split_blocks(program, axis)
-        if aval.shape[n] == 1 and not arguments.is_key(aval) and aval.dtype != np.uint32
-    }
-    return any(
-        site.equation.invars[0].aval.shape == shape and site.equation.outvars[0].aval.shape[n] == 1
-        for site in jaxprs.sites(shrunk.jaxpr)
-        if site.name in ("slice", "dynamic_slice")
-        for shape, n in whole
-    )
-
-
-def groups_rows_by_itself(program: Program, axis: Axis) -> bool:
-    """Routing within each shard is a design. Group sizes from outside would be a slip."""
-    sites = jaxprs.sites(program.jaxpr)
-    bodies = [s.within("shard_map") for s in sites if s.name.startswith("ragged_dot")]
-    given = [each.aval for body in filter(None, bodies) for each in body.equation.invars]
-    talks = any(axis.name in collectives.axes_of(site.equation) for site in sites)
-    return bool(given) and not talks and all(aval.dtype.kind not in "iu" for aval in given)

@@ -8,14 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxcomm.device.compat import primitives
 from jaxcomm.device.compat.internals import Equation
 
-SUMS = frozenset(("psum", "psum2", "psum_invariant", "unreduced_psum"))
-SCATTERED_SUMS = frozenset(("reduce_scatter", "unreduced_reduce_scatter"))
 _REDUCTIONS: dict[str, tuple[Any, Any]] = {
-    **dict.fromkeys((*SUMS, *SCATTERED_SUMS), (lax.psum, jnp.sum)),
-    **dict.fromkeys(("pmax", "unreduced_pmax", "pmax_scatter"), (lax.pmax, jnp.max)),
-    **dict.fromkeys(("pmin", "unreduced_pmin", "pmin_scatter"), (lax.pmin, jnp.min)),
+    **dict.fromkeys(primitives.PSUMS | primitives.PSUM_SCATTERS, (lax.psum, jnp.sum)),
+    **dict.fromkeys(primitives.PMAXES, (lax.pmax, jnp.max)),
+    **dict.fromkeys(primitives.PMINS, (lax.pmin, jnp.min)),
 }
 
 
@@ -121,7 +120,7 @@ def _ragged_all_to_all(group: _Group, operand: Any, output: Any, *lists: Any) ->
 
 
 _MOVES: dict[str, Callable[[_Group, Any, Any], Any]] = {
-    **dict.fromkeys(("all_gather", "all_gather_invariant", "all_gather_reduced"), _all_gather),
+    **dict.fromkeys(primitives.ALL_GATHERS, _all_gather),
     "all_to_all": _all_to_all,
     "ppermute": _permuted,
     "pbroadcast": lambda group, value, params: group.gathered(value)[params["source"]],

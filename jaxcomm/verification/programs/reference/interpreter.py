@@ -14,7 +14,7 @@ from jax.custom_batching import sequential_vmap
 from jax.sharding import PartitionSpec, Sharding
 
 from jaxcomm.device import compat
-from jaxcomm.device.compat import internals
+from jaxcomm.device.compat import internals, primitives
 from jaxcomm.device.compat.internals import Equation, Jaxpr
 from jaxcomm.verification.programs.reference import collectives
 from jaxcomm.verification.programs.tracing import arguments, jaxprs
@@ -22,16 +22,7 @@ from jaxcomm.verification.programs.tracing.jaxprs import Site
 
 Apply = Callable[[Equation, list[Any]], list[Any]]
 
-_LAYOUT_ONLY = frozenset(
-    """sharding_constraint reshard mesh_cast device_put layout_constraint relayout pvary preduced
-    reduced_vary_cast vary_unreduced_cast vary_unreduced_cast_p""".split()  # noqa: SIM905
-)
 _MOST_TURNS_IN_A_BRANCH = 100_000
-# vmap refuses these, or gives them another meaning.
-_ONE_AT_A_TIME = (
-    *("ragged_dot", "rng_bit_generator", "pure_callback", "io_callback", "custom_partitioning"),
-    *("pallas_call", "ffi_call"),
-)
 
 
 def walk(jaxpr: Jaxpr, inputs: Sequence[Any], apply: Apply) -> list[Any]:
@@ -201,12 +192,14 @@ class OneDevice:
 
 def changes_no_value(equation: Equation) -> bool:
     name = equation.primitive.name
-    return name in _LAYOUT_ONLY or (name == "pbroadcast" and "source" not in equation.params)
+    return name in primitives.LAYOUT_ONLY or (
+        name == "pbroadcast" and "source" not in equation.params
+    )
 
 
 def needs_real_branches(cond: Equation) -> bool:
     """A branch that is not meant for some data may never end on them, or have an effect."""
-    return any(site.name in ("while", *jaxprs.CALLBACKS) for site in _sites_in(cond))
+    return any(site.name in ("while", *primitives.CALLBACKS) for site in _sites_in(cond))
 
 
 def _sites_in(cond: Equation) -> Iterator[Site]:
@@ -225,7 +218,7 @@ def _defies_vmap(equation: Equation) -> bool:
     """With rbg keys, vmap draws all numbers from the first."""
     name = equation.primitive.name
     of_rbg = name.startswith("random_") and any("rbg" in str(v.aval) for v in equation.invars)
-    return of_rbg or name.startswith(_ONE_AT_A_TIME)
+    return of_rbg or name in primitives.UNBATCHED
 
 
 def _unplaced(constant: Any) -> Any:

@@ -9,35 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxcomm.device.compat import primitives
 from jaxcomm.device.compat.internals import Equation, Jaxpr
-from jaxcomm.verification.programs.reference import collectives
 from jaxcomm.verification.programs.reference.interpreter import OneDevice
 from jaxcomm.verification.programs.tracing import jaxprs
-from jaxcomm.verification.programs.tracing.precision import PRODUCTS, may_use_tf32
+from jaxcomm.verification.programs.tracing.precision import may_use_tf32
 
-_SCATTERED_SUMS = frozenset(("scatter-add", "scatter_add"))
-_SUMS = (
-    PRODUCTS
-    | _SCATTERED_SUMS
-    | {
-        *("reduce_sum", "cumsum", "reduce_window_sum", "select_and_scatter_add"),
-    }
-)
-# Operations whose inner order is free, so that their error follows their operands' size.
-_REORDERED = _SUMS | {
-    *(*collectives.SUMS, *collectives.SCATTERED_SUMS, "reduce_prod", "fft"),
-    *("cumprod", "cumlogsumexp", "reduce", "reduce_window"),
-    *("cholesky", "lu", "qr", "eigh", "svd", "triangular_solve", "custom_linear_solve"),
-}
-# These move or choose values, and never round them.
-_EXACT = frozenset(
-    """abs all_gather all_gather_invariant all_to_all bitcast_convert_type broadcast_in_dim ceil
-    clamp complex concatenate conj copy copy_p cummax cummin dynamic_slice dynamic_update_slice
-    floor gather imag iota max min name neg optimization_barrier pad pmax pmin ppermute real
-    reduce_max reduce_min reduce_window_max reduce_window_min reshape rev round scatter
-    scatter-max scatter-min select_n sign slice sort split squeeze stack stop_gradient tile top_k
-    transpose unstack all_gather_reduced ragged_all_to_all pbroadcast io_callback""".split()  # noqa: SIM905
-)
 _SINGLE_EPSILONS = 8
 _TF32_EPSILON = 2.0**-10
 _TERMS_WITHOUT_DRIFT = 512
@@ -56,11 +33,15 @@ class Jittered(OneDevice):
 
     def compute(self, equation: Equation, inputs: list[Any], **changes: Any) -> list[Any]:
         name = equation.primitive.name
-        if name in _EXACT or _widens(equation):
+        if name in primitives.EXACT or _widens(equation):
             return super().compute(equation, inputs)
-        if name in _REORDERED:
+        if name in primitives.REORDERED:
             least = _TF32_EPSILON if may_use_tf32(equation) else 0.0
-            exact = _cannot_round(inputs, name in PRODUCTS, least) if name in _SUMS else False
+            exact = (
+                _cannot_round(inputs, name in primitives.PRODUCTS, least)
+                if name in primitives.SUMS
+                else False
+            )
             inputs = [self.jitter(value, least, exact) for value in inputs]
         return [self.jitter(value) for value in super().compute(equation, inputs)]
 
@@ -107,13 +88,15 @@ class Widened(OneDevice):
     def compute(self, equation: Equation, inputs: list[Any], **changes: Any) -> list[Any]:
         types = [variable.aval.dtype for variable in equation.outvars]
         name = equation.primitive.name
-        if name in _SUMS and jnp.issubdtype(types[0], jnp.floating):
+        if name in primitives.SUMS and jnp.issubdtype(types[0], jnp.floating):
             inputs = [v.astype(jnp.float64) if _is_float(v) else v for v in inputs]
-            if name in _SCATTERED_SUMS:  # its equation holds an addition of the old type
+            if name in primitives.SCATTER_ADDS:  # its equation holds an addition of the old type
                 how = {key: equation.params[key] for key in ("dimension_numbers", "mode")}
                 return [lax.scatter_add(*inputs, **how).astype(types[0])]
             changes = (
-                {"preferred_element_type": None, "precision": None} if name in PRODUCTS else {}
+                {"preferred_element_type": None, "precision": None}
+                if name in primitives.PRODUCTS
+                else {}
             )
         outputs = super().compute(equation, inputs, **changes)
         pairs = zip(outputs, types, strict=True)
@@ -151,7 +134,9 @@ def drift_of_long_sums(jaxpr: Jaxpr) -> float:
     """By what factor two ways to add up many like terms can differ more than the reruns do."""
     inexact = [a.dtype for a in jaxprs.types_in(jaxpr) if jnp.issubdtype(a.dtype, jnp.inexact)]
     coarsest = max(float(jnp.finfo(dtype).eps) for dtype in inexact)
-    longest = max((_terms(s.equation) for s in jaxprs.sites(jaxpr) if s.name in _SUMS), default=1)
+    longest = max(
+        (_terms(s.equation) for s in jaxprs.sites(jaxpr) if s.name in primitives.SUMS), default=1
+    )
     share = min(float(np.finfo(np.float32).eps) / coarsest, 1.0)
     return max(share * longest / _TERMS_WITHOUT_DRIFT, 1.0)
 

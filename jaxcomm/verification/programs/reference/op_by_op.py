@@ -10,8 +10,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jaxcomm.device import compat
-from jaxcomm.device.compat import internals
+from jaxcomm.core import replicas
+from jaxcomm.device import compat, oracles
+from jaxcomm.device.compat import internals, primitives
 from jaxcomm.device.compat.internals import Equation, Jaxpr
 from jaxcomm.verification.programs.reference.interpreter import (
     OneDevice,
@@ -40,14 +41,14 @@ class OpByOp(OneDevice):
         self._kernels = kernels
         self.compiled_a_loop = False
         self.longest_loop = 0
-        self.copies_differ = False  # where a shard_map claims one value
-        self.saw_all_copies = True
+        self.replicas_differ = False  # where a shard_map claims one value
+        self.saw_all_replicas = True
 
     def compute(self, equation: Equation, inputs: list[Any], **changes: Any) -> list[Any]:
         self._operations += 1
         self._on_operation()
         operation = functools.partial(super().compute, equation)
-        if equation.primitive.name in jaxprs.CALLBACKS:
+        if equation.primitive.name in primitives.CALLBACKS:
             return operation(inputs)
         if (key := self._key(equation)) not in self._kernels:
             self._kernels[key] = compat.quick_jit(operation)
@@ -103,11 +104,12 @@ class OpByOp(OneDevice):
         named = axes_by_dimension(spec, array.ndim - len(axes), axes)
         apart = {*compat.unreduced_axes(spec), *(axis for names in named for axis in names)}
         if self.mapped_axes:
-            self.saw_all_copies = False  # the outer vmap hides the values
+            self.saw_all_replicas = False  # the outer vmap hides the values
         elif array.size and set(axes) - apart:
-            copies = np.asarray(arguments.plain(array))
-            first = copies[tuple(slice(None if axis in apart else 1) for axis in axes)]
-            self.copies_differ |= _differ(copies, first)
+            values = np.asarray(arguments.plain(array))
+            first = values[tuple(slice(None if axis in apart else 1) for axis in axes)]
+            first = np.broadcast_to(first, values.shape)
+            self.replicas_differ |= not oracles.agree(values, first, replicas.LAST_BITS)
         return super().joined(array, spec, axes)
 
     def _for_all(self, value: Any) -> int | None:
@@ -125,15 +127,3 @@ class OpByOp(OneDevice):
         whole = OneDevice()
         whole.mapped_axes = self.mapped_axes
         return whole.apply(equation, inputs)
-
-
-@np.errstate(all="ignore")
-def _differ(copies: Any, first: Any) -> bool:
-    """By more than two lanes of one kernel may: a little in many elements, or much in one."""
-    unequal = (copies != first) & ((copies == copies) | (first == first))
-    if not unequal.any() or not jnp.issubdtype(copies.dtype, jnp.inexact):
-        return bool(unequal.any())
-    gap, size = np.nan_to_num(abs(copies.astype(complex) - first), nan=np.inf), abs(first)
-    gap, size = np.where(unequal, gap, 0), np.where(np.isfinite(size), size, 0).astype(float)
-    in_many = (gap > 2 * np.finfo(np.float32).eps * size).mean() > 0.1
-    return bool(in_many or (gap > 1e-4 * size.max()).any())

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxcomm.core.errors import optional
 from jaxcomm.core.events import Phase, PhaseKind
 from jaxcomm.core.wire import Emit
 from jaxcomm.device import compat
@@ -99,7 +100,7 @@ class Reference:
     def widened(self) -> list[Array] | None:
         """None where some operation has no float64 form."""
         inputs = self._typed_inputs()
-        with contextlib.suppress(Exception), compat.with_float64():
+        with optional(), compat.with_float64():
             return self._rerun("the float64 rerun", Widened, (), inputs)
         return None
 

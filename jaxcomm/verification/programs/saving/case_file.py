@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 
 from jaxcomm.core.text import printable
 from jaxcomm.device import compat
-from jaxcomm.device.compat import internals
+from jaxcomm.device.compat import internals, primitives
 from jaxcomm.device.compat.internals import Equation, Jaxpr
 from jaxcomm.verification.programs.reference import interpreter
 from jaxcomm.verification.programs.saving import operations
@@ -157,7 +157,7 @@ class _Writer:
         if name == "custom_linear_solve":
             solver, inputs = internals.linear_solver(equation, operands)
             return call(self._function(solver), *inputs)
-        if name in jaxprs.MANUAL:
+        if name in primitives.MANUAL:
             return call(self._per_device(equation), *operands)
         if name in ("scan", "while", "cond"):
             return self._control_flow(equation, operands)

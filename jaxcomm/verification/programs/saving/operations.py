@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxcomm.device.compat import primitives
 from jaxcomm.device.compat.internals import Equation
 from jaxcomm.verification.programs.reference import collectives
 from jaxcomm.verification.programs.saving.literals import Code, NotWritable, call
@@ -79,10 +80,10 @@ def _collective(equation: Equation, operands: Operands) -> str:
         for key, public in _OF_COLLECTIVES.items()
         if params.get(key) is not None
     }
-    if name in collectives.SCATTERED_SUMS:
+    if name in primitives.PSUM_SCATTERS:
         name = "psum_scatter"
-    elif name in collectives.SUMS or name.startswith("all_gather"):
-        name = "psum" if name in collectives.SUMS else "all_gather"
+    elif name in primitives.PSUMS or name in primitives.ALL_GATHERS:
+        name = "psum" if name in primitives.PSUMS else "all_gather"
     if name == "ragged_all_to_all":
         return call(f"lax.{name}", *operands, **given)
     operand = operands if equation.primitive.multiple_results else operands[0]

@@ -1,6 +1,5 @@
-"""On GPUs, tells a bad card or link from a bug in the compiler."""
+"""On GPUs, runs the experiments that tell a bad card or link from a bug in the compiler."""
 
-import contextlib
 import math
 from dataclasses import replace
 from typing import Any
@@ -10,14 +9,15 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxcomm.core.events import Phase
+from jaxcomm.core.errors import optional
+from jaxcomm.core.events import Comparison, Phase
+from jaxcomm.core.task import Devices
 from jaxcomm.core.wire import Emit
-from jaxcomm.device import compat, payloads
+from jaxcomm.device import compat, oracles, payloads
 from jaxcomm.device.compat import JaxDevice
 from jaxcomm.device.compat.internals import Equation
 from jaxcomm.verification.events import CardTrial, CaseStage
 from jaxcomm.verification.programs import sharded
-from jaxcomm.verification.programs.reference.spread import distance
 from jaxcomm.verification.programs.reference.tolerance import Tolerance
 from jaxcomm.verification.programs.tracing import jaxprs
 from jaxcomm.verification.programs.tracing.jaxprs import Site
@@ -29,36 +29,47 @@ _MOST_WORDS = 1 << 22  # that a device sends
 
 def try_cards(
     stage: CaseStage, tolerance: Tolerance, outputs: list[Any] | None, emit: Emit
-) -> CardTrial:
-    """`outputs` are the sharded program's, if that is what failed."""
-    reference, everyone = tolerance.reference, jax.devices()
+) -> bool:
+    """Runs the experiments, and returns whether the cards behave alike in them.
+
+    `outputs` are the sharded program's, if that is what failed.
+    """
+    reference, everyone, program = tolerance.reference, jax.devices(), tolerance.reference.program
     used = sharded.devices_of(outputs) if outputs else tuple(range(len(everyone)))
-    alone = {}
+
+    def compared(values: list[Any], devices: Devices) -> Comparison:
+        wrong = sharded.wrong_leaves(program.names, tolerance, values)
+        found = wrong[0].mismatches if wrong else ()
+        if not devices[1:]:  # values on the host do not say where they were made
+            found = tuple(replace(each, device=devices[0]) for each in found)
+        return Comparison("result", "calibrated", devices, found)
+
+    are_wrong = set()
     for position in used:
-        there = reference.variant(reference.program, everyone[position])
-        with contextlib.suppress(Exception):  # as on a card of another compute capability
+        there = reference.variant(program, everyone[position])
+        with optional():  # as on a card of another compute capability
             values = there.op_by_op()[0] if stage == "op by op" else there.compiled()
-            alone[position] = tolerance.accepts(values)
-    right, wrong = (tuple(n for n in alone if alone[n] is side) for side in (True, False))
-    if not outputs:
-        # The only card is its own control, if it is right operation by operation.
-        controlled = len(wrong) > 1 or (len(used) == 1 and stage == "one device")
-        return CardTrial(right, wrong, clears_the_cards=controlled and wrong == used)
-    trial, devices = CardTrial(right, wrong), [everyone[position] for position in used]
-    with contextlib.suppress(Exception):
-        if right == used:
-            trial = replace(trial, transfers_work=_transfers_work(reference.program, devices, emit))
-        if trial.transfers_work:
-            again = sharded.outputs_of(_rotated(reference.program, devices), emit)
-            same = _same_wrong_values(tolerance, outputs, again)
-            trial = replace(trial, same_when_rotated=same, clears_the_cards=same)
-    return trial
+            emit(trial := CardTrial("alone", compared(values, (position,))))
+            are_wrong.add(bool(trial.comparison.mismatches))
+    if not outputs or are_wrong != {False}:
+        return len(are_wrong) == 1
+    emit(CardTrial("as failed", compared(outputs, used)))
+    devices = [everyone[position] for position in used]
+    with optional():
+        emit(trial := CardTrial("transfers", _transfers(program, used, emit)))
+        if trial.comparison.mismatches:
+            return False
+        again = sharded.outputs_of(_rotated(program, devices), emit)
+        # A function may choose its devices itself.
+        if any(_order(a) != _order(b) for a, b in zip(outputs, again, strict=True)):
+            emit(CardTrial("rotated", compared(again, (*used[1:], used[0]))))
+    return True
 
 
-def _transfers_work(program: Program, devices: list[JaxDevice], emit: Emit) -> bool:
+def _transfers(program: Program, used: Devices, emit: Emit) -> Comparison:
     """Between two cards a rotation leaves the link where it was, so it needs a test of its own."""
     largest = max(math.prod(aval.shape) for aval in jaxprs.types_in(program.jaxpr))
-    count, mesh = len(devices), Mesh(np.array(devices), ("all",))
+    count, mesh = len(used), Mesh(np.array(jax.devices())[list(used)], ("all",))
     words = math.ceil(min(largest, _MOST_WORDS) / count)
     sent = payloads.bits(0, 0, 0, count * count * words).reshape(count, count, words)
 
@@ -70,10 +81,10 @@ def _transfers_work(program: Program, devices: list[JaxDevice], emit: Emit) -> b
     with compat.without_mesh():
         placed = jax.device_put(sent, NamedSharding(mesh, spec))
         swapped, summed = jax.jit(compat.shard_map(exchange, mesh, spec, spec))(placed)
-    total = sent.sum(0, dtype=np.uint32)
-    return np.array_equal(swapped, sent.swapaxes(0, 1)) and bool(
-        (np.asarray(summed) == total).all()
-    )
+    got = {"swapped": sharded.shares_of(swapped), "summed": sharded.shares_of(summed)}
+    total = np.broadcast_to(sent.sum(0, dtype=np.uint32), sent.shape)
+    wrong = oracles.bitwise(got, {"swapped": sent.swapaxes(0, 1), "summed": total})
+    return Comparison("plain transfers", "bitwise", used, wrong)
 
 
 def _rotated(program: Program, devices: list[JaxDevice]) -> Program:
@@ -97,17 +108,6 @@ def _rotated(program: Program, devices: list[JaxDevice]) -> Program:
 
     jaxpr = jaxprs.rewritten(program.jaxpr, change)
     return replace(program, jaxpr=jaxpr, layout=program.layout.moved(move))
-
-
-def _same_wrong_values(tolerance: Tolerance, outputs: list[Any], again: list[Any]) -> bool:
-    """At each place in the mesh. A bad card would have spoiled another share of the work."""
-    if all(_order(a) == _order(b) for a, b in zip(outputs, again, strict=True)):
-        return False  # the function chooses its devices itself
-    return all(
-        (distance(before.values, after.values) <= tolerance.final_bounds(leaf)[before.index]).all()
-        for leaf, (first, second) in enumerate(zip(outputs, again, strict=True))
-        for before, after in zip(sharded.shares_of(first), sharded.shares_of(second), strict=True)
-    )
 
 
 def _order(array: jax.Array) -> list[JaxDevice]:

@@ -10,14 +10,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxcomm.core.events import Operation
 from jaxcomm.device import compat
-from jaxcomm.device.compat import internals
+from jaxcomm.device.compat import internals, primitives
 from jaxcomm.device.compat.internals import Equation
 from jaxcomm.verification.events import EditKind
 from jaxcomm.verification.programs.tracing import jaxprs
 from jaxcomm.verification.programs.tracing.jaxprs import Site
 from jaxcomm.verification.programs.tracing.program import Program
 
-HOLDERS = (*jaxprs.MANUAL, "scan", "while", "cond")
 _PASSES = (
     *("algsimp", "constant_folding", "cse", "reshape-mover", "transpose-folding", "dot-merger"),
     *("simplify-while-loops", "while-loop-constant-sinking", "simplify-conditional"),
@@ -85,14 +84,14 @@ def _applies(site: Site, kind: EditKind) -> bool:
     if kind == "barrier":
         return True
     explicit = any(map(compat.has_explicit_axes, arrays))
-    if site.within(*jaxprs.MANUAL) or explicit != (kind == "reshard"):
+    if site.within(*primitives.MANUAL) or explicit != (kind == "reshard"):
         return False
     # With explicit axes the body of a loop has its operands' shardings in its types.
     return kind != "reshard" or _is_leaf(site)
 
 
 def _is_leaf(site: Site) -> bool:
-    return site.name not in HOLDERS
+    return site.name not in primitives.HOLDERS
 
 
 def _is_array(atom: Any) -> bool:
@@ -104,7 +103,7 @@ def _plainness(site: Site) -> int:
     """Replicating a plain neighbour often cures too, but says less of the bug."""
     if site.name in ("dot_general", "reduce_sum", "reduce_max"):
         return 1
-    if site.name in ("broadcast_in_dim", "reshape", "squeeze", "transpose", *HOLDERS):
+    if site.name in ("broadcast_in_dim", "reshape", "squeeze", "transpose", *primitives.HOLDERS):
         return 2
     return 3 if set(site.equation.params) <= _OF_ELEMENTWISE else 0
 

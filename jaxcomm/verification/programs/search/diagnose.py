@@ -1,8 +1,9 @@
 """The order of a failure's diagnosis: the cards, the operation, a workaround."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from jaxcomm.core.errors import optional
 from jaxcomm.core.text import first_line
 from jaxcomm.core.wire import Emit
 from jaxcomm.device import compat
@@ -25,26 +26,26 @@ def diagnose(failure: Failure, searches: bool, known: dict[str, bool], emit: Emi
     """`known` holds the attempts of earlier workers."""
     attempts, tolerance = Attempts(known, emit), failure.tolerance
     seeks_a_cure = searches and not failure.unreduced and failure.stage != "op by op"
-    if searches and not (compat.platform().virtual or failure.unreduced or failure.broke_down):
-        trial = cards.try_cards(failure.stage, tolerance, failure.outputs, emit)
-        emit(trial)
-        if not trial.clears_the_cards:
-            return
-    divergence = Divergence(None, unreduced=failure.unreduced)
+    tries_cards = searches and not (
+        compat.platform().virtual or failure.unreduced or failure.broke_down
+    )
+    if tries_cards and not cards.try_cards(failure.stage, tolerance, failure.outputs, emit):
+        return
+    found = [Divergence(None, unreduced=failure.unreduced)]
+
+    def unwatchable(error: Exception) -> None:
+        remark = f"Its intermediate values cannot be watched ({first_line(error)})."
+        found.append(replace(found[0], remark=remark))
+
+    def watched() -> bool:
+        with optional(unwatchable):
+            found.append(watch.first_divergence(tolerance, failure.unreduced, emit))
+        emit(found[-1])
+        return True
+
     if failure.outputs:
-        emit(divergence)  # in case the worker does not survive the watching
-
-        def watched() -> bool:
-            nonlocal divergence
-            try:
-                divergence = watch.first_divergence(tolerance, failure.unreduced, emit)
-            except Exception as error:
-                remark = f"Its intermediate values cannot be watched ({first_line(error)})."
-                divergence = Divergence(None, remark=remark, unreduced=failure.unreduced)
-            emit(divergence)
-            return True
-
+        emit(found[0])  # in case the worker does not survive the watching
         attempts.succeeds("watch", watched)
     if seeks_a_cure:
         alone_too = failure.stage == "one device"
-        WorkaroundSearch(tolerance, attempts, emit).run(divergence.operation, alone_too)
+        WorkaroundSearch(tolerance, attempts, emit).run(found[-1].operation, alone_too)

@@ -12,7 +12,7 @@ from jax.sharding import Sharding
 from jaxcomm.core.events import Operation, Phase
 from jaxcomm.core.wire import Emit
 from jaxcomm.device import compat
-from jaxcomm.device.compat import internals
+from jaxcomm.device.compat import internals, primitives
 from jaxcomm.device.compat.internals import Equation, Jaxpr
 from jaxcomm.verification.events import Divergence
 from jaxcomm.verification.programs import sharded
@@ -104,7 +104,7 @@ def first_divergence(of_the_result: Tolerance, unreduced: bool, emit: Emit) -> D
     if first is None:
         return unknown("No intermediate value is off by more than its rounding noise.")
     operation = watch.probes[first].operation
-    is_random = operation.name.startswith(("random_", "threefry"))
+    is_random = primitives.is_random(operation.name)
     remark = _RANDOM_ADVICE if is_random and compat.random_bits_depend_on_sharding() else ""
     return Divergence(operation, remark, unreduced)
 

@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from jaxcomm.core.errors import optional
 from jaxcomm.core.events import Operation
 from jaxcomm.core.wire import Emit
 from jaxcomm.device import compat, proof
+from jaxcomm.device.compat import primitives
 from jaxcomm.verification.events import Attempt, EditKind, Workaround
 from jaxcomm.verification.programs import sharded
 from jaxcomm.verification.programs.reference.tolerance import Tolerance
@@ -59,10 +61,9 @@ class Attempts:
         """Each runs once. It counts as failed until it is known not to have."""
         if name not in self._known:
             self._emit(Attempt(name, False))
-            try:
+            self._known[name] = False
+            with optional():
                 self._known[name] = experiment()
-            except Exception:
-                self._known[name] = False
             self._emit(Attempt(name, self._known[name]))
         return self._known[name]
 
@@ -86,7 +87,7 @@ class WorkaroundSearch:
                 return
 
     def _by_an_edit(self, suspect: Operation | None, alone_too: bool) -> Workaround | None:
-        if suspect and suspect.name in changes.HOLDERS:
+        if suspect and suspect.name in primitives.HOLDERS:
             suspect = None  # the culprit is inside it
         kinds: tuple[EditKind, ...] = ("replicate", "reshard", "barrier", "isolate")
         if self._alone or not self._program.layout.mesh:
@@ -130,7 +131,7 @@ class WorkaroundSearch:
             compiled = compat.compiled(reference.lowered(), extra=extra)
         else:
             compiled = sharded.compile_(sharded.lower(program, self._emit), self._emit, extra=extra)
-        needed = proof.memory("", compiled).get("", 0)
+        needed = proof.scratch_bytes(compiled)
         if unchanged:
             self._most_bytes = max(self._most_bytes, _GROWTH_ALLOWED * needed)
         if needed > self._most_bytes:

@@ -1,6 +1,5 @@
 """A function's arguments as leaves, from which it gets fresh copies of the caller's objects."""
 
-import contextlib
 import copy
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 from jax.tree_util import keystr, tree_flatten_with_path
 
+from jaxcomm.core.errors import optional
 from jaxcomm.device import compat
 
 NUMBERS = (int, float, complex)
@@ -128,7 +128,7 @@ def _aligned_copy(values: Any) -> Any:
 
 def _own_copy(leaf: Any) -> Any:
     """A function that sets an attribute would otherwise leave a tracer in the caller's object."""
-    with contextlib.suppress(Exception):
+    with optional():
         return copy.copy(leaf) if _is_plain_object(leaf) else leaf
     return leaf
 

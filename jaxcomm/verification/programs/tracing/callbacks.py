@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxcomm.device.compat import primitives
 from jaxcomm.device.compat.internals import Equation, Jaxpr
 from jaxcomm.verification.programs.tracing import jaxprs
 from jaxcomm.verification.programs.tracing.jaxprs import Site
@@ -34,13 +35,13 @@ class Callbacks:
         params = site.equation.params
         if site.name != "io_callback" or not site.equation.outvars:
             return [site.equation]
-        self._recordings.append(_Recording(params["callback"], not site.within(*jaxprs.MANUAL)))
+        self._recordings.append(_Recording(params["callback"], not site.within(*primitives.MANUAL)))
         return [site.equation.replace(params=params | {"callback": self._recordings[-1]})]
 
 
 def without_effects(jaxpr: Jaxpr) -> Jaxpr:
     def kept(site: Site) -> list[Equation]:
-        only_effects = site.name in (*jaxprs.CALLBACKS, "inspect_sharding")
+        only_effects = site.name in (*primitives.CALLBACKS, "inspect_sharding")
         return [] if only_effects and not site.equation.outvars else [site.equation]
 
     return jaxprs.rewritten(jaxpr, kept)

@@ -13,12 +13,10 @@ import jax.numpy as jnp
 
 import jaxcomm
 from jaxcomm.core.events import Operation
-from jaxcomm.device.compat import internals
+from jaxcomm.device.compat import internals, primitives
 from jaxcomm.device.compat.internals import Equation, Jaxpr
 
 Source = tuple[str, int]  # a file and a line
-MANUAL = ("shard_map", "xla_pmap")  # their bodies run once on each device
-CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print")
 
 _LIBRARIES = (
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")),
@@ -27,7 +25,7 @@ _LIBRARIES = (
     "<frozen ",
 )
 # Other equations that hold a jaxpr, such as a scatter or a kernel, are one operation.
-_CONTAINERS = frozenset((*MANUAL, "scan", "while", "cond", "custom_linear_solve"))
+_CONTAINERS = primitives.HOLDERS | {"custom_linear_solve"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +41,7 @@ class Site:
 
     @property
     def is_manual(self) -> bool:
-        return self.name in MANUAL
+        return self.name in primitives.MANUAL
 
     @property
     def is_pmap(self) -> bool:

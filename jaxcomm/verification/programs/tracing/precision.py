@@ -9,22 +9,16 @@ import numpy as np
 from jax import lax
 
 from jaxcomm.device import compat
-from jaxcomm.device.compat import internals
+from jaxcomm.device.compat import internals, primitives
 from jaxcomm.device.compat.internals import Equation, Jaxpr
 from jaxcomm.verification.programs.tracing import jaxprs
 from jaxcomm.verification.programs.tracing.program import Program
 
-PRODUCTS = frozenset(("dot_general", "conv_general_dilated", "ragged_dot", "ragged_dot_general"))
-# These depend on the type's bits, or are compiled for one type.
-_KEEP_THEIR_TYPES = (
-    *jaxprs.CALLBACKS,
-    *("bitcast_convert_type", "nextafter", "pallas_call", "ffi_call", "dot_product_attention"),
-)
 _HIGHEST = (lax.Precision.HIGHEST,) * 2
 
 
 def may_use_tf32(equation: Equation) -> bool:
-    if equation.primitive.name not in PRODUCTS or not compat.platform().rounds_products:
+    if equation.primitive.name not in primitives.PRODUCTS or not compat.platform().rounds_products:
         return False
     single = equation.invars[0].aval.dtype in (np.float32, np.complex64)
     return single and "HIGHEST" not in str(equation.params.get("precision"))
@@ -61,7 +55,7 @@ def lifted_jaxpr(jaxpr: Jaxpr, dtype: Any) -> Jaxpr:
         wide = equation.replace(
             invars=list(map(twin, equation.invars)), outvars=list(map(twin, equation.outvars))
         )
-        if equation.primitive.name.startswith(_KEEP_THEIR_TYPES):
+        if primitives.keeps_its_types(equation.primitive.name):
             equations += _converted_around(wide, equation)
         else:
             equations.append(_with_wide_params(wide, dtype))
@@ -83,7 +77,7 @@ def _with_wide_params(equation: Equation, dtype: Any) -> Equation:
     equation = jaxprs.with_params(equation, is_narrow_type, lambda _: np.dtype(dtype))
     name, kind = equation.primitive.name, jnp.finfo(dtype)
     changes: dict[str, Any] = {}
-    if name in PRODUCTS:
+    if name in primitives.PRODUCTS:
         changes = {"precision": _HIGHEST}
     elif name == "reduce_precision":
         changes = {"exponent_bits": kind.nexp, "mantissa_bits": kind.nmant}

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcomm.device.compat import internals
+from jaxcomm.device.compat import internals, primitives
 from jaxcomm.device.compat.internals import Jaxpr
 from jaxcomm.verification.programs.tracing import jaxprs
 from jaxcomm.verification.programs.tracing.callbacks import Callbacks
@@ -30,7 +30,7 @@ class Program:
     @functools.cached_property
     def is_manual(self) -> bool:
         """Whether the user has written what each device does."""
-        return jaxprs.holds(self.jaxpr, *jaxprs.MANUAL)
+        return jaxprs.holds(self.jaxpr, *primitives.MANUAL)
 
     def with_jaxpr(self, jaxpr: Jaxpr) -> "Program":
         return self if jaxpr is self.jaxpr else replace(self, jaxpr=jaxpr)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxcomm.core.errors import UsageError
+from jaxcomm.core.errors import UsageError, call_users, optional
 from jaxcomm.device import compat
 from jaxcomm.device.compat import internals
 from jaxcomm.device.compat.internals import Jaxpr
@@ -74,7 +74,7 @@ class FlatFunction:
             leaves[slot] = arguments.like(leaves[slot], value)
         args, kwargs = self.arguments.rebuilt(leaves)
         before = dict(_state_of(args, kwargs))
-        result = self._fn(*args, **kwargs)
+        result = call_users(self._fn, *args, **kwargs)
         self.result = jax.tree.map(lambda _: 0, result)
         outputs, self.returned = [], []
         for n, (path, item) in enumerate(jax.tree_util.tree_flatten_with_path(result)[0]):
@@ -130,13 +130,10 @@ def trace(request: VerifyRequest) -> tuple[Program, FlatFunction]:
         inputs = [arguments.on_host(given.leaves[n], not request.owns_args) for n in function.slots]
         own = (asked[n] or _own_sharding(given.leaves[n], mesh) for n in function.slots)
         laid_out = Layout(mesh, tuple(own))
-        try:
+        with optional(errors.append):
             jaxpr = function.trace(inputs, way(laid_out))
-        except Exception as error:
-            errors.append(error)
-            continue
-        if (way is _left_to_the_function) == any(site.is_pmap for site in jaxprs.sites(jaxpr)):
-            break
+            if (way is _left_to_the_function) == any(s.is_pmap for s in jaxprs.sites(jaxpr)):
+                break
     else:
         raise errors[0]
     if not any(math.prod(aval.shape) for aval in jaxpr.out_avals):

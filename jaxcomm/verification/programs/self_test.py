@@ -1,0 +1,68 @@
+"""A worker that lets verify judge programs whose verdicts are known, on two virtual devices."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxcomm.core.events import Comparison, Done, Failed, Phase
+from jaxcomm.core.wire import FromWorker
+from jaxcomm.device import compat
+from jaxcomm.engine.worker.channel import Channel
+from jaxcomm.verification.events import Caveat, LostFeature, Observe, SelfTest
+from jaxcomm.verification.programs.examine import Examination, subject_of
+from jaxcomm.verification.programs.live import hooks
+from jaxcomm.verification.programs.live.observer import Observer
+from jaxcomm.verification.programs.tracing.trace import VerifyRequest
+
+__name__ = "user"  # the hooks leave alone what jaxcomm's own modules transform
+
+# The ways to run a program that each have a patch of their own.
+_FEATURES: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "aot": ("compiled ahead of time", lambda x: jax.jit(lambda y: -y).lower(x).compile()(x)),
+    "transformed": ("called under grad or vmap", lambda x: jax.vmap(jax.jit(lax.neg))(x)),
+    "loops": ("run by a loop outside jit", lambda x: lax.scan(lambda y, _: (-y, ()), x, length=1)),
+}
+
+
+def main(channel: Channel) -> None:
+    request, events = channel.receive(), list[FromWorker]()
+    assert isinstance(request, SelfTest)
+    mesh = Mesh(np.array(jax.devices()), ("x",))
+    split = NamedSharding(mesh, PartitionSpec("x"))
+
+    def examine(function: Any, x: Any) -> None:
+        subject = subject_of(VerifyRequest(function, (x,), mesh_dependent=True), events.append)
+        Examination(subject, events.append, False, True, None).run()
+
+    if request.watches:
+        hooks.install(Observer(Observe(searches=False), events.append, supervised=True))
+    x = jax.device_put(np.linspace(0.1, 0.8, 8, dtype=np.float32), split)
+    for verdict, total in (("right", lambda y: lax.psum(y, "x")), ("wrong", lambda y: y)):
+        channel.emit(Phase(f"judge a program that is {verdict}", "compile"))
+        program = compat.shard_map(total, mesh, split.spec, PartitionSpec())
+        program.__name__ = verdict
+        jax.jit(program)(x) if request.watches else examine(program, x)
+        if problem := _problem(events, verdict):
+            return channel.emit(Failed(problem))
+    x = jax.device_put(np.arange(8, dtype=np.int32), split)
+    for name, (words, run) in _FEATURES.items() if request.watches else ():
+        channel.emit(Phase(f"watch a program that is {words}", "compile"))
+        run(x)
+        if problem := _problem(events, "right"):
+            channel.emit(LostFeature(name, words, problem))
+    channel.emit(Done())
+
+
+def _problem(events: list[FromWorker], verdict: str) -> str:
+    """Takes the events of one program, and says how they differ from those of this verdict."""
+    compared = [e for e in events if isinstance(e, Comparison) and e.method != "replicas"]
+    failed = [e.text for e in events if isinstance(e, Caveat) and e.cause == "internal-error"]
+    events.clear()
+    found = "wrong" if any(each.mismatches for each in compared) else "right"
+    if not compared:
+        return next(iter(failed), "it was compared with nothing")
+    return "" if found == verdict else f"it was judged {found}"
