@@ -12,8 +12,7 @@ from jaxcomm.core.catalog import Check
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.faults import parse_fault
 from jaxcomm.core.options import Options
-from jaxcomm.core.progress import Progress
-from jaxcomm.core.report import Report
+from jaxcomm.core.report import Progress, Report
 from jaxcomm.engine.cancellation import Cancellation
 
 __all__ = ["Report", "UsageError", "check"]

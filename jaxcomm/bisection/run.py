@@ -1,8 +1,11 @@
 """One bisection: a case or a command, run in one release of JAX after another."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
 from packaging.version import Version
 
-from jaxcomm.bisection import search, symptoms
+from jaxcomm.bisection import symptoms
 from jaxcomm.bisection.releases import Releases
 from jaxcomm.bisection.symptoms import Symptom
 from jaxcomm.core import conclusion
@@ -12,6 +15,7 @@ from jaxcomm.core.events import Phase
 from jaxcomm.core.node import Machine
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Bisection, Finding, Report, Result
+from jaxcomm.core.text import some
 from jaxcomm.core.verdict import settle
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.environments.uv import Unavailable
@@ -86,9 +90,9 @@ class Bisector:
         ordered = await self._releases.between(min(good, bad), max(good, bad))
         versions = [str(version) for version in (ordered if good < bad else reversed(ordered))]
         versions[0], versions[-1] = str(good), str(bad)
-        while not cancellation.reason and (version := search.next_release(versions, self._tried)):
+        while not cancellation.reason and (version := next_release(versions, self._tried)):
             await self._try(version, symptom)
-        return search.conclude(versions, self._tried, self._seen)
+        return outcome_of(versions, self._tried, self._seen)
 
     async def _try(self, version: str, symptom: Symptom) -> Result:
         if report := await self._report(version):
@@ -118,3 +122,40 @@ class Bisector:
                 return report
         self._tried[version] = Result(f"jax.{version}", "skip", why)
         return None
+
+
+def window(versions: Sequence[str], tried: Mapping[str, Result]) -> tuple[int, int]:
+    """The positions of the last release known to be good, and of the first known to be bad."""
+    statuses = [tried[version].status if version in tried else None for version in versions]
+    bad = statuses.index("fail")
+    return max(n for n in range(bad) if statuses[n] == "pass"), bad
+
+
+def next_release(versions: Sequence[str], tried: Mapping[str, Result]) -> str | None:
+    good, bad = window(versions, tried)
+    untried = [n for n in range(good + 1, bad) if versions[n] not in tried]
+    return versions[min(untried, key=lambda n: abs(2 * n - good - bad))] if untried else None
+
+
+def outcome_of(
+    versions: Sequence[str], tried: Mapping[str, Result], seen_in: Mapping[str, Finding]
+) -> tuple[Bisection, Finding]:
+    """`versions` lead from the good end to the bad one."""
+    good, bad = window(versions, tried)
+    unknown = tuple(versions[good + 1 : bad])
+    seen = seen_in[versions[bad]]
+    summary = f"JAX {versions[bad]} is the first bad release; {versions[good]} is the last good one"
+    lines = [seen.summary, *seen.evidence]
+    if unknown:
+        summary = f"the first bad release is one of {some([*unknown, versions[bad]], 12)}"
+        lines.insert(
+            0, f"{versions[good]} is good and {versions[bad]} is bad; none between was run"
+        )
+    advice = f"Stay on JAX {versions[good]} for this program, and report the case to JAX."
+    if seen.cause == "values-changed":
+        advice = f"Stay on JAX {versions[good]} until you know which values are right."
+        advice = seen.advice if seen.cure else f"{advice} JAX's changelog may tell."
+    found = finding(seen.cause, summary, evidence=tuple(lines))
+    found = replace(found, advice=advice, cure=seen.cure)
+    first_bad = None if unknown else versions[bad]
+    return Bisection(versions[good], first_bad, (*unknown, versions[bad])), found

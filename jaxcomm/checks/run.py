@@ -9,17 +9,15 @@ from jaxcomm.checks import judge
 from jaxcomm.checks.burn.judge import with_experiments
 from jaxcomm.checks.burn.run import Burnt, burn
 from jaxcomm.checks.runner import PRELOAD, Runner, SharedCardRunner, TaskRunner
-from jaxcomm.checks.schedule import Schedule
-from jaxcomm.checks.sequence import run_programs
+from jaxcomm.checks.schedule import Schedule, run_programs
 from jaxcomm.core import catalog, conclusion, platforms
 from jaxcomm.core.catalog import Check
+from jaxcomm.core.events import Trial
 from jaxcomm.core.node import Machine
 from jaxcomm.core.options import Options
-from jaxcomm.core.progress import Progress
-from jaxcomm.core.report import Finding, Report, Result
+from jaxcomm.core.report import Finding, Progress, Report, Result
 from jaxcomm.core.task import Task
 from jaxcomm.core.topology import Topology
-from jaxcomm.core.trial import Trial
 from jaxcomm.diagnosis import mixed, speed
 from jaxcomm.diagnosis.findings import summary_of
 from jaxcomm.diagnosis.history import TrialHistory

@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from jaxcomm.core import catalog
+from jaxcomm.core.events import Trial
 from jaxcomm.core.node import Node
 from jaxcomm.core.task import Devices, Groups, Task
 from jaxcomm.core.topology import Topology, two_meshes
-from jaxcomm.core.trial import Trial
 from jaxcomm.engine.environment import for_experiment
 from jaxcomm.engine.pool import Reuse, WorkerPool, WorkerSpec, none_broke_down
 from jaxcomm.engine.requests import Assignment, Preload

@@ -2,7 +2,7 @@
 
 import argparse
 
-from jaxcomm.cli import output, overwriting
+from jaxcomm.cli import files, output
 from jaxcomm.core.redaction import redacted
 from jaxcomm.reports.render.terminal import Terminal
 
@@ -26,6 +26,6 @@ def run(arguments: argparse.Namespace) -> int:
 
     destination = output.Output(arguments, inputs=[arguments.old, arguments.new])
     old, new = read_report(arguments.old), read_report(arguments.new)
-    overwriting.spare_report(arguments.json, lambda found: found.command != "compare")
+    files.spare_report(arguments.json, lambda found: found.command != "compare")
     report = compare(old, new, arguments.strict, arguments.allow)
     return destination.conclude(redacted(report), Terminal(destination.stream))

@@ -17,7 +17,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from jaxcomm.explain.files import scan_files
+    from jaxcomm.explain.reading import scan_files
     from jaxcomm.explain.report import explain
 
     started, destination = time.monotonic(), output.Output(arguments, inputs=arguments.logs)

@@ -5,7 +5,7 @@ import functools
 import os
 from dataclasses import replace
 
-from jaxcomm.cli import check, files, output, overwriting, sweep, user_command
+from jaxcomm.cli import check, files, output, sweep, user_command
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.report import Report
 from jaxcomm.engine.cancellation import Cancellation
@@ -79,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _keep(folder: str | None, name: str, report: Report) -> None:
     if folder:
         path = os.path.join(folder, f"{name}.json")
-        overwriting.require_replaceable(path, "json")
+        files.require_replaceable(path, "json")
         try:
             files.save(path, report.to_json())
         except OSError as error:

@@ -31,8 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     from jaxcomm.core.conclusion import Invocation
     from jaxcomm.engine.watch import Watcher
-    from jaxcomm.node.inventory import report_of
-    from jaxcomm.node.run import take_inventory
+    from jaxcomm.node.run import report_of, take_inventory
     from jaxcomm.node.tickets import smi
     from jaxcomm.reports.render import node
 

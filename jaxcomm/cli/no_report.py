@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from jaxcomm.cli import files, overwriting, user_command
+from jaxcomm.cli import files, user_command
 from jaxcomm.cli.commands import COMMANDS
 from jaxcomm.cli.output import NotSaved
 from jaxcomm.core import conclusion
@@ -43,7 +43,7 @@ def withdraw_metrics(error: BaseException, words: Sequence[str]) -> None:
         words = flags.FlagValues().read_flags_from_files(list(words), force_gnu=True)
     path = parser.parse_known_args(words)[0].prometheus
     with contextlib.suppress(OSError, ValueError):
-        if path and overwriting.is_output(path, "prometheus"):
+        if path and files.is_output(path, "prometheus"):
             command = next((word for word in words if word in COMMANDS), "check")
             report = conclusion.build(conclusion.Invocation.now(command), Machine())
             files.require_writable(path)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TextIO
 
-from jaxcomm.cli import files, overwriting
+from jaxcomm.cli import files
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Report
@@ -103,7 +103,7 @@ class Output:
                 raise files.unwritable(path, taken[place])
             if path != "-":
                 files.require_writable(path)
-                overwriting.require_replaceable(path, option, inputs)
+                files.require_replaceable(path, option, inputs)
             taken[place] = f"--{option} goes there too"
 
     def produce(

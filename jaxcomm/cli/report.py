@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from dataclasses import replace
 
-from jaxcomm.cli import output, overwriting
+from jaxcomm.cli import files, output
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.redaction import redacted
 from jaxcomm.core.report import Report
@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
         is_the_last_merge = _is_merged(old) and not any(map(_is_merged, inputs))
         return not (old == report or is_the_last_merge)
 
-    overwriting.spare_report(arguments.json, could_be_an_input)
+    files.spare_report(arguments.json, could_be_an_input)
     terminal = Terminal(destination.stream)
     header = lines.header(report.machine, report.planted, [node.name for node in report.nodes])
     terminal.show([*header, *lines.families(report.results)])

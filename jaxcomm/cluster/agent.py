@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxcomm.checks.run import check_this_node
 from jaxcomm.checks.runner import PRELOAD
-from jaxcomm.cluster import network, relay
+from jaxcomm.cluster import relay, rendezvous
 from jaxcomm.cluster.relay import (
     Beat,
     Checked,
@@ -27,10 +27,9 @@ from jaxcomm.cluster.rendezvous import TOKEN
 from jaxcomm.core import catalog, wire
 from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.errors import UsageError
+from jaxcomm.core.events import Outcome
 from jaxcomm.core.options import Options
-from jaxcomm.core.progress import Progress
-from jaxcomm.core.report import Report
-from jaxcomm.core.trial import Outcome
+from jaxcomm.core.report import Progress, Report
 from jaxcomm.engine import environment
 from jaxcomm.engine.cancellation import Cancellation
 from jaxcomm.engine.local import LocalWorkers
@@ -61,14 +60,14 @@ def _own_name(names: list[str]) -> str:
         return names[0]
     if (name := os.environ.get("SLURMD_NODENAME", "")) in names:
         return name
-    if len(own := list(filter(network.is_this_machine, names))) == 1:
+    if len(own := list(filter(rendezvous.is_this_machine, names))) == 1:
         return own[0]
     return names[int(next((os.environ[each] for each in _RANK_VARIABLES if each in os.environ), 0))]
 
 
 async def serve(connection: socket.socket, name: str, settings: dict[str, Any]) -> Report | None:
     """Until the supervisor hangs up, or sends the report of the run."""
-    own = settings["interface"] and network.address_of(settings["interface"])
+    own = settings["interface"] and rendezvous.address_of(settings["interface"])
     # Its beats then go unanswered when the supervisor's machine is gone, which ends the agent.
     patience_ms = min(int(max(settings["patience"], 60) * 1000), 2**31 - 1)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience_ms)

@@ -9,7 +9,7 @@ import secrets
 import time
 from collections.abc import Mapping, Sequence
 
-from jaxcomm.cluster import launchers, network, relay, unseen_gpus
+from jaxcomm.cluster import launchers, relay, rendezvous
 from jaxcomm.cluster.history import UnresponsiveNode
 from jaxcomm.cluster.relay import Beat, CheckNode, Concluded, Hello, Interrupt, TakeInventory
 from jaxcomm.cluster.remote import Agent
@@ -17,12 +17,11 @@ from jaxcomm.cluster.rendezvous import Rendezvous
 from jaxcomm.core import catalog, wire
 from jaxcomm.core.codec import DecodeError
 from jaxcomm.core.errors import UsageError
-from jaxcomm.core.events import Phase
+from jaxcomm.core.events import Phase, Trial
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Report
 from jaxcomm.core.task import Task
 from jaxcomm.core.text import clip, count
-from jaxcomm.core.trial import Trial
 from jaxcomm.engine.pool import Reuse, WorkerPool, WorkerSpec
 from jaxcomm.engine.requests import Assignment, Network
 from jaxcomm.engine.tool import Tool
@@ -78,9 +77,9 @@ class Fleet:
         )
         self.names = [host.name for host in hosts]
         own = (
-            network.address_of(options.interface)
+            rendezvous.address_of(options.interface)
             if options.interface
-            else network.address_towards(h.address for h in hosts)
+            else rendezvous.address_towards(h.address for h in hosts)
         )
         server = await self._listen(own, 0)
         port = server.sockets[0].getsockname()[1]
@@ -128,7 +127,7 @@ class Fleet:
             meeting.token,
             [*meeting.names],
         )
-        own = network.address_of(interface) if interface else network.LOOPBACK
+        own = rendezvous.address_of(interface) if interface else rendezvous.LOOPBACK
         own = meeting.host if meeting.is_on_loopback and not interface else own
         # A host's own name often leads to its loopback, so it cannot say where to listen.
         server = await self._listen(own if meeting.is_on_loopback else _ANY_ADDRESS, meeting.port)
@@ -237,7 +236,7 @@ class Fleet:
         inventories = await self._ask(dict.fromkeys(names, TakeInventory(self._options.timeout)))
         for name in names:
             inventory = inventories.get(name)
-            if inventory and (failed := unseen_gpus.judge(inventory, among_gpus)):
+            if inventory and (failed := launchers.unseen_gpus(inventory, among_gpus)):
                 self._unfit[name] = failed
             elif among_gpus and not self._options.hosts:
                 unknown = "" if inventory else ", and jaxcomm could not look for any"

@@ -14,8 +14,7 @@ from jaxcomm.core.causes import finding
 from jaxcomm.core.events import Phase
 from jaxcomm.core.node import Machine
 from jaxcomm.core.options import Options
-from jaxcomm.core.progress import Progress
-from jaxcomm.core.report import Report, Result
+from jaxcomm.core.report import Progress, Report, Result
 from jaxcomm.engine.cancellation import Cancellation
 
 _TICK, _RETRY_SECONDS, _ATTEMPT_SECONDS = 0.05, 0.25, 2.0

@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 
 from jaxcomm.core import catalog, causes
 from jaxcomm.core.causes import finding
-from jaxcomm.core.events import Comparison
+from jaxcomm.core.events import Comparison, Trial
 from jaxcomm.core.report import Finding, NodeSummary, Result, Status
 from jaxcomm.core.task import Link, link
 from jaxcomm.core.text import count, some
-from jaxcomm.core.trial import Trial
 from jaxcomm.diagnosis import evidence
 from jaxcomm.diagnosis.blame import Attribution, blame, link_sides
 from jaxcomm.diagnosis.observations import Observation, failures_in

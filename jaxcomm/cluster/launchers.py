@@ -13,8 +13,11 @@ from pathlib import Path
 
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.options import Options
+from jaxcomm.core.report import Report
 from jaxcomm.core.text import clip, some
 from jaxcomm.engine.tool import run_tool
+from jaxcomm.node.rules import driver
+from jaxcomm.reports.merge import without_gpus
 
 # A launcher gives up on all its nodes when one is down, so each node gets its own, up to a point.
 _MOST_LAUNCHES = 64
@@ -35,6 +38,11 @@ _RAY_DRIVER = str(Path(__file__).with_name("ray_driver.py"))
 _START_AGENT = (
     f"import sys; sys.path[0] = {str(Path(__file__).parents[2])!r}; "
     "from jaxcomm.cluster.agent import main; main()"
+)
+_FOR_UNSEEN_GPUS = (
+    "Ray counts a node's GPUs once, when it starts. See that nvidia-smi lists them, and start Ray "
+    "there again, without --num-gpus=0 or an empty CUDA_VISIBLE_DEVICES. If this is meant, leave "
+    "the node out with --hosts, or pass --platform cpu."
 )
 
 
@@ -182,3 +190,20 @@ def _named_apart(hosts: list[ClusterNode]) -> list[ClusterNode]:
         suffix = f"-{seen[host.name]}" if times[host.name] > 1 else ""
         named.append(replace(host, name=host.name + suffix))
     return named
+
+
+def unseen_gpus(inventory: Report, among_gpus: bool) -> Report | None:
+    """Fails a node on which Ray has no GPU, if it has some. Its checks could pass on the CPU.
+
+    `among_gpus` says that Ray has some on other nodes.
+    """
+    node = inventory.machine.node
+    present = driver.gpus_present(node)
+    # A container sees its host's PCI bus, also if it is a CPU worker that was given no GPU.
+    given_none = node.host and node.host.in_container and node.driver.state == "absent"
+    if among_gpus and given_none:
+        return None
+    if not present:
+        hung = any(result.breakdowns and result.status == "fail" for result in inventory.results)
+        return inventory if hung else None
+    return without_gpus(inventory, f"Ray has no GPU here, although {present}", _FOR_UNSEEN_GPUS)

@@ -6,7 +6,7 @@ from typing import Literal
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Report
 from jaxcomm.core.wire import Message, Stream
-from jaxcomm.engine.activity import Activity
+from jaxcomm.engine.process import Activity
 
 MAX_LINE_BYTES = 32 << 20
 

@@ -10,8 +10,7 @@ from jaxcomm.core import wire
 from jaxcomm.core.codec import DecodeError
 from jaxcomm.core.report import Report
 from jaxcomm.core.task import Devices
-from jaxcomm.engine.activity import Activity
-from jaxcomm.engine.process import Worker
+from jaxcomm.engine.process import Activity, Worker
 
 
 class Agent:

@@ -1,9 +1,12 @@
-"""--launcher env: who this node is, and where the nodes meet. No cluster's API is asked."""
+"""Finds this node's addresses, and for --launcher env where the nodes meet. It sends nothing."""
 
 import contextlib
+import fcntl
 import ipaddress
 import re
-from collections.abc import Iterator, Mapping
+import socket
+import struct
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from urllib.parse import urlsplit
@@ -24,6 +27,8 @@ _RANKS = (
     *("JAX_PROCESS_ID", "RANK", "OMPI_COMM_WORLD_RANK"),
 )
 _COORDINATORS = ("JAX_COORDINATOR_ADDRESS", "MASTER_ADDR", "PET_MASTER_ADDR")
+LOOPBACK = "127.0.0.1"
+_SIOCGIFADDR = 0x8915
 
 
 @dataclass(frozen=True)
@@ -98,3 +103,36 @@ def _slurm_hosts(text: str) -> Iterator[str]:
         for first, last in re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", ranges[1]):
             for number in range(int(first), int(last or first) + 1):
                 yield from _slurm_hosts(item.replace(ranges[0], str(number).zfill(len(first)), 1))
+
+
+def address_of(interface: str) -> str:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", interface.encode()))
+        except OSError:
+            known = ", ".join(name for _, name in socket.if_nameindex())
+            problem = f"{socket.gethostname()} has no IPv4 address there; it has {known}"
+            raise UsageError(f"--interface {interface}: {problem}") from None
+    return socket.inet_ntoa(answer[20:24])
+
+
+def address_towards(hosts: Iterable[str]) -> str:
+    """That of the route to the first host that is not this machine's loopback."""
+    for host in hosts:
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            try:
+                probe.connect((host.rpartition("@")[2], 9))
+            except (OSError, UnicodeError):
+                continue
+            if not (own := str(probe.getsockname()[0])).startswith("127."):
+                return own
+    return LOOPBACK
+
+
+def is_this_machine(host: str) -> bool:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.bind((host.rpartition("@")[2], 0))
+        except (OSError, UnicodeError, TypeError):
+            return False
+    return True

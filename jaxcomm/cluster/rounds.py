@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 
 from jaxcomm.cluster.history import NodeHistory
 from jaxcomm.core import catalog
+from jaxcomm.core.events import Trial
 from jaxcomm.core.options import Options
 from jaxcomm.core.task import Purpose, Task
 from jaxcomm.core.topology import pair_rounds
-from jaxcomm.core.trial import Trial
 
 NodeGroup = tuple[int, ...]  # of nodes, by their position
 Job = tuple[str, NodeGroup]  # a check, and where

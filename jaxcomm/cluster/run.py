@@ -15,13 +15,12 @@ from jaxcomm.cluster.rounds import AcrossNodes
 from jaxcomm.core import catalog, conclusion
 from jaxcomm.core.catalog import NODES_ALIKE, NODES_ANSWER, Check
 from jaxcomm.core.causes import finding
+from jaxcomm.core.events import Trial
 from jaxcomm.core.faults import Fault
 from jaxcomm.core.options import Options
-from jaxcomm.core.progress import Progress
-from jaxcomm.core.report import Finding, NodeSummary, Report, Result, Severity, Status
+from jaxcomm.core.report import Finding, NodeSummary, Progress, Report, Result, Severity, Status
 from jaxcomm.core.task import Task
 from jaxcomm.core.text import some
-from jaxcomm.core.trial import Trial
 from jaxcomm.core.verdict import settle
 from jaxcomm.diagnosis import speed
 from jaxcomm.diagnosis.speed import LinkSpeed

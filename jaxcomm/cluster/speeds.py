@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from jaxcomm.core.causes import finding
+from jaxcomm.core.events import Trial
 from jaxcomm.core.report import Finding, NodeSummary, Report
 from jaxcomm.core.speed import shares_of_usual
 from jaxcomm.core.task import Link, Task, link
 from jaxcomm.core.text import some
-from jaxcomm.core.trial import Trial
 from jaxcomm.diagnosis import speed
 from jaxcomm.diagnosis.blame import blame
 from jaxcomm.diagnosis.observations import Observation

@@ -2,15 +2,24 @@
 
 import functools
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from jaxcomm.core import codec, platforms
-from jaxcomm.core.events import Comparison, Device, Facts, Measurement, Operation, Sample
+from jaxcomm.core.events import (
+    Breakdown,
+    Comparison,
+    Device,
+    Facts,
+    Measurement,
+    Operation,
+    Phase,
+    Sample,
+)
 from jaxcomm.core.node import Driver, Gpu, GpuPair, Host, Machine, Nccl, Node
 from jaxcomm.core.platforms import PlatformName
-from jaxcomm.core.task import Devices, Level, Link
-from jaxcomm.core.trial import Breakdown
+from jaxcomm.core.task import Devices, Level, Link, Task
 from jaxcomm.core.values import KeptLeaf
 
 FORMAT = 1
@@ -223,3 +232,31 @@ class Report:
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
+
+
+class Progress:
+    """Shows nothing. The terminal's observer overrides these."""
+
+    def working(self, task: Task | None, phase: Phase) -> None:
+        """A worker entered a new phase."""
+
+    def begin(
+        self,
+        machine: Machine,
+        checks: Sequence[str],
+        planted: Sequence[str] = (),
+        nodes: Sequence[str] = (),
+    ) -> None:
+        """The devices are known, and so are the checks that will have a result."""
+
+    def notice(self, text: str) -> None:
+        """A long task says how far it has come."""
+
+    def found(self, cause: str, summary: str) -> None:
+        """Diagnosis has named a culprit. The run goes on."""
+
+    def finished(self, result: Result) -> None:
+        """One of those checks has its result."""
+
+    def tried(self, result: Result) -> None:
+        """A step of a search, which could not be announced beforehand, has its result."""

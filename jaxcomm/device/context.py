@@ -1,8 +1,10 @@
 """How a check uses its devices. Every step is announced to the supervisor before it can block."""
 
+import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from types import FunctionType, MethodType
 from typing import Any
 
 import jax
@@ -15,7 +17,6 @@ from jaxcomm.core.task import Devices, Task
 from jaxcomm.device import compat, oracles, proof, shards, sketch
 from jaxcomm.device.backend import WorkerDevices
 from jaxcomm.device.planted import PlantedFaults, Senders, largest_share
-from jaxcomm.device.program_key import program_key
 from jaxcomm.device.shards import HostShard, ShardsByLeaf, joined
 from jaxcomm.engine.worker.channel import Supervisor
 
@@ -258,3 +259,36 @@ def _own_part(array: Any, sharding: NamedSharding) -> jax.Array:
 def _overlap(first: Any, second: Any, shape: tuple[int, ...]) -> bool:
     spans = [(a.indices(n), b.indices(n)) for a, b, n in zip(first, second, shape, strict=True)]
     return all(a[0] < b[1] and b[0] < a[1] for a, b in spans)
+
+
+def program_key(function: Callable[..., Any], arguments: Any, out_shardings: Any) -> Hashable:
+    """Equal only for the same code with the same captured values, shapes, types and layouts."""
+    inputs, in_tree = jax.tree.flatten(arguments)
+    outputs, out_tree = jax.tree.flatten(out_shardings)
+    types = tuple((each.shape, each.dtype, each.sharding) for each in inputs)
+    return (_by_value(function, ()), in_tree, types, out_tree, tuple(outputs))
+
+
+def _by_value(value: Any, within: tuple[int, ...]) -> Any:
+    """Checks make their functions anew each time, so those are compared by their parts."""
+    if id(value) in within:  # a function that refers to itself
+        return within.index(id(value))
+    parts: Any
+    if isinstance(value, FunctionType):
+        captured = [cell.cell_contents for cell in value.__closure__ or ()]
+        parts = (value.__code__, value.__defaults__, value.__kwdefaults__, captured)
+    elif isinstance(value, MethodType):
+        parts = (value.__func__, value.__self__)
+    elif isinstance(value, functools.partial):
+        parts = (value.func, value.args, value.keywords)
+    elif isinstance(value, dict):
+        parts = value.items()
+    elif type(value) in (list, tuple):
+        parts = value
+    else:
+        try:
+            hash(value)
+        except TypeError:
+            return object()  # which equals nothing, so the program is compiled again
+        return (type(value), value)
+    return (type(value), *(_by_value(part, (*within, id(value))) for part in parts))

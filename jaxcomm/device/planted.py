@@ -8,13 +8,13 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxcomm.core.faults import VALUE_KINDS, Fault
 from jaxcomm.core.wire import Emit, FaultActed
 from jaxcomm.device import payloads
 from jaxcomm.device.compat import JaxDevice
-from jaxcomm.device.damage import damage_values
 from jaxcomm.models.problem import Array
 
 # For each device in an operation, the devices that it receives data from.
@@ -27,6 +27,7 @@ _LONGEST_DELAY = 1.0  # so that a slow part does not read as a hung one
 _BITS_OF_AN_OPERAND = range(16, 32)
 # Not from the task's seed: a fault that comes and goes does not return with the same data.
 _chance = random.SystemRandom()
+SCALE_ERROR = 1e-4
 
 
 class Stopwatch:
@@ -153,3 +154,64 @@ def largest_share(arrays: Any) -> int:
     leaves = jax.tree.leaves(arrays)
     shares = (x.addressable_shards[0].data if isinstance(x, jax.Array) else x for x in leaves)
     return max(int(share.nbytes) for share in shares)
+
+
+def flip_bit(values: Array, rng: np.random.Generator, bits: range = range(32)) -> Array:
+    words = values.copy().reshape(-1).view(np.uint32)
+    # Flipping the sign of a zero would change no value.
+    candidates = np.flatnonzero(words << 1)
+    element = rng.choice(candidates) if candidates.size else 0
+    words[element] ^= np.uint32(1 << int(rng.choice(bits)))
+    return _like(values, words)
+
+
+def put_nan(values: Array, rng: np.random.Generator) -> Array:
+    floats = _floats(values).copy()
+    floats[rng.integers(floats.size)] = np.nan
+    return _like(values, floats)
+
+
+def swap_halves(values: Array) -> Array:
+    """Within each row, as a sum over examples would not notice rows that change places."""
+    rows = values if values.ndim and values.shape[-1] > 1 else values.reshape(-1)
+    return np.roll(rows, rows.shape[-1] // 2, axis=-1).reshape(values.shape)
+
+
+@np.errstate(all="ignore")
+def scale(values: Array, error: float = SCALE_ERROR) -> Array:
+    return _like(values, _floats(values) * np.float32(1 + error))
+
+
+@np.errstate(all="ignore")
+def round_to_bfloat16(values: Array) -> Array:
+    return _like(values, _floats(values).astype(jnp.bfloat16).astype(np.float32))
+
+
+def damage_values(
+    kind: str, values: Array, previous: Array, rng: np.random.Generator, bits: range = range(32)
+) -> Array:
+    """`previous` is what the same buffer held one round earlier. `bits` are those that may flip."""
+    match kind:
+        case "bitflip":
+            return flip_bit(values, rng, bits)
+        case "zeros":
+            return np.zeros_like(values)
+        case "stale":
+            return previous
+        case "swap":
+            return swap_halves(values)
+        case "nan":
+            return put_nan(values, rng)
+        case "scale":
+            return scale(values)
+        case "bf16":
+            return round_to_bfloat16(values)
+    raise ValueError(f"{kind} does not change values")
+
+
+def _floats(values: Array) -> Array:
+    return values.reshape(-1).view(np.float32)
+
+
+def _like(values: Array, flat: Array) -> Array:
+    return flat.view(values.dtype).reshape(values.shape)

@@ -4,17 +4,16 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 
 from jaxcomm.core import catalog, causes, plan
+from jaxcomm.core.events import Breakdown, Trial
 from jaxcomm.core.node import Machine
 from jaxcomm.core.task import Task, Timing
 from jaxcomm.core.topology import Topology, avoiding
-from jaxcomm.core.trial import Breakdown, Trial
 from jaxcomm.diagnosis import speed
-from jaxcomm.diagnosis.advice import CureAttempt
+from jaxcomm.diagnosis.advice import CureAttempt, Remedy, remedies
 from jaxcomm.diagnosis.blame import Attribution
 from jaxcomm.diagnosis.evidence import headline
 from jaxcomm.diagnosis.history import TrialHistory
 from jaxcomm.diagnosis.observations import Observation, failures_in
-from jaxcomm.diagnosis.remedies import Remedy, remedies
 
 _COST_TIMING = Timing(smallest=32 << 20, largest=32 << 20, iterations=10)
 

@@ -4,10 +4,9 @@ import os
 import re
 
 import jaxcomm
-from jaxcomm.core.events import Comparison, Mismatch
+from jaxcomm.core.events import Breakdown, Comparison, Mismatch
 from jaxcomm.core.redaction import redact
 from jaxcomm.core.text import clip, count, name_devices
-from jaxcomm.core.trial import Breakdown
 from jaxcomm.engine import worker_logs
 
 _DEVICES_SHOWN = 2

@@ -11,8 +11,7 @@ from jaxcomm.core.topology import Topology, pair_rounds
 from jaxcomm.diagnosis.blame import Attribution
 from jaxcomm.diagnosis.history import TrialHistory
 from jaxcomm.diagnosis.observations import Observation
-from jaxcomm.diagnosis.probes import Probes
-from jaxcomm.diagnosis.repeats import Repeats, RunUntil
+from jaxcomm.diagnosis.probes import Probes, Repeats, RunUntil
 from jaxcomm.engine.cancellation import Cancellation
 
 # The failed check itself is compiled anew for each pair, which is too slow for more.

@@ -5,12 +5,11 @@ from typing import Any
 
 from jaxcomm.core import catalog, causes
 from jaxcomm.core.causes import finding
-from jaxcomm.core.events import Device
+from jaxcomm.core.events import Breakdown, Device
 from jaxcomm.core.node import Machine
 from jaxcomm.core.report import Finding, Result
 from jaxcomm.core.task import Devices, link
 from jaxcomm.core.text import name_devices, name_parts, some
-from jaxcomm.core.trial import Breakdown
 from jaxcomm.diagnosis import evidence
 from jaxcomm.diagnosis.advice import CureAttempt, add_cure_advice
 from jaxcomm.diagnosis.blame import Attribution, blame, link_sides

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from jaxcomm.core import causes
+from jaxcomm.core.events import Breakdown, Trial
 from jaxcomm.core.task import Devices, Groups, Task
-from jaxcomm.core.trial import Breakdown, Trial
 from jaxcomm.diagnosis import mixed
 from jaxcomm.diagnosis.advice import CureAttempt
 from jaxcomm.diagnosis.blame import Attribution, blame

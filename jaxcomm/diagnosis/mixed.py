@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from jaxcomm.core import catalog, causes
 from jaxcomm.core.catalog import MIXED_MESH
+from jaxcomm.core.events import Breakdown, Trial
 from jaxcomm.core.mixed_gpus import about_models, advice_for, like_groups, separately
 from jaxcomm.core.node import Machine
 from jaxcomm.core.report import Finding, Result, Severity
 from jaxcomm.core.text import clip
-from jaxcomm.core.trial import Breakdown, Trial
 from jaxcomm.diagnosis import evidence
 from jaxcomm.diagnosis.observations import cause_of
 from jaxcomm.engine import worker_logs

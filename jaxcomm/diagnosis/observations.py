@@ -10,10 +10,9 @@ from functools import cached_property
 from typing import TypeVar
 
 from jaxcomm.core import causes
-from jaxcomm.core.events import Comparison
+from jaxcomm.core.events import Breakdown, Comparison, Trial
 from jaxcomm.core.task import Devices, Groups, Task
 from jaxcomm.core.text import name_devices
-from jaxcomm.core.trial import Breakdown, Trial
 from jaxcomm.engine import worker_logs
 
 K = TypeVar("K")

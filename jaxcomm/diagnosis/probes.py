@@ -1,12 +1,27 @@
-"""Makes the tasks of experiments. They keep off the parts that are already named."""
+"""Makes the tasks of experiments, and repeats them on a failure that comes and goes."""
 
-from collections.abc import Collection, Iterable, Sequence
+import time
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 
 from jaxcomm.core import catalog, plan
 from jaxcomm.core.task import Devices, Task
 from jaxcomm.core.topology import Topology
+from jaxcomm.diagnosis.blame import Attribution
 from jaxcomm.diagnosis.history import TrialHistory
+from jaxcomm.engine.cancellation import Cancellation
+
+SECONDS = 120.0
+# A part that fails one try in 30 has then failed a dozen times, which decides even between two.
+MOST_ROUNDS = 400
+_SHARE_OF_THE_TIME_LEFT = 0.8
+_FIRST_SECONDS, _FIRST_ROUNDS = 0.5, 4
+_HEALTHY_PARTNERS = 3
+_MOST_CHECKS = 2
+# Runs tasks and adds their trials to the history. It starts none after the given time.
+RunUntil = Callable[[list[Task], float], Awaitable[object]]
 
 
 @dataclass(frozen=True)
@@ -39,3 +54,76 @@ class Probes:
         named = (part for each in self.history.attributions() for part in each.culprits)
         culprits = [set(part) for part in named if part not in spared]
         return [subset for subset in subsets if not any(c <= set(subset) for c in culprits)]
+
+
+class Repeats:
+    """Shares the time evenly among experiments, as nothing says which one can show the failure."""
+
+    def __init__(
+        self, topology: Topology, history: TrialHistory, cancellation: Cancellation, run: RunUntil
+    ) -> None:
+        self._topology, self._history, self._cancellation = topology, history, cancellation
+        self._run, self._probes = run, Probes(topology, history)
+        self._seconds: dict[tuple[str, str], float] = defaultdict(float)  # by cause and check
+        self._rounds: Counter[tuple[str, str]] = Counter()
+        self._allowed: float | None = None
+
+    async def go_on(self) -> bool:
+        """Gives one experiment its turn. Returns whether there was anything left to try."""
+        waiting = {
+            (attribution.cause, tasks[0].check): tasks
+            for attribution in self._history.attributions()
+            if attribution.needs_counts
+            for tasks in self._experiments(attribution)
+            if tasks and self._rounds[attribution.cause, tasks[0].check] < MOST_ROUNDS
+        }
+        if not waiting:
+            return False
+        if self._allowed is None:
+            self._allowed = min(SECONDS, _SHARE_OF_THE_TIME_LEFT * self._cancellation.remaining)
+        if (left := self._allowed - sum(self._seconds.values())) <= 0:
+            return False
+        key, start = min(waiting, key=self._seconds.__getitem__), time.monotonic()
+        tasks = [replace(task, repeat=True) for task in waiting[key]]
+        # Turns double in length, as a change of experiment may mean starting new workers.
+        turn = min(max(self._seconds[key], _FIRST_SECONDS), left)
+        done = self._rounds[key]
+        for _ in range(min(max(done, _FIRST_ROUNDS), MOST_ROUNDS - done)):
+            await self._run(tasks, start + left)
+            self._rounds[key] += 1
+            if time.monotonic() >= start + turn or self._cancellation.reason:
+                break
+        self._seconds[key] += time.monotonic() - start
+        return True
+
+    def _experiments(self, attribution: Attribution) -> Iterator[list[Task]]:
+        """One round of each. None is larger than the smallest failure so far."""
+        size, like = len(attribution.failures[0].devices), attribution.failures[0].task
+        smallest = [failure for failure in attribution.failures if len(failure.devices) == size]
+        involved = {device for failure in smallest for device in failure.devices}
+        checks = list(dict.fromkeys(failure.task.check for failure in smallest))[:_MOST_CHECKS]
+        everyone = self._topology.devices
+        if size == 1 and involved >= set(everyone):  # none is left for a control
+            return
+        alone = [catalog.BY_ID[check].like_work_alone for check in checks]
+        if size > 1 or not set(alone) <= set(checks):
+            alone.insert(0, catalog.DEVICE_PROBE)
+        # A device that is accused for now goes on, while any other culprit is left out.
+        spared = attribution.culprits
+        for check in dict.fromkeys(alone):
+            yield self._probes.alone(check, everyone, like, spared)
+        if size > 2 or (size == 2 and _may_single_out({failure.part for failure in smallest})):
+            # Where a pair has failed, its own check is the likeliest to fail again.
+            order = [*checks, *self._probes.of_links] if size == 2 else [*self._probes.of_links]
+            for check in dict.fromkeys([*order, checks[0]]):
+                yield self._probes.on(check, self._pairs(involved), like)
+
+    def _pairs(self, involved: set[int]) -> Sequence[Devices]:
+        others = [device for device in self._topology.devices if device not in involved]
+        return list(combinations(sorted([*involved, *others[:_HEALTHY_PARTNERS]]), 2))
+
+
+def _may_single_out(pairs: set[Devices]) -> bool:
+    """Whether one device is in all these failing pairs, or one pair shares no end with another."""
+    ends = Counter(end for pair in pairs for end in pair)
+    return len(pairs) in ends.values() or any(ends[a] == ends[b] == 1 for a, b in pairs)

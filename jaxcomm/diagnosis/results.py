@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxcomm.core import catalog, causes
-from jaxcomm.core.events import Comparison, Facts, Note
+from jaxcomm.core.events import Breakdown, Comparison, Facts, Note, Trial
 from jaxcomm.core.report import Result, Status, Timeline
-from jaxcomm.core.trial import Breakdown, Trial
 from jaxcomm.core.values import KeptLeaf
 from jaxcomm.diagnosis import evidence
 from jaxcomm.diagnosis.observations import cause_of, failures_in, root_breakdown

@@ -4,13 +4,12 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from jaxcomm.core.causes import finding
-from jaxcomm.core.events import Measurement
+from jaxcomm.core.events import Measurement, Trial
 from jaxcomm.core.node import Machine
 from jaxcomm.core.report import Finding, Result
 from jaxcomm.core.speed import shares_of_usual
 from jaxcomm.core.task import Link, Task, link
 from jaxcomm.core.text import name_devices
-from jaxcomm.core.trial import Trial
 
 
 @dataclass(frozen=True)

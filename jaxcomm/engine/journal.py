@@ -9,10 +9,10 @@ from pathlib import Path
 
 from jaxcomm.core import codec
 from jaxcomm.core.errors import UsageError
+from jaxcomm.core.events import Outcome
 from jaxcomm.core.redaction import redact, redacted
 from jaxcomm.core.report import Report
 from jaxcomm.core.task import Task
-from jaxcomm.core.trial import Outcome
 
 
 class Journal:

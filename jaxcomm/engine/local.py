@@ -10,9 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from jaxcomm.core import wire
-from jaxcomm.core.events import Exited, Phase
+from jaxcomm.core.events import Exited, Outcome, Phase
 from jaxcomm.core.task import Devices
-from jaxcomm.core.trial import Outcome
 from jaxcomm.engine import requests
 from jaxcomm.engine.process import Process
 from jaxcomm.engine.tool import Reaped

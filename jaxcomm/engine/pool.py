@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from jaxcomm.core.events import Phase
+from jaxcomm.core.events import Outcome, Phase
 from jaxcomm.core.faults import Fault
 from jaxcomm.core.task import Devices, EnvOverrides, Groups, Task
-from jaxcomm.core.trial import Outcome
 from jaxcomm.core.wire import Event, Request
 from jaxcomm.engine.local import LocalWorkers
 from jaxcomm.engine.process import Worker

@@ -8,14 +8,22 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from jaxcomm.core.events import AllGatherRequest, Done, Failed, Notice, Phase, PhaseKind
-from jaxcomm.core.progress import Progress
+from jaxcomm.core.events import (
+    AllGatherRequest,
+    Breakdown,
+    Done,
+    Ending,
+    Failed,
+    Notice,
+    Outcome,
+    Phase,
+    PhaseKind,
+)
+from jaxcomm.core.report import Progress
 from jaxcomm.core.task import Task
-from jaxcomm.core.trial import Breakdown, Ending, Outcome
 from jaxcomm.core.wire import Event, FaultActed, FromWorker
-from jaxcomm.engine.activity import SAMPLE_SECONDS
 from jaxcomm.engine.cancellation import Cancellation
-from jaxcomm.engine.process import Worker
+from jaxcomm.engine.process import SAMPLE_SECONDS, Worker
 from jaxcomm.engine.requests import AllGatherReply
 from jaxcomm.engine.worker_logs import dooms_the_launch, is_starting_nccl
 

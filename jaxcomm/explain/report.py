@@ -13,7 +13,7 @@ from jaxcomm.core.report import Finding, Place, Report, Result
 from jaxcomm.core.text import count, name_devices, some
 from jaxcomm.core.verdict import is_allowed, settle
 from jaxcomm.explain.clues import Clue, Clues
-from jaxcomm.explain.files import Scan
+from jaxcomm.explain.reading import Scan
 from jaxcomm.explain.root_cause import TIMEOUT, in_order, proved
 from jaxcomm.explain.rules import BY_CAUSE
 

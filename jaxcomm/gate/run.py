@@ -11,8 +11,7 @@ from jaxcomm.core.causes import finding
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.events import Phase
 from jaxcomm.core.options import Options
-from jaxcomm.core.progress import Progress
-from jaxcomm.core.report import Finding, Report, Result
+from jaxcomm.core.report import Finding, Progress, Report, Result
 from jaxcomm.core.verdict import is_ours
 from jaxcomm.engine.environment import Interpreter
 from jaxcomm.engine.watch import Watcher

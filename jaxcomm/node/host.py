@@ -5,12 +5,11 @@ from dataclasses import replace
 
 from jaxcomm.core import catalog, causes
 from jaxcomm.core.causes import finding
-from jaxcomm.core.events import Backend
+from jaxcomm.core.events import Backend, Breakdown, Outcome
 from jaxcomm.core.naming import name_card
 from jaxcomm.core.node import Machine, Node
 from jaxcomm.core.report import Finding, Result
 from jaxcomm.core.text import clip
-from jaxcomm.core.trial import Breakdown, Outcome
 from jaxcomm.diagnosis import evidence
 from jaxcomm.diagnosis.observations import cause_of
 from jaxcomm.engine import worker_logs

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from jaxcomm.core import causes
+from jaxcomm.core.events import Breakdown, Outcome, Trial
 from jaxcomm.core.naming import about_card
 from jaxcomm.core.node import Gpu, Machine, Node
 from jaxcomm.core.report import Finding
 from jaxcomm.core.text import clip, name_devices
-from jaxcomm.core.trial import Breakdown, Outcome, Trial
 from jaxcomm.diagnosis import evidence
 from jaxcomm.diagnosis.observations import cause_of, root_breakdown
 from jaxcomm.engine import worker_logs

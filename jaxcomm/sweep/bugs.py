@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from jaxcomm.core.causes import finding
-from jaxcomm.core.events import Facts
+from jaxcomm.core.events import Breakdown, Facts
 from jaxcomm.core.report import Finding, Result
 from jaxcomm.core.text import count
-from jaxcomm.core.trial import Breakdown
 from jaxcomm.diagnosis import evidence
 from jaxcomm.sweep.generator.families import Drawn
 from jaxcomm.sweep.generator.program import Program

@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 
 from jaxcomm.core import causes, conclusion
 from jaxcomm.core.conclusion import Invocation
-from jaxcomm.core.events import Comparison, Facts, NotTested
+from jaxcomm.core.events import Comparison, Facts, NotTested, Outcome, Trial
 from jaxcomm.core.naming import name_card
 from jaxcomm.core.node import Machine
 from jaxcomm.core.report import Finding, Report, Result
 from jaxcomm.core.task import Task
 from jaxcomm.core.text import count, some
-from jaxcomm.core.trial import Outcome, Trial
 from jaxcomm.core.verdict import has_reference
 from jaxcomm.core.wire import Event
 from jaxcomm.diagnosis import evidence, mixed

@@ -9,12 +9,11 @@ from dataclasses import replace
 
 from jaxcomm.core import catalog, causes
 from jaxcomm.core.causes import finding
-from jaxcomm.core.events import Comparison, Operation
+from jaxcomm.core.events import Breakdown, Comparison, Operation, Outcome
 from jaxcomm.core.node import Machine
 from jaxcomm.core.report import Cure, Finding, Severity
 from jaxcomm.core.task import Task
 from jaxcomm.core.text import assignment, clip, name_devices, some
-from jaxcomm.core.trial import Breakdown, Outcome
 from jaxcomm.diagnosis import evidence
 from jaxcomm.diagnosis.blame import blame
 from jaxcomm.diagnosis.observations import Observation, cause_of

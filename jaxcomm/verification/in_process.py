@@ -13,12 +13,10 @@ import jax
 
 from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.errors import is_own_failure, optional
-from jaxcomm.core.events import Done, Failed, Phase
+from jaxcomm.core.events import Breakdown, Done, Failed, Outcome, Phase
 from jaxcomm.core.node import Machine, Node
 from jaxcomm.core.options import Options
-from jaxcomm.core.progress import Progress
-from jaxcomm.core.report import Report
-from jaxcomm.core.trial import Breakdown, Outcome
+from jaxcomm.core.report import Progress, Report
 from jaxcomm.core.wire import Event, FromWorker
 from jaxcomm.device import backend
 from jaxcomm.engine import environment

@@ -9,11 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from jaxcomm.core.errors import UsageError
+from jaxcomm.core.events import Outcome
 from jaxcomm.core.node import Machine
 from jaxcomm.core.options import MAX_VIRTUAL_DEVICES, Options
 from jaxcomm.core.report import Report, Result
 from jaxcomm.core.task import Devices, EnvOverrides
-from jaxcomm.core.trial import Outcome
 from jaxcomm.core.wire import Event
 from jaxcomm.engine import environment
 from jaxcomm.engine.environment import Interpreter

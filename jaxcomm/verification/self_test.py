@@ -6,8 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from jaxcomm.core.causes import finding
-from jaxcomm.core.progress import Progress
-from jaxcomm.core.report import Result
+from jaxcomm.core.report import Progress, Result
 from jaxcomm.diagnosis import evidence
 from jaxcomm.engine import environment
 from jaxcomm.engine.local import ask_once

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from jaxcomm.core.options import Options
-from jaxcomm.core.progress import Progress
-from jaxcomm.core.report import Report
+from jaxcomm.core.report import Progress, Report
 from jaxcomm.core.text import some
 from jaxcomm.engine.environment import Interpreter
 from jaxcomm.engine.watch import Watcher

@@ -5,11 +5,10 @@ import itertools
 import pytest
 
 from jaxcomm.cluster import speeds
-from jaxcomm.core.events import Measurement
+from jaxcomm.core.events import Measurement, Outcome, Trial
 from jaxcomm.core.node import Host
 from jaxcomm.core.report import NodeSummary, Report
 from jaxcomm.core.task import Task
-from jaxcomm.core.trial import Outcome, Trial
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from jaxcomm.core.options import Options
 from jaxcomm.core.redaction import redact, redacted
 from jaxcomm.core.report import Cure
 from jaxcomm.core.text import clip
-from jaxcomm.diagnosis.remedies import remedies
+from jaxcomm.diagnosis.advice import remedies
 from jaxcomm.reports.render import html, summary
 from tests.command import LIMIT, around_programs, check, jaxcomm
 from tests.reports.test_formats import outputs, save

@@ -9,11 +9,10 @@ from jaxcomm.core.events import Comparison, Device, Mismatch
 from jaxcomm.core.node import Gpu, Host, Machine, Node, PciGpu
 from jaxcomm.core.platforms import CUDA
 from jaxcomm.core.task import Task
-from jaxcomm.diagnosis.advice import CureAttempt, add_cure_advice
+from jaxcomm.diagnosis.advice import CureAttempt, add_cure_advice, remedies
 from jaxcomm.diagnosis.blame import blame
 from jaxcomm.diagnosis.counts import Counts
 from jaxcomm.diagnosis.observations import Observation
-from jaxcomm.diagnosis.remedies import remedies
 
 ALL_REDUCE = "collective.all-reduce"
 

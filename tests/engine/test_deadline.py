@@ -9,10 +9,9 @@ import time
 import pytest
 
 from jaxcomm.core.events import Phase
-from jaxcomm.core.progress import Progress
-from jaxcomm.engine.activity import SAMPLE_SECONDS, ActivityMeter
+from jaxcomm.core.report import Progress
 from jaxcomm.engine.cancellation import Cancellation
-from jaxcomm.engine.process import Worker
+from jaxcomm.engine.process import SAMPLE_SECONDS, ActivityMeter, Worker
 from jaxcomm.engine.watch import Watcher
 
 DEADLINE, TIMEOUT = 2.4, 1.0  # as with 50 and 20, no phase but a run has had all its time

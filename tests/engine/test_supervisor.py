@@ -32,7 +32,7 @@ def once(folder, action):
     # The supervisor would wait two minutes for the fault to come back.
     with (folder / "sitecustomize.py").open("a") as file:
         file.write(
-            "\nelse:\n    from jaxcomm.diagnosis import repeats\n    repeats.MOST_ROUNDS = 4\n"
+            "\nelse:\n    from jaxcomm.diagnosis import probes\n    probes.MOST_ROUNDS = 4\n"
         )
     return env
 

@@ -3,7 +3,7 @@
 import pytest
 
 from jaxcomm.diagnosis import evidence
-from jaxcomm.diagnosis.remedies import remedies
+from jaxcomm.diagnosis.advice import remedies
 from jaxcomm.engine import worker_logs
 from jaxcomm.engine.process import Excerpt
 

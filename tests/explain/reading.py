@@ -1,7 +1,7 @@
 """Explains a text or a file, in this process or through the command."""
 
-from jaxcomm.explain.files import Scan, scan_files
 from jaxcomm.explain.line_filter import scan_text
+from jaxcomm.explain.reading import Scan, scan_files
 from jaxcomm.explain.report import explain
 from tests.command import as_run, jaxcomm
 

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from jaxcomm.core.causes import CAUSES
 from jaxcomm.core.report import Report
 from jaxcomm.explain import rules, vocabulary
-from jaxcomm.explain.files import scan_files
 from jaxcomm.explain.line_filter import scan_text
+from jaxcomm.explain.reading import scan_files
 from tests.command import LIMIT, environment, jaxcomm
 from tests.explain.reading import cause_in, findings_in, run
 

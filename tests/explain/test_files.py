@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from jaxcomm.core.errors import UsageError
 from jaxcomm.explain import unpacking
-from jaxcomm.explain.files import scan_files
+from jaxcomm.explain.reading import scan_files
 from jaxcomm.explain.report import explain
 from tests.explain.reading import run
 

@@ -7,14 +7,13 @@ from dataclasses import replace
 import pytest
 from packaging.requirements import Requirement
 
-from jaxcomm.core.events import Backend, Device
+from jaxcomm.core.events import Backend, Device, Outcome
 from jaxcomm.core.node import Driver, Gpu, GpuPair, Host, Node
-from jaxcomm.core.trial import Outcome
 from jaxcomm.node import host as host_analysis
 from jaxcomm.node.devices import Requirements
 from jaxcomm.node.rules import vetting
 from jaxcomm.node.survey import host as survey_host
-from jaxcomm.node.survey.pci import pci_gpus
+from jaxcomm.node.survey.host import pci_gpus
 from tests.command import ROOT, check, inventory
 from tests.stand_ins.nodes import A100, healthy, playing
 

@@ -2,10 +2,9 @@
 
 import pytest
 
-from jaxcomm.core.events import Comparison, Mismatch, Phase
+from jaxcomm.core.events import Breakdown, Comparison, Mismatch, Outcome, Phase, Trial
 from jaxcomm.core.node import Gpu, GpuProcess
 from jaxcomm.core.task import Task
-from jaxcomm.core.trial import Breakdown, Outcome, Trial
 from jaxcomm.diagnosis.results import result_of
 from jaxcomm.node import other_jobs
 

@@ -11,7 +11,7 @@ import pytest
 
 from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.node import Gpu, GpuProcess, MigSlice
-from jaxcomm.node.inventory import report_of
+from jaxcomm.node.run import report_of
 from jaxcomm.node.tickets import smi
 from tests.command import ROOT, inventory, jaxcomm
 from tests.stand_ins.nodes import uuid

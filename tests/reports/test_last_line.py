@@ -5,9 +5,8 @@ from dataclasses import replace
 import pytest
 
 from jaxcomm.core.causes import finding
-from jaxcomm.core.events import Phase
+from jaxcomm.core.events import Breakdown, Phase
 from jaxcomm.core.report import Cure, Report
-from jaxcomm.core.trial import Breakdown
 from jaxcomm.diagnosis import evidence
 from jaxcomm.reports.render import lines
 from tests.command import ROOT, jaxcomm

@@ -11,7 +11,7 @@ from jaxcomm.core import catalog
 from jaxcomm.core.report import Report, Result
 from jaxcomm.device import sketch
 from jaxcomm.reports import compare
-from jaxcomm.reports.leaves import change_of
+from jaxcomm.reports.values import change_of
 from tests.cases import run, write_case
 from tests.scripts import TRAIN, verify
 

@@ -7,11 +7,10 @@ from fnmatch import fnmatchcase
 
 from jaxcomm.checks.run import CheckRun
 from jaxcomm.core import catalog, platforms
-from jaxcomm.core.events import Comparison, Device, Mismatch, Phase
+from jaxcomm.core.events import Breakdown, Comparison, Device, Mismatch, Outcome, Phase, Trial
 from jaxcomm.core.node import Gpu, Machine, Node
 from jaxcomm.core.options import Options
-from jaxcomm.core.progress import Progress
-from jaxcomm.core.trial import Breakdown, Outcome, Trial
+from jaxcomm.core.report import Progress
 from jaxcomm.engine.cancellation import Cancellation
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.node.rules.vetting import HostResults

@@ -6,12 +6,10 @@ from dataclasses import dataclass, field, replace
 from jaxcomm.cluster import relay
 from jaxcomm.cluster.run import ClusterRun
 from jaxcomm.core import catalog, platforms, wire
-from jaxcomm.core.events import Comparison, Device, Mismatch, Phase
+from jaxcomm.core.events import Breakdown, Comparison, Device, Mismatch, Outcome, Phase, Trial
 from jaxcomm.core.node import Driver, Gpu, GpuPair
 from jaxcomm.core.options import Options
-from jaxcomm.core.progress import Progress
-from jaxcomm.core.report import Report, Result
-from jaxcomm.core.trial import Breakdown, Outcome, Trial
+from jaxcomm.core.report import Progress, Report, Result
 from jaxcomm.engine.cancellation import Cancellation
 
 GPUS = 8

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxcomm.core.events import Comparison, Phase
+from jaxcomm.core.events import Breakdown, Comparison, Outcome, Phase
 from jaxcomm.core.node import Machine
-from jaxcomm.core.trial import Breakdown, Outcome
 from jaxcomm.device import backend, compat, oracles
 from jaxcomm.device.shards import HostShard
 from jaxcomm.engine.requests import StartBackend

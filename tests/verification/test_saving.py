@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 from jaxcomm.device.compat import shard_map
 from jaxcomm.verification.programs import sharded
 from jaxcomm.verification.programs.saving import case_file
-from jaxcomm.verification.programs.saving.literals import NotWritable
+from jaxcomm.verification.programs.saving.operations import NotWritable
 from jaxcomm.verification.programs.tracing.trace import VerifyRequest, trace
 from jaxcomm.verification.programs.worker import load_case_file
 from tests.verification.data import W, X

@@ -15,7 +15,7 @@ from jaxcomm.checks.programs import training
 from jaxcomm.checks.programs.layouts import LAYOUTS
 from jaxcomm.core.faults import Fault
 from jaxcomm.core.task import Task
-from jaxcomm.device import backend, damage, oracles
+from jaxcomm.device import backend, oracles, planted
 from jaxcomm.device.context import CheckContext
 from jaxcomm.device.shards import ShardsByLeaf, named_leaves
 from jaxcomm.engine import environment
@@ -32,11 +32,11 @@ Damage = Callable[[Array, Array, np.random.Generator], Array]
 
 
 def _flip(bits: range) -> Damage:
-    return lambda values, _, rng: damage.flip_bit(values, rng, bits)
+    return lambda values, _, rng: planted.flip_bit(values, rng, bits)
 
 
 def _scale(error: float) -> Damage:
-    return lambda values, _, __: damage.scale(values, error)
+    return lambda values, _, __: planted.scale(values, error)
 
 
 _DAMAGES: dict[tuple[str, str], Damage] = {
@@ -45,9 +45,9 @@ _DAMAGES: dict[tuple[str, str], Damage] = {
     ("bitflip", "one of bits 16 to 22"): _flip(range(16, 23)),
     ("bitflip", "exponent or sign"): _flip(range(23, 32)),
     **{("scale", f"1 + {error:.0e}"): _scale(error) for error in (1e-6, 1e-5, 1e-4, 1e-3, 1e-2)},
-    ("nan", "one element"): functools.partial(damage.damage_values, "nan"),
+    ("nan", "one element"): functools.partial(planted.damage_values, "nan"),
     **{
-        (kind, "the whole share"): functools.partial(damage.damage_values, kind)
+        (kind, "the whole share"): functools.partial(planted.damage_values, kind)
         for kind in ("bf16", "zeros", "stale", "swap")
     },
 }

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from jaxcomm.checks.runner import PRELOAD, TaskRunner
 from jaxcomm.core import catalog, plan, platforms
-from jaxcomm.core.progress import Progress
-from jaxcomm.core.report import Result
+from jaxcomm.core.report import Progress, Result
 from jaxcomm.core.topology import Topology
 from jaxcomm.diagnosis.results import result_of
 from jaxcomm.engine import environment

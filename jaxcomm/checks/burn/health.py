@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from jaxcomm.core.catalog import BURN_HEALTH
 from jaxcomm.core.causes import finding
+from jaxcomm.core.events import Outcome
 from jaxcomm.core.naming import about_card
 from jaxcomm.core.node import Gpu, Node
 from jaxcomm.core.report import Finding, Result, Severity
 from jaxcomm.core.text import count, name_devices
-from jaxcomm.core.trial import Outcome
 from jaxcomm.diagnosis import evidence
 from jaxcomm.explain.rules import RULES
 from jaxcomm.node.events import Reading

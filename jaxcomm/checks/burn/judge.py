@@ -10,14 +10,13 @@ from jaxcomm.checks.burn.events import Remeasured, Tally
 from jaxcomm.core import causes
 from jaxcomm.core.catalog import BURN_HEALTH, BURN_MEMORY, BURN_PRODUCTS, BURN_SPEED, BURN_TRAFFIC
 from jaxcomm.core.causes import finding
-from jaxcomm.core.events import Facts, Note, NotTested
+from jaxcomm.core.events import Breakdown, Facts, Note, NotTested, Trial
 from jaxcomm.core.naming import name_card
 from jaxcomm.core.node import Machine
 from jaxcomm.core.report import Finding, Result, Severity
 from jaxcomm.core.speed import shares_of_usual
 from jaxcomm.core.task import Devices, Task
 from jaxcomm.core.text import name_devices, some
-from jaxcomm.core.trial import Breakdown, Trial
 from jaxcomm.diagnosis import evidence
 from jaxcomm.diagnosis.blame import blame
 from jaxcomm.diagnosis.observations import Observation, failures_in

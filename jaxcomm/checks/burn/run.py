@@ -9,13 +9,12 @@ from jaxcomm.checks.burn import health, judge
 from jaxcomm.checks.burn.events import MOST_SAMPLES
 from jaxcomm.checks.schedule import Schedule
 from jaxcomm.core import catalog, plan
-from jaxcomm.core.events import Sample
+from jaxcomm.core.events import Outcome, Sample, Trial
 from jaxcomm.core.node import Machine
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Finding, Result
 from jaxcomm.core.task import Task
 from jaxcomm.core.topology import Topology
-from jaxcomm.core.trial import Outcome, Trial
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.node.events import Monitor, Reading
 from jaxcomm.node.run import monitoring, survey_quietly

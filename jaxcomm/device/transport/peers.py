@@ -10,11 +10,11 @@ from jaxcomm.core.task import Devices
 from jaxcomm.device.collectives import COLLECTIVES
 from jaxcomm.device.context import CheckContext
 from jaxcomm.device.planted import Senders, Strike
-from jaxcomm.device.transport.device_put import DevicePutTransport
 from jaxcomm.device.transport.interface import (
     SEND,
     ByRank,
     Communicator,
+    DevicePutTransport,
     Launch,
     Operation,
     Transport,

@@ -1,7 +1,8 @@
 """Finds the visible GPUs, and asks NVML about those alone."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
 
@@ -9,7 +10,7 @@ import pynvml
 
 from jaxcomm.core.events import Phase
 from jaxcomm.core.node import Driver, Gpu, Node
-from jaxcomm.node.survey import masks, nvml
+from jaxcomm.node.survey import nvml
 from jaxcomm.node.survey.cuda import CudaView, ask_cuda, cuda_version
 
 _OUT_OF_REACH = (
@@ -32,7 +33,7 @@ def survey(
         return
     cards, handles = _identify(node.driver.cards or 0, announce)
     mask = environment.get("CUDA_VISIBLE_DEVICES")
-    by_mask, bad_entry = masks.apply_mask(mask, cards)
+    by_mask, bad_entry = apply_mask(mask, cards)
     yield replace(node, gpus=_numbered(by_mask))
 
     announce(Phase("start CUDA", "connect"))
@@ -119,9 +120,49 @@ def _as_cuda_shows(uuids: tuple[str, ...], cards: list[Gpu]) -> tuple[Gpu, ...]:
     sick = (c for c in cards if not c.uuid and (c.reset_required or c.lost not in (None, vague)))
 
     def find(uuid: str) -> Gpu:
-        known = masks.device_with_uuid(f"GPU-{uuid}", cards)
-        known = known or masks.device_with_uuid(f"MIG-{uuid}", cards)
+        known = device_with_uuid(f"GPU-{uuid}", cards)
+        known = known or device_with_uuid(f"MIG-{uuid}", cards)
         unlisted = Gpu(unknown={"everything": "NVML does not list it"})
         return known or replace(next(sick, unlisted), uuid=f"GPU-{uuid}")
 
     return _numbered([find(uuid) for uuid in uuids])
+
+
+def apply_mask(mask: str | None, cards: Sequence[Gpu]) -> tuple[list[Gpu], str | None]:
+    """The visible devices in order, and the invalid entry that ended the list, if any.
+
+    `cards` are in PCI order, which CUDA's default order keeps among cards of one model.
+    """
+    if mask is None:
+        return list(cards), None
+    visible: list[Gpu] = []
+    for entry in (entry.strip() for entry in mask.split(",") if mask.strip()):
+        gpu = _resolve(entry, cards)
+        if gpu is None:
+            return visible, entry
+        if gpu in visible:
+            return [], entry  # CUDA refuses a mask that names a device twice
+        visible.append(gpu)
+    return visible, None
+
+
+def device_with_uuid(prefix: str, cards: Sequence[Gpu]) -> Gpu | None:
+    """The one card or MIG slice whose UUID starts like this."""
+    slices = [
+        replace(card, uuid=part.uuid, name=part.name or card.name)
+        for card in cards
+        for part in card.mig_slices
+    ]
+    found = [
+        gpu for gpu in (*cards, *slices) if (gpu.uuid or "").lower().startswith(prefix.lower())
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def _resolve(entry: str, cards: Sequence[Gpu]) -> Gpu | None:
+    # CUDA reads an index as strtol does, so "1gpu" is 1.
+    if index := re.match(r"\+?[0-9]{1,9}", entry):
+        return cards[int(index[0])] if int(index[0]) < len(cards) else None
+    if old_style_slice := re.fullmatch(r"MIG-(GPU-[^/]+)/\d+/\d+", entry):
+        entry = old_style_slice[1]
+    return device_with_uuid(entry, cards) if entry.startswith(("GPU-", "MIG-")) else None

@@ -11,7 +11,6 @@ from jaxcomm.core.text import some
 from jaxcomm.node.tickets import (
     jax_info,
     joining,
-    leftovers,
     paste,
     smi_csv,
     smi_list,
@@ -40,6 +39,25 @@ _REASONS = {
         "it is CSV with no header that names its columns; leave out noheader"
     ),
 }
+_HEADINGS = (
+    r"GPU Name|Persistence-M|TCC/WDDM|Driver-Model|Bus-Id|Disp\.A|Volatile Uncorr\. ECC"
+    r"|Fan Temp Perf|Pwr:Usage/Cap|Memory-Usage|GPU-Util|Compute M\.|MIG M\.|MIG devices:"
+    r"|GPU GI CI(?: MIG)?|(?:GPU )?PID|(?:Type )?Process name|GPU Memory|ID ID(?: Dev)?"
+    r"|(?:Shared )?BAR1-Usage|Usage|\bVol\b|Shared|SM Unc|CE ENC DEC OFA JPG|\bECC(?= ?\|)"
+    r"|No running (?:compute )?processes found|No MIG devices found|NVSMI LOG"
+    r"|\d{1,3} Not Supported"
+    r"|(?:CPU|NUMA) Affinity|GPU NUMA ID|(?:NIC )?Legend:|X = Self|NIC\d+: \w+"
+    r"|(?:SYS|SOC|NODE|PHB|PXB|PIX|NV#) = Connection traversing[\w ()#,./-]{0,120}"
+    r"|[A-Z][a-z]{2} [A-Z][a-z]{2} \d\d? \d\d:\d\d:\d\d \d{4}"
+    r"|<\?xml[^>]{0,80}>|<!DOCTYPE[^>]{0,80}>"
+)
+_SILENT = re.compile(_HEADINGS)
+_COMMAND = re.compile(
+    r"(?:^!?|[$#>%\u276f] ?)(?:sudo )?nvidia-smi(?:\.exe)?(?: -.*| topo.*)?$"
+    r"|(?<![\d ])[$#]$| [$%\u276f]$|^(?:PS )?[A-Z]:\\.*>$"
+    r"|print_environment_info\(|^import jax$"
+)
+_WORD = re.compile(r"[^\W_]{2}")
 
 
 def read_file(path: str) -> Node:
@@ -85,7 +103,7 @@ def parse(data: bytes) -> Node:
         jax_gpus=len(jax.gpus) if jax else 0,
         jax_fell_back=bool(jax and jax.other_platform == "cpu" and not jax.cpu_wanted),
         notes=(*joined.notes, *_notes(joined, jax)),
-        unread=leftovers.lines_of(rest),
+        unread=lines_of(rest),
     )
     return Node(driver, joined.gpus, joined.pairs, saved=saved)
 
@@ -116,3 +134,10 @@ def _notes(joined: Reading, jax: jax_info.JaxInfo | None) -> Iterator[str]:
 def _why_not(content: str) -> str:
     reasons = (why for mark, why in _REASONS.items() if re.search(mark, content, re.M))
     return next(reasons, f"it is not the output of {_FORMS}")
+
+
+def lines_of(rest: str) -> tuple[str, ...]:
+    lines = (" ".join(_SILENT.sub("", line).split()) for line in dict.fromkeys(rest.split("\n")))
+    spoken = (line for line in lines if _WORD.search(line))
+    unread = (line for line in spoken if len(line) > 1000 or not _COMMAND.search(line))
+    return tuple(dict.fromkeys(line.strip("|+=- ") for line in unread))

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Literal, TextIO
 from jaxcomm.core.catalog import family_of
 from jaxcomm.core.events import Phase
 from jaxcomm.core.node import Machine
-from jaxcomm.core.progress import Progress
 from jaxcomm.core.redaction import redact, redacted
-from jaxcomm.core.report import Report, Result
+from jaxcomm.core.report import Progress, Report, Result
 from jaxcomm.core.task import Task
 from jaxcomm.core.text import printable
 from jaxcomm.reports.render import bandwidth, burn, lines

@@ -5,9 +5,8 @@ import os
 import time
 from dataclasses import dataclass, field, replace
 
-from jaxcomm.core.events import Backend, Done, Phase
-from jaxcomm.core.progress import Progress
-from jaxcomm.core.trial import Breakdown, Outcome
+from jaxcomm.core.events import Backend, Breakdown, Done, Outcome, Phase
+from jaxcomm.core.report import Progress
 from jaxcomm.core.wire import FromWorker
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.verification.cases import Judged, announcer

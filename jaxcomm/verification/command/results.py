@@ -6,9 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from jaxcomm.core import replicas
-from jaxcomm.core.events import Comparison, Mismatch, NotTested
+from jaxcomm.core.events import Comparison, Mismatch, NotTested, Outcome
 from jaxcomm.core.node import Machine
-from jaxcomm.core.trial import Outcome
 from jaxcomm.core.values import KeptLeaf, relative_gap
 from jaxcomm.core.wire import Event
 from jaxcomm.verification.cases import Judged, judge_case

@@ -1,7 +1,9 @@
 """One run of the user's command."""
 
 import contextlib
+import itertools
 import os
+import re
 import shlex
 import tempfile
 from collections.abc import AsyncIterator, Iterator
@@ -13,19 +15,21 @@ from jaxcomm.core.causes import finding
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.node import Node
 from jaxcomm.core.options import Options
-from jaxcomm.core.report import Report
+from jaxcomm.core.report import Progress, Report
 from jaxcomm.core.text import count
 from jaxcomm.core.values import KEPT_STEPS
 from jaxcomm.diagnosis import evidence
+from jaxcomm.engine.environment import Interpreter
 from jaxcomm.engine.watch import Watcher, describe_exit
 from jaxcomm.node import devices
 from jaxcomm.node.rules import driver
 from jaxcomm.node.run import survey_node
 from jaxcomm.verification import cases, self_test
-from jaxcomm.verification.command import saving
+from jaxcomm.verification.cases import Judged
 from jaxcomm.verification.command.follow import Follower, Record
 from jaxcomm.verification.command.process import Command
-from jaxcomm.verification.events import Observe
+from jaxcomm.verification.events import Draft, Observe
+from jaxcomm.verification.runner import CaseRunner, case_ids, verify_cases
 
 
 @dataclass(frozen=True)
@@ -55,9 +59,7 @@ async def verify_command(
         machine = devices.machine_of(Node(), record.backend, os.environ.get("CUDA_VISIBLE_DEVICES"))
         judged = self_test.vouched(record.judge.judged(machine), record.tested)
         for n, each in enumerate(judged if asked.save else ()):
-            judged[n] = await saving.keep(
-                each, record, asked.save or Path(), options, watcher, python
-            )
+            judged[n] = await keep(each, record, asked.save or Path(), options, watcher, python)
     judged += [each async for each in _of_devices(record, options, watcher)]
     if not (watcher.cancellation.reason or self_test.has_failed(record.tested)):
         judged += _of_its_end(record, judged)
@@ -115,3 +117,48 @@ def _gaps(record: Record) -> Iterator[str]:
         yield f"What the command does after {count(stopped.calls, 'call')} of {stopped.name}."
     elif any(each.breakdown for call in record.judge.calls for each in call.outcomes):
         yield "What the command would have done after its breakdown."
+
+
+async def keep(
+    judged: Judged,
+    record: Record,
+    folder: Path,
+    options: Options,
+    watcher: Watcher,
+    python: Interpreter | None,
+) -> Judged:
+    if judged.result.status != "fail":
+        return judged
+    own = [call for call in record.judge.calls if call.id == judged.result.id]
+    own.sort(key=lambda call: not call.went_wrong)
+    drafts = [draft for call in own for draft in call.outcomes[0].events_of(Draft)]
+    if written := [draft.path for draft in drafts if os.path.exists(draft.path)]:
+        path = _moved(Path(written[0]), folder, own[0].call.name)
+        if record.backend and record.backend.platform.virtual:
+            options = replace(options, devices=len(record.backend.devices))
+        line = f"saved with its arguments as {path}{await _alone(path, options, watcher, python)}"
+        result = replace(judged.result, facts={**judged.result.facts, "saved": path})
+        judged = replace(judged, result=result)
+    else:
+        reasons = filter(None, (draft.problem for draft in drafts))
+        line = f"not saved: {next(reasons, 'no replay of it went wrong')}"
+    findings = (replace(found, evidence=(*found.evidence, line)) for found in judged.findings)
+    return replace(judged, findings=tuple(findings))
+
+
+def _moved(draft: Path, folder: Path, name: str) -> str:
+    """Never replaces another file. The prefix keeps a case from hiding a module."""
+    name = re.sub(r"\W", "_", name)[:100]
+    paths = (folder / f"case_{name}{f'_{n}' * (n > 1)}.py" for n in itertools.count(1))
+    path = next(p for p in paths if not any(map(os.path.lexists, (p, p.with_suffix(".npz")))))
+    draft.with_suffix(".npz").rename(path.with_suffix(".npz"))
+    return str(draft.rename(path))
+
+
+async def _alone(path: str, options: Options, watcher: Watcher, python: Interpreter | None) -> str:
+    quiet, once = replace(watcher, progress=Progress()), replace(options, diagnose=False)
+    runner = CaseRunner(once, quiet, python)
+    (result, *_) = (await verify_cases(case_ids([path]), once, quiet, runner)).results
+    if result.status == "fail":
+        return ", which fails by itself too"
+    return f"; by itself that gives '{result.status}'" + f": {result.detail}" * bool(result.detail)

@@ -21,9 +21,14 @@ from jaxcomm.verification.programs import proof, sharded
 from jaxcomm.verification.programs.expected import Expected
 from jaxcomm.verification.programs.keeping import Keeper
 from jaxcomm.verification.programs.mesh.dependence import MeshDependence
-from jaxcomm.verification.programs.reference import on_cpu, op_by_op
+from jaxcomm.verification.programs.reference import op_by_op
 from jaxcomm.verification.programs.reference.reruns import Reference
-from jaxcomm.verification.programs.reference.tolerance import LooseTolerance, Tolerance
+from jaxcomm.verification.programs.reference.tolerance import (
+    LooseTolerance,
+    Tolerance,
+    depends_on_order,
+    tolerance_on_cpu,
+)
 from jaxcomm.verification.programs.search.diagnose import Failure, diagnose
 from jaxcomm.verification.programs.tracing import jaxprs, precision
 from jaxcomm.verification.programs.tracing.program import Program
@@ -178,10 +183,10 @@ class Examination:
 
     def _against_cpu(self, stepwise: Tolerance) -> Failure | None:
         self._enter("judging")
-        control = on_cpu.tolerance_on_cpu(self.reference, self._emit)
+        control = tolerance_on_cpu(self.reference, self._emit)
         if not control or not (wrong := self._wrong(control, stepwise.values)):
             return None
-        if on_cpu.depends_on_order(self._program.jaxpr):
+        if depends_on_order(self._program.jaxpr):
             text = f"the CPU gives other values for {some((each.what for each in wrong), 3)}; "
             self._emit(Caveat("weak-reference", text + "are there repeated indices, or ties?"))
             return None

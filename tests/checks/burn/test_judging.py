@@ -11,12 +11,11 @@ from jaxcomm.checks.burn.events import MOST_SAMPLES, Remeasured, Tally
 from jaxcomm.checks.programs.burn import ledger, products
 from jaxcomm.checks.programs.burn.cards import Checked
 from jaxcomm.core import platforms
-from jaxcomm.core.events import Device, Phase, Sample
+from jaxcomm.core.events import Breakdown, Device, Outcome, Phase, Sample, Trial
 from jaxcomm.core.node import Gpu, Machine, Node
 from jaxcomm.core.report import Report, Result
 from jaxcomm.core.speed import share_of_speed, shares_of_usual
 from jaxcomm.core.task import Task
-from jaxcomm.core.trial import Breakdown, Outcome, Trial
 from jaxcomm.node.events import Reading
 from jaxcomm.reports.merge import merge
 

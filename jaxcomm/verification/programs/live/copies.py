@@ -13,7 +13,7 @@ from jaxcomm.device.shards import HostShard
 from jaxcomm.verification.events import Caveat, Divergence, HeldShard
 from jaxcomm.verification.programs import sharded
 from jaxcomm.verification.programs.live import calls
-from jaxcomm.verification.programs.mesh.replicas import is_replicated
+from jaxcomm.verification.programs.mesh.shrinking import is_replicated
 from jaxcomm.verification.programs.reference.spread import is_inexact
 from jaxcomm.verification.programs.tracing import arguments
 

@@ -6,9 +6,11 @@ import hashlib
 import io
 import random
 import re
+import resource
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,19 +18,27 @@ import numpy as np
 
 from jaxcomm.core.events import Comparison, Phase
 from jaxcomm.core.wire import Emit
-from jaxcomm.device import compat, sketch
+from jaxcomm.device import compat, proof, sketch
 from jaxcomm.device.compat import internals
 from jaxcomm.verification.events import OUR_THREADS, CaseStage, Caveat
 from jaxcomm.verification.programs import sharded
 from jaxcomm.verification.programs.examine import Examination, Subject
 from jaxcomm.verification.programs.keeping import Keeper
-from jaxcomm.verification.programs.live import calls, room
-from jaxcomm.verification.programs.live.calls import Call
+from jaxcomm.verification.programs.live import calls
+from jaxcomm.verification.programs.live.calls import Call, bytes_of
 from jaxcomm.verification.programs.reference.tolerance import Tolerance
 from jaxcomm.verification.programs.tracing import arguments, jaxprs, layout
 from jaxcomm.verification.programs.tracing.arguments import Arguments
 from jaxcomm.verification.programs.tracing.program import Program
 from jaxcomm.verification.programs.tracing.trace import FlatFunction, VerifyRequest, trace
+
+# Of its arguments and results: the host holds several reruns, and the bounds that they give.
+_COPIES_ON_THE_HOST, _COPIES_ON_A_DEVICE = 10, 2
+_CGROUP = Path("/sys/fs/cgroup")
+_LIMITS_AND_USAGES = (
+    ("memory.max", "memory.current"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
+)
 
 
 class NoReplay(Exception):
@@ -57,7 +67,7 @@ class Replay:
     @functools.cached_property
     def obstacle(self) -> str:
         """Says why the arguments cannot be copied, if they cannot."""
-        return room.lacking(self._call.leaves)
+        return lacking(self._call.leaves)
 
     @functools.cached_property
     def inputs(self) -> list[Any]:
@@ -188,3 +198,44 @@ def _unnoticed() -> Iterator[None]:
         _Draws.were_undone |= _Draws.state() != before
         random.setstate(pythons)
         np.random.set_state(numpys)
+
+
+def lacking(leaves: Sequence[Any], compiled: Any = None) -> str:
+    """What stands in the way, if anything does."""
+    if not all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves):
+        return "it spans several processes"
+    held, scratch = bytes_of(leaves), 0
+    if compiled:
+        devices = max(len(x.sharding.device_set) for x in leaves if hasattr(x, "sharding"))
+        scratch = devices * proof.scratch_bytes(compiled)
+    on_a_device = _COPIES_ON_A_DEVICE * (held + scratch)
+    on_the_host = _COPIES_ON_THE_HOST * held + on_a_device * compat.platform().virtual
+    for needed, free, where in (
+        (on_a_device, _free_on_the_device(), "one device"),
+        (on_the_host, min(_free_on_the_host(), default=None), "the host"),
+    ):
+        if free is not None and needed > free:
+            sizes = f"about {needed >> 20:,} MiB of {where}, which has {free >> 20:,} MiB free"
+            return f"that would take {sizes}"
+    return ""
+
+
+def _free_on_the_device() -> int | None:
+    stats = jax.local_devices()[0].memory_stats() or {}
+    return int(stats["bytes_limit"] - stats["bytes_in_use"]) if stats.get("bytes_limit") else None
+
+
+def _free_on_the_host() -> Iterator[int]:
+    with contextlib.suppress(OSError, IndexError):
+        yield _field("/proc/meminfo", "MemAvailable") << 10
+        if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            yield limit - (_field("/proc/self/status", "VmSize") << 10)
+    for names in _LIMITS_AND_USAGES:
+        with contextlib.suppress(OSError, ValueError, IndexError):
+            most, used = (_CGROUP / name for name in names)
+            cache = _field(str(most.with_name("memory.stat")), "inactive_file")
+            yield int(most.read_text()) - int(used.read_text()) + cache
+
+
+def _field(path: str, name: str) -> int:
+    return int(re.findall(rf"^{name}:?\s+(\d+)", Path(path).read_text(), re.M)[0])

@@ -27,7 +27,7 @@ from jaxcomm.verification.events import (
 )
 from jaxcomm.verification.programs.examine import Examination, Subject
 from jaxcomm.verification.programs.keeping import Keeper
-from jaxcomm.verification.programs.live import calls, copies, replay, room
+from jaxcomm.verification.programs.live import calls, copies, replay
 from jaxcomm.verification.programs.live.calls import Call
 from jaxcomm.verification.programs.live.replay import AsCalled, NoReplay, Replay
 from jaxcomm.verification.programs.reference.reruns import Reference
@@ -144,7 +144,7 @@ class WatchedCall:
 
     def _against_one_device(self, variant: Variant, result: Any, examined: dict[str, int]) -> None:
         call, compiled = self._call, self._call.compiled()
-        if obstacle := room.lacking([*call.leaves, *jax.tree.leaves(result)], compiled):
+        if obstacle := replay.lacking([*call.leaves, *jax.tree.leaves(result)], compiled):
             raise NoReplay(obstacle)
         subject = self._replay.subject(compiled, result)
         variant.describe(subject.program.jaxpr)

@@ -14,8 +14,7 @@ from jaxcomm.core.wire import Emit
 from jaxcomm.models.problem import Array
 from jaxcomm.verification.events import Caveat
 from jaxcomm.verification.programs.mesh import draws, shrinking, slips
-from jaxcomm.verification.programs.mesh.replicas import NoMeaning, is_replicated
-from jaxcomm.verification.programs.mesh.shrinking import Axis
+from jaxcomm.verification.programs.mesh.shrinking import Axis, NoMeaning, is_replicated
 from jaxcomm.verification.programs.reference.reruns import Reference
 from jaxcomm.verification.programs.reference.spread import as_number
 from jaxcomm.verification.programs.reference.tolerance import LooseTolerance, Tolerance

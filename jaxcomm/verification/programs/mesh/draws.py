@@ -14,8 +14,7 @@ from jaxcomm.device.compat import internals, primitives
 from jaxcomm.device.compat.internals import Equation
 from jaxcomm.verification.events import Caveat
 from jaxcomm.verification.programs.mesh import shrinking
-from jaxcomm.verification.programs.mesh.replicas import is_replicated
-from jaxcomm.verification.programs.mesh.shrinking import Axis
+from jaxcomm.verification.programs.mesh.shrinking import Axis, is_replicated
 from jaxcomm.verification.programs.reference.interpreter import OneDevice
 from jaxcomm.verification.programs.reference.reruns import Reference
 from jaxcomm.verification.programs.tracing import jaxprs

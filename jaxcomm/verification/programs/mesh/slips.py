@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxcomm.models.problem import Array
-from jaxcomm.verification.programs.mesh.replicas import is_replicated
-from jaxcomm.verification.programs.mesh.shrinking import Axis
+from jaxcomm.verification.programs.mesh.shrinking import Axis, is_replicated
 from jaxcomm.verification.programs.reference.spread import as_number
 
 _FIT = 0.02  # what a ratio may leave unexplained

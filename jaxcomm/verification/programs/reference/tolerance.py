@@ -4,8 +4,14 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
+from jaxcomm.core.events import NotTested
+from jaxcomm.core.text import some
+from jaxcomm.core.wire import Emit
+from jaxcomm.device.compat import primitives
+from jaxcomm.device.compat.internals import Jaxpr
 from jaxcomm.models.problem import Array
 from jaxcomm.verification.programs.reference import noise
 from jaxcomm.verification.programs.reference.reruns import RERUNS, RERUNS_AT_ONCE, Reference
@@ -16,6 +22,7 @@ from jaxcomm.verification.programs.reference.spread import (
     median_share,
     sizes,
 )
+from jaxcomm.verification.programs.tracing import jaxprs
 
 MARGIN = 2.0
 ROUGHNESS = 4.0
@@ -161,3 +168,27 @@ class LooseTolerance(Tolerance):
 def _least_normal(values: Array) -> float:
     wide = is_inexact(values) and values.dtype.itemsize == 4
     return float(np.finfo(np.float32).tiny) if wide else 0.0
+
+
+def tolerance_on_cpu(reference: Reference, emit: Emit) -> LooseTolerance | None:
+    """Its noise is measured on the CPU too, where a faulty card cannot add to it."""
+    jaxpr = reference.program.jaxpr
+    free = {site.name for site in jaxprs.sites(jaxpr)} & primitives.UP_TO_THE_BACKEND
+    free |= {"rbg keys" for aval in jaxprs.types_in(jaxpr) if "rbg" in str(aval.dtype)}
+    if free:
+        emit(NotTested(f"against the CPU, whose answers to {some(sorted(free))} may differ"))
+        return None
+    with NotTested.if_refused("against the CPU", emit):
+        on_cpu = reference.variant(reference.program, jax.local_devices(backend="cpu")[0])
+        return LooseTolerance(on_cpu, on_cpu.op_by_op()[0])
+    return None
+
+
+def depends_on_order(jaxpr: Jaxpr) -> bool:
+    """With repeated indices or ties, which it may have, two backends rightly differ."""
+    return any(
+        (site.name == "scatter" and not site.equation.params["unique_indices"])
+        or (site.name == "sort" and not site.equation.params["is_stable"])
+        for site in jaxprs.sites(jaxpr)
+        if site.equation.invars[1:]
+    )

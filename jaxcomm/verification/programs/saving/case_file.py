@@ -18,7 +18,7 @@ from jaxcomm.device.compat import internals, primitives
 from jaxcomm.device.compat.internals import Equation, Jaxpr
 from jaxcomm.verification.programs.reference import interpreter
 from jaxcomm.verification.programs.saving import operations
-from jaxcomm.verification.programs.saving.literals import Code, NotWritable, call, source
+from jaxcomm.verification.programs.saving.operations import Code, NotWritable, call, source
 from jaxcomm.verification.programs.tracing import arguments, jaxprs
 from jaxcomm.verification.programs.tracing.program import Program
 

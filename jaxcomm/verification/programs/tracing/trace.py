@@ -20,9 +20,8 @@ from jaxcomm.verification.programs.tracing.arguments import (
     named_leaves,
     state_of,
 )
-from jaxcomm.verification.programs.tracing.callbacks import Callbacks
 from jaxcomm.verification.programs.tracing.layout import Layout
-from jaxcomm.verification.programs.tracing.program import Program, placed
+from jaxcomm.verification.programs.tracing.program import Callbacks, Program, placed
 
 
 @dataclass(frozen=True)
