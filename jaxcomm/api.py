@@ -12,8 +12,9 @@ from jaxcomm.core.catalog import Check
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.faults import parse_fault
 from jaxcomm.core.options import Options
-from jaxcomm.core.report import Progress, Report
+from jaxcomm.core.report import Report
 from jaxcomm.engine.cancellation import Cancellation
+from jaxcomm.engine.watch import Watcher
 
 __all__ = ["Report", "UsageError", "check"]
 
@@ -47,47 +48,29 @@ def check(
     All work happens in child processes, so the caller's JAX is neither imported nor configured.
     Raises UsageError for options that the command would refuse.
     """
-    options = Options(
-        level=level,
-        only=_several(only),
-        skip=_several(skip),
-        platform=platform,
-        devices=devices,
-        expect_gpus=expect_gpus,
-        timeout=timeout,
-        deadline=deadline,
-        seed=seed,
-        strict=strict,
-        allow=_several(allow) + ("mixed-gpu-models",) * bool(allow_mixed),
-        inject=tuple(map(parse_fault, _several(inject))),
-        diagnose=diagnose,
-        soak=soak,
-        logs=None if logs is None else os.fspath(logs),
-        launcher=launcher,
-        hosts=_several(hosts),
-        interface=interface,
-        ray_address=ray_address,
-        launcher_args=_several(launcher_args),
-    )
+    given = dict(locals())  # each parameter but one is a field of Options
+    given |= {n: _several(given[n]) for n in ("only", "skip", "allow", "hosts", "launcher_args")}
+    given["allow"] += ("mixed-gpu-models",) * bool(given.pop("allow_mixed"))
+    given["inject"] = tuple(map(parse_fault, _several(inject)))
+    given["logs"] = None if logs is None else os.fspath(logs)
+    options = Options(**given)
     selected = catalog.select(level, options.only, options.skip, catalog.offered_by(launcher))
-    cancellation = Cancellation(deadline)
+    watcher = Watcher(timeout, Cancellation(deadline))
     # In a thread of its own the run has its own event loop, even in a notebook.
     with ThreadPoolExecutor(1) as thread:
         try:
-            return thread.submit(run_checks, options, selected, cancellation, Progress()).result()
+            return thread.submit(asyncio.run, run_checks(options, selected, watcher)).result()
         finally:
-            cancellation.request("the caller")
+            watcher.cancellation.request("the caller")
 
 
 def _several(values: str | Iterable[str]) -> tuple[str, ...]:
     return (values,) if isinstance(values, str) else tuple(values)
 
 
-def run_checks(
-    options: Options, selected: list[Check], cancellation: Cancellation, progress: Progress
-) -> Report:
+async def run_checks(options: Options, selected: list[Check], watcher: Watcher) -> Report:
     if options.launcher == "local":
-        return asyncio.run(check_this_node(options, selected, cancellation, progress))
+        return await check_this_node(options, selected, watcher)
     from jaxcomm.cluster.run import check_cluster
 
-    return asyncio.run(check_cluster(options, selected, cancellation, progress))
+    return await check_cluster(options, selected, watcher)

@@ -7,7 +7,7 @@ import json
 
 import jaxcomm
 from jaxcomm import testing
-from jaxcomm.cli.main import _parser
+from jaxcomm.cli.commands import make_parser
 from jaxcomm.core import catalog, causes, faults
 from tests.command import ROOT
 
@@ -25,7 +25,7 @@ _FUNCTIONS = (
 def facts():
     schema = json.loads((ROOT / "docs" / "report.schema.json").read_text())
     return [
-        *_of_parser("jaxcomm", _parser()),
+        *_of_parser("jaxcomm", make_parser()),
         *(f"check {check}" for check in catalog.BY_ID),
         *(f"cause {cause.id}" for cause in causes.CAUSES),
         *(f"fault {kind}" for kind in faults.KINDS),

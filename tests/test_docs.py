@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from jaxcomm.cli import user_command
-from jaxcomm.cli.main import _parser
+from jaxcomm.cli.commands import make_parser
 from jaxcomm.core.causes import CAUSES
 from tests.cases import run
 from tests.command import LIMIT, ROOT, environment
@@ -28,7 +28,7 @@ def test_every_command_line_is_one_that_jaxcomm_takes():
     )
     assert len(lines) > 12
     for line in lines:
-        assert _parser().parse_args(user_command.split(shlex.split(line))[0]).command, line
+        assert make_parser().parse_args(user_command.split(shlex.split(line))[0]).command, line
 
 
 def test_every_link_leads_somewhere():

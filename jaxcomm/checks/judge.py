@@ -52,10 +52,8 @@ def not_tested(
         if command == "bandwidth" and len(machine.devices) == 2:
             yield "Whether the link is slow: there is no other to compare it with."
         return
-    topology, present = (
-        Topology(tuple(range(len(machine.devices))), platform),
-        {r.id for r in results},
-    )
+    topology = Topology(tuple(range(len(machine.devices))), platform)
+    present = {result.id for result in results}
     usual = [c for c in catalog.CHECKS if c.function and c.runs_at(level, platform)]
     if left_out := [c for c in usual if c.only_where(topology) and c.id not in present]:
         yield f"{count(len(left_out), 'check')} left out by --only or --skip."

@@ -15,7 +15,7 @@ from jaxcomm.core.catalog import Check
 from jaxcomm.core.events import Trial
 from jaxcomm.core.node import Machine
 from jaxcomm.core.options import Options
-from jaxcomm.core.report import Finding, Progress, Report, Result
+from jaxcomm.core.report import Finding, Report, Result
 from jaxcomm.core.task import Task
 from jaxcomm.core.topology import Topology
 from jaxcomm.diagnosis import mixed, speed
@@ -23,21 +23,17 @@ from jaxcomm.diagnosis.findings import summary_of
 from jaxcomm.diagnosis.history import TrialHistory
 from jaxcomm.diagnosis.results import result_of
 from jaxcomm.engine import environment
-from jaxcomm.engine.cancellation import Cancellation
 from jaxcomm.engine.journal import Journal
 from jaxcomm.engine.local import LocalWorkers
 from jaxcomm.engine.pool import WorkerPool
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.node.devices import Requirements, less_lost_cards, topology_of
 from jaxcomm.node.rules.vetting import HostResults
-from jaxcomm.node.run import start_node, survey_again
+from jaxcomm.node.run import start_node, survey_node
 
 
-async def check_this_node(
-    options: Options, selected: list[Check], cancellation: Cancellation, progress: Progress
-) -> Report:
+async def check_this_node(options: Options, selected: list[Check], watcher: Watcher) -> Report:
     """Surveys the node, starts JAX, and runs the selected checks on its devices."""
-    watcher = Watcher(options.timeout, cancellation, progress)
     run = CheckRun(options, selected, watcher)
     settings = environment.for_workers(os.environ, options.devices, options.cpu_only)
     local = LocalWorkers(PRELOAD, settings, watcher)
@@ -61,9 +57,7 @@ async def check_this_node(
             ordinals = tuple(device.ordinal for device in machine.devices)
             runner = TaskRunner(pool, topology_of(machine), ordinals)
             if machine.platform.has_cards:
-                runner = SharedCardRunner(
-                    runner, machine.node, lambda: survey_again(local, watcher)
-                )
+                runner = SharedCardRunner(runner, machine.node, lambda: survey_node(watcher))
         await run.execute(machine, start.judged, runner)
     finally:
         pool.close()

@@ -11,42 +11,21 @@ from jaxcomm.core.text import parse_size
 SUMMARY = "measure the bandwidth of collectives and of every link, checking all values"
 
 _LARGEST = 4 << 30
+# The flags are those of nccl-tests. Each has a default and a least value.
+_COUNTS = (
+    ("-f", "stepfactor", 8, 2, "factor from one size to the next (default: %d)"),
+    ("-n", "iters", 20, 1, "timed runs of each size (default: %d)"),
+    ("-w", "warmup_iters", 1, 0, "untimed runs before those (default: %d)"),
+)
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-b", "--minbytes", type=_size, metavar="SIZE", help="smallest size (default: 1K)")
-    add(
-        "-e",
-        "--maxbytes",
-        type=_size,
-        metavar="SIZE",
-        help="largest size (default: 32M, and 256M where that takes under 0.5 ms; 4M on CPUs)",
-    )
-    add(
-        "-f",
-        "--stepfactor",
-        type=int,
-        default=8,
-        metavar="N",
-        help="factor from one size to the next (default: 8)",
-    )
-    add(
-        "-n",
-        "--iters",
-        type=int,
-        default=20,
-        metavar="N",
-        help="timed runs of each size (default: 20)",
-    )
-    add(
-        "-w",
-        "--warmup_iters",
-        type=int,
-        default=1,
-        metavar="N",
-        help="untimed runs before those (default: 1)",
-    )
+    largest = "largest size (default: 32M, and 256M where that takes under 0.5 ms; 4M on CPUs)"
+    add("-e", "--maxbytes", type=_size, metavar="SIZE", help=largest)
+    for flag, name, default, _, meaning in _COUNTS:
+        add(flag, f"--{name}", type=int, default=default, metavar="N", help=meaning % default)
     add(
         "--min-busbw",
         type=float,
@@ -63,22 +42,16 @@ def run(arguments: argparse.Namespace) -> int:
     smallest, largest = arguments.minbytes, arguments.maxbytes
     if smallest and largest and smallest > largest:
         raise UsageError("-b must not be larger than -e")
-    for flag, value, least in [
-        ("-f", arguments.stepfactor, 2),
-        ("-n", arguments.iters, 1),
-        ("-w", arguments.warmup_iters, 0),
-    ]:
-        if not least <= value <= 100_000:
+    for flag, name, _, least, _ in _COUNTS:
+        if not least <= (value := getattr(arguments, name)) <= 100_000:
             raise UsageError(f"{flag} must be from {least} to 100000, not {value}")
-    timing = Timing(
-        smallest, largest, arguments.stepfactor, arguments.iters, arguments.warmup_iters
-    )
+    timing = Timing(smallest, largest, *(getattr(arguments, name) for _, name, *_ in _COUNTS))
     options = check.options_from(arguments, timing=timing)
     offered = catalog.TIMED if options.launcher == "local" else catalog.TIMED_ACROSS_NODES
     selected = catalog.select(options.level, options.only, options.skip, offered)
     if options.min_busbw and all(each.moves_only for each in selected):
         raise UsageError("--min-busbw needs an all-reduce, which --only or --skip leaves out")
-    return check.execute(options, selected, output.Output(arguments))
+    return check.list_or_execute(arguments, options, selected)
 
 
 def _size(text: str) -> int:

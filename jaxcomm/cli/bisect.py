@@ -7,8 +7,6 @@ from pathlib import Path
 from jaxcomm.cli import check, output, user_command
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.report import Report
-from jaxcomm.engine.cancellation import Cancellation
-from jaxcomm.reports.render.terminal import Terminal
 
 SUMMARY = "find the first JAX release on which a case or a script goes wrong, or changes its values"
 
@@ -26,8 +24,6 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    import asyncio
-
     from packaging.version import InvalidVersion, Version
 
     from jaxcomm.bisection.releases import Releases
@@ -42,18 +38,15 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(f"--good and --bad take releases such as 0.6.2: {error}") from None
     if good == bad:
         raise UsageError("--good and --bad are the same release")
-    python, options = (
-        user_command.base_python(arguments),
-        check.options_from(arguments, diagnose=False),
-    )
+    python = user_command.base_python(arguments)
+    options = check.options_from(arguments, diagnose=False)
     tried = user_command.workload_from(arguments, [arguments.case])
     packages = [*user_command.packages(arguments), *packages_used_by(tried.words)]
     destination = output.Output(arguments, user_command.inputs(arguments, [arguments.case]))
     cache = Path(os.path.abspath(arguments.cache or default_cache()))
 
-    def work(cancellation: Cancellation, terminal: Terminal) -> Report:
-        releases = Releases(cache, Uv(python, lambda: cancellation.reason), packages)
-        watcher = Watcher(options.timeout, cancellation, terminal)
-        return asyncio.run(Bisector(tried, releases, options, watcher).run(good, bad))
+    async def work(watcher: Watcher) -> Report:
+        releases = Releases(cache, Uv(python, lambda: watcher.cancellation.reason), packages)
+        return await Bisector(tried, releases, options, watcher).run(good, bad)
 
-    return destination.produce(options.deadline, work)
+    return destination.produce(options, work)

@@ -9,9 +9,7 @@ from typing import Any
 from jaxcomm.cli import output
 from jaxcomm.core import catalog, faults
 from jaxcomm.core.options import Options
-from jaxcomm.core.report import FORMAT, Report
-from jaxcomm.engine.cancellation import Cancellation
-from jaxcomm.reports.render.terminal import Terminal
+from jaxcomm.core.report import FORMAT
 
 SUMMARY = "check that sharded training and transfers are right on every local device"
 
@@ -103,10 +101,8 @@ def add_cluster_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_device_options(parser: argparse.ArgumentParser, default: str = "auto") -> None:
-    add, meaning = (
-        parser.add_argument,
-        f"the devices to use; auto takes GPUs if there are any (default: {default})",
-    )
+    add = parser.add_argument
+    meaning = f"the devices to use; auto takes GPUs if there are any (default: {default})"
     add("--platform", choices=("auto", "cpu", "gpu"), default=default, help=meaning)
     add("--devices", type=int, metavar="N", help="number of virtual CPU devices (default: 8)")
 
@@ -120,12 +116,20 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def list_or_execute(
-    arguments: argparse.Namespace, options: Options, selected: list[catalog.Check]
+    arguments: argparse.Namespace, options: Options, checks: list[catalog.Check]
 ) -> int:
     destination = output.Output(arguments)
-    if not arguments.list:
-        return execute(options, selected, destination)
-    _list(selected, options, destination)
+    if not getattr(arguments, "list", False):
+        from jaxcomm.api import run_checks  # too slow to import for --help
+
+        return destination.produce(options, lambda watcher: run_checks(options, checks, watcher))
+    width = max(len(check.id) for check in checks)
+    for check in checks:
+        on_gpus_only = check.level == "quick on GPUs" and options.level == "quick"
+        proves = check.proves + "; on GPUs only at this level" * on_gpus_only
+        destination.terminal.show([[(f"{check.id:<{width}}  ", "bold"), (proves, "")]])
+    listed = [{"id": check.id, "proves": check.proves} for check in checks]
+    destination.save(json.dumps({"format": FORMAT, "checks": listed}, indent=2) + "\n")
     return 0
 
 
@@ -136,27 +140,8 @@ def options_from(arguments: argparse.Namespace, **given: Any) -> Options:
     return Options(**{name: value for name, value in given.items() if value is not None})
 
 
-def execute(options: Options, selected: list[catalog.Check], destination: output.Output) -> int:
-    def work(cancellation: Cancellation, terminal: Terminal) -> Report:
-        from jaxcomm.api import run_checks  # asyncio is too slow to import for --help
-
-        return run_checks(options, selected, cancellation, terminal)
-
-    return destination.produce(options.deadline, work)
-
-
 def duration(text: str) -> float:
     if not re.fullmatch(f"(?:{_SPAN.pattern})+|[0-9]+(?:\\.[0-9]+)?", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a duration, such as 90s, 10m or 1h30m")
     spans = _SPAN.findall(text) or [(text, "s")]
     return sum(float(amount) * _SECONDS[unit] for amount, unit in spans)
-
-
-def _list(checks: list[catalog.Check], options: Options, destination: output.Output) -> None:
-    terminal, width = Terminal(destination.stream), max(len(check.id) for check in checks)
-    for check in checks:
-        on_gpus_only = check.level == "quick on GPUs" and options.level == "quick"
-        remark = "; on GPUs only at this level" if on_gpus_only else ""
-        terminal.show([[(f"{check.id:<{width}}  ", "bold"), (check.proves + remark, "")]])
-    listed = [{"id": check.id, "proves": check.proves} for check in checks]
-    destination.save(json.dumps({"format": FORMAT, "checks": listed}, indent=2) + "\n")

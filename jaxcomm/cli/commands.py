@@ -1,6 +1,5 @@
 """The commands, and the parser of their options."""
 
-import argparse
 from typing import Any, NoReturn
 
 from absl import flags
@@ -64,10 +63,10 @@ def make_parser() -> _Parser:
     return parser
 
 
-def run(parser: argparse.ArgumentParser, words: list[str]) -> int:
+def run(words: list[str]) -> int:
     words, command = user_command.split(words)
     try:
-        arguments = parser.parse_args(words)
+        arguments = make_parser().parse_args(words)
     except (flags.Error, UnicodeError) as error:
         raise UsageError(f"--flagfile: {error}") from None
     if arguments.command is None:

@@ -4,7 +4,6 @@ import argparse
 
 from jaxcomm.cli import files, output
 from jaxcomm.core.redaction import redacted
-from jaxcomm.reports.render.terminal import Terminal
 
 SUMMARY = "show what an upgrade or another node changed, from two saved reports"
 
@@ -28,4 +27,4 @@ def run(arguments: argparse.Namespace) -> int:
     old, new = read_report(arguments.old), read_report(arguments.new)
     files.spare_report(arguments.json, lambda found: found.command != "compare")
     report = compare(old, new, arguments.strict, arguments.allow)
-    return destination.conclude(redacted(report), Terminal(destination.stream))
+    return destination.conclude(redacted(report))

@@ -4,7 +4,6 @@ import argparse
 import time
 
 from jaxcomm.cli import output
-from jaxcomm.reports.render.terminal import Terminal
 
 SUMMARY = "find the root cause in a failed job's log"
 
@@ -23,4 +22,4 @@ def run(arguments: argparse.Namespace) -> int:
     started, destination = time.monotonic(), output.Output(arguments, inputs=arguments.logs)
     scan = scan_files(arguments.logs)
     report = explain(scan, time.monotonic() - started, tuple(arguments.allow))
-    return destination.conclude(report, Terminal(destination.stream))
+    return destination.conclude(report)

@@ -8,8 +8,6 @@ from dataclasses import replace
 from jaxcomm.cli import check, files, output, sweep, user_command
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.report import Report
-from jaxcomm.engine.cancellation import Cancellation
-from jaxcomm.reports.render.terminal import Terminal
 
 SUMMARY = "run your script before and after an upgrade of JAX, and say whether to take it"
 
@@ -39,9 +37,6 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    import asyncio
-
-    from jaxcomm.engine.watch import Watcher
     from jaxcomm.gate.run import Gate, Gatekeeper
     from jaxcomm.gate.sides import side_of
     from jaxcomm.sweep.run import Sweep
@@ -68,12 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
         functools.partial(_keep, arguments.save),
         [*arguments.words, *arguments.user_command[1:]],
     )
-
-    def work(cancellation: Cancellation, terminal: Terminal) -> Report:
-        watcher = Watcher(options.timeout, cancellation, terminal)
-        return asyncio.run(Gatekeeper(gate, options, watcher).run())
-
-    return destination.produce(options.deadline, work)
+    return destination.produce(options, lambda watcher: Gatekeeper(gate, options, watcher).run())
 
 
 def _keep(folder: str | None, name: str, report: Report) -> None:

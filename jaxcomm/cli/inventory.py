@@ -5,9 +5,7 @@ import os
 
 from jaxcomm.cli import check, output
 from jaxcomm.core.report import Report
-from jaxcomm.engine.cancellation import Cancellation
 from jaxcomm.reports.render import lines
-from jaxcomm.reports.render.terminal import Terminal
 
 SUMMARY = "describe and vet the GPUs and the host, without running a JAX program"
 
@@ -27,8 +25,6 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    import asyncio
-
     from jaxcomm.core.conclusion import Invocation
     from jaxcomm.engine.watch import Watcher
     from jaxcomm.node.run import report_of, take_inventory
@@ -38,26 +34,18 @@ def run(arguments: argparse.Namespace) -> int:
     options, destination = check.options_from(arguments), output.Output(arguments, [arguments.file])
     expected = options.expect_gpus
 
-    def described(report: Report, terminal: Terminal) -> Report:
-        if theirs := [f"{name} {v}" for name, v in report.versions.items() if name != "jaxcomm"]:
-            terminal.show([lines.plain(", ".join(theirs))])
-        terminal.show([*node.facts(report.machine.node), *lines.families(report.results)])
+    def described(report: Report) -> Report:
+        theirs = [f"{name} {v}" for name, v in report.versions.items() if name != "jaxcomm"]
+        shown = [*node.facts(report.machine.node), *lines.families(report.results)]
+        destination.terminal.show([lines.plain(", ".join(theirs))] * bool(theirs) + shown)
         return report
 
-    def survey(cancellation: Cancellation, terminal: Terminal) -> Report:
-        asked, watcher = (
-            options.invocation("inventory"),
-            Watcher(options.timeout, cancellation, terminal),
-        )
-        return described(
-            asyncio.run(take_inventory(asked, watcher, os.environ, expected)), terminal
-        )
+    async def survey(watcher: Watcher) -> Report:
+        asked = options.invocation("inventory")
+        return described(await take_inventory(asked, watcher, os.environ, expected))
 
     if arguments.file is None:
-        return destination.produce(options.deadline, survey)
-    asked, terminal = (
-        Invocation("inventory", options.strict, options.allow),
-        Terminal(destination.stream),
-    )
+        return destination.produce(options, survey)
+    asked = Invocation("inventory", options.strict, options.allow)
     report = report_of(asked, smi.read_file(arguments.file), expected=expected)
-    return destination.conclude(described(report, terminal), terminal)
+    return destination.conclude(described(report))

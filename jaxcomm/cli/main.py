@@ -1,6 +1,5 @@
 """The jaxcomm command. It imports the rest late, as even that can run out of memory."""
 
-import argparse
 import sys
 from collections.abc import Sequence
 
@@ -9,18 +8,12 @@ from jaxcomm.cli import shortage
 _NO_VERDICT = 2
 
 
-def _parser() -> argparse.ArgumentParser:
-    from jaxcomm.cli.commands import make_parser
-
-    return make_parser()
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         from jaxcomm.cli import commands
 
-        return commands.run(_parser(), words)
+        return commands.run(words)
     except (Exception, KeyboardInterrupt) as error:
         # Python's own exit status for these is 1, which would read as a failed check.
         told = shortage.tell(error)

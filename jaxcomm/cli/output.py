@@ -6,8 +6,8 @@ import importlib
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TextIO
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from jaxcomm.cli import files
 from jaxcomm.core.errors import UsageError
@@ -16,6 +16,9 @@ from jaxcomm.core.report import Report
 from jaxcomm.core.verdict import require_allowance
 from jaxcomm.engine.cancellation import Cancellation, cancel_on_signals
 from jaxcomm.reports.render.terminal import Terminal, write
+
+if TYPE_CHECKING:
+    from jaxcomm.engine.watch import Watcher
 
 # By option: what it writes, and the module of jaxcomm.reports.render that does.
 _FORMATS = {
@@ -81,11 +84,11 @@ class Output:
         given["summary"] = "-" if arguments.summary else None
         self._paths = {option: path for option, path in given.items() if path is not None}
         baseline, named = getattr(arguments, "baseline", None), [path for path in inputs if path]
-        self._allows = bool(arguments.allow)
         self._require_free([*named, *filter(None, [baseline]), *_flagfiles(arguments.words)])
         # With a report on standard output, words for people go to standard error.
         self.takes_stdout = any(p == "-" or files.descriptor(p) == 1 for p in self._paths.values())
-        self.stream: TextIO = sys.stderr if self.takes_stdout else sys.stdout
+        stream = sys.stderr if self.takes_stdout else sys.stdout
+        self.terminal = Terminal(stream, bool(arguments.allow))
         self._baseline: Report | None = None
         if baseline is not None:
             from jaxcomm.reports import compare
@@ -107,22 +110,26 @@ class Output:
             taken[place] = f"--{option} goes there too"
 
     def produce(
-        self, deadline: float | None, work: Callable[[Cancellation, Terminal], Report]
+        self, options: Options, work: Callable[["Watcher"], Coroutine[None, None, Report]]
     ) -> int:
         """Does a command's work until it ends or is cancelled, and concludes with its report."""
-        cancellation, terminal = Cancellation(deadline), Terminal(self.stream, self._allows)
+        import asyncio  # too slow to import for --help
+
+        from jaxcomm.engine.watch import Watcher
+
+        cancellation = Cancellation(options.deadline)
         with cancel_on_signals(cancellation):
             try:
-                report = work(cancellation, terminal)
+                report = asyncio.run(work(Watcher(options.timeout, cancellation, self.terminal)))
             finally:
-                terminal.close()
+                self.terminal.close()
             if self._baseline:
                 from jaxcomm.reports import compare
 
                 report = compare.against_baseline(self._baseline, report)
-            return self.conclude(report, terminal)
+            return self.conclude(report)
 
-    def conclude(self, report: Report, terminal: Terminal) -> int:
+    def conclude(self, report: Report) -> int:
         """Shows the findings, saves every file that can be saved, and gives the exit status."""
         problems = []
         try:
@@ -132,7 +139,7 @@ class Output:
                 except UsageError as error:
                     problems.append(error)
         finally:
-            terminal.conclude(report)
+            self.terminal.conclude(report)
         if problems:
             raise NotSaved(problems[0])
         return report.exit_code

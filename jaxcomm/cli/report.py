@@ -10,7 +10,6 @@ from jaxcomm.core.errors import UsageError
 from jaxcomm.core.redaction import redacted
 from jaxcomm.core.report import Report
 from jaxcomm.reports.render import lines
-from jaxcomm.reports.render.terminal import Terminal
 
 SUMMARY = "render a saved report again, or merge the reports of many nodes"
 
@@ -51,10 +50,9 @@ def run(arguments: argparse.Namespace) -> int:
         return not (old == report or is_the_last_merge)
 
     files.spare_report(arguments.json, could_be_an_input)
-    terminal = Terminal(destination.stream)
     header = lines.header(report.machine, report.planted, [node.name for node in report.nodes])
-    terminal.show([*header, *lines.families(report.results)])
-    return destination.conclude(report, terminal)
+    destination.terminal.show([*header, *lines.families(report.results)])
+    return destination.conclude(report)
 
 
 def _names(text: str) -> list[str]:

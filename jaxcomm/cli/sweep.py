@@ -36,9 +36,6 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    import asyncio
-
-    from jaxcomm.engine.watch import Watcher
     from jaxcomm.sweep.run import Sweep, run_sweep
 
     options = check.options_from(arguments)
@@ -47,12 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     folder = None if arguments.save is None else user_command.folder_for_cases(arguments.save)
     save = functools.partial(save_case, folder) if folder else None
     sweep = Sweep(arguments.cases, not arguments.no_regressions, save)
-    return destination.produce(
-        options.deadline,
-        lambda cancellation, terminal: asyncio.run(
-            run_sweep(sweep, options, Watcher(options.timeout, cancellation, terminal))
-        ),
-    )
+    return destination.produce(options, lambda watcher: run_sweep(sweep, options, watcher))
 
 
 def require_size(cases: int, least: int) -> None:

@@ -1,12 +1,10 @@
 """jaxcomm verify."""
 
 import argparse
+import functools
 
 from jaxcomm.cli import check, output, user_command
 from jaxcomm.core.errors import UsageError
-from jaxcomm.core.report import Report
-from jaxcomm.engine.cancellation import Cancellation
-from jaxcomm.reports.render.terminal import Terminal
 
 SUMMARY = "check that your own script or function gives the same values sharded as on one device"
 
@@ -35,9 +33,6 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    import asyncio
-
-    from jaxcomm.engine.watch import Watcher
     from jaxcomm.verification.command.process import Command
     from jaxcomm.verification.command.run import verify_command
     from jaxcomm.verification.runner import case_ids, verify_cases
@@ -48,12 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     asked = user_command.options_from(arguments, arguments.cases, arguments.save)
     paths = {} if words else case_ids(arguments.cases)
     destination = output.Output(arguments, user_command.inputs(arguments, arguments.cases))
-
-    def work(cancellation: Cancellation, terminal: Terminal) -> Report:
-        watcher = Watcher(options.timeout, cancellation, terminal)
-        if not words:
-            return asyncio.run(verify_cases(paths, options, watcher))
-        command = Command(words, stdout=2 if destination.takes_stdout else 1)
-        return asyncio.run(verify_command(command, asked, options, watcher))
-
-    return destination.produce(options.deadline, work)
+    if not words:
+        return destination.produce(options, functools.partial(verify_cases, paths, options))
+    command = Command(words, stdout=2 if destination.takes_stdout else 1)
+    return destination.produce(options, functools.partial(verify_command, command, asked, options))

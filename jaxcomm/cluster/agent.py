@@ -29,7 +29,7 @@ from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.events import Outcome
 from jaxcomm.core.options import Options
-from jaxcomm.core.report import Progress, Report
+from jaxcomm.core.report import Report
 from jaxcomm.engine import environment
 from jaxcomm.engine.cancellation import Cancellation
 from jaxcomm.engine.local import LocalWorkers
@@ -122,17 +122,13 @@ class _Agent:
             if isinstance(order, CheckNode):
                 self._options = order.options
                 checks = [catalog.BY_ID[check] for check in order.checks]
-                self.send(
-                    Checked(
-                        await check_this_node(order.options, checks, self._cancellation, Progress())
-                    )
-                )
+                watcher = Watcher(order.options.timeout, self._cancellation)
+                self.send(Checked(await check_this_node(order.options, checks, watcher)))
             elif isinstance(order, TakeInventory):
-                watcher = Watcher(order.timeout, self._cancellation, Progress())
+                watcher = Watcher(order.timeout, self._cancellation)
                 unmasked = {n: v for n, v in os.environ.items() if n != "CUDA_VISIBLE_DEVICES"}
-                self.send(
-                    Checked(await take_inventory(Invocation.now("inventory"), watcher, unmasked))
-                )
+                report = await take_inventory(Invocation.now("inventory"), watcher, unmasked)
+                self.send(Checked(report))
             elif order.action == "fork":
                 await self._fork(order.worker)
             elif worker := self._workers.get(order.worker):
@@ -165,7 +161,7 @@ class _Agent:
         if self._local is None:
             options = self._options
             settings = environment.for_workers(os.environ, options.devices, options.cpu_only)
-            watcher = Watcher(options.timeout, self._cancellation, Progress())
+            watcher = Watcher(options.timeout, self._cancellation)
             self._local = LocalWorkers(PRELOAD, settings, watcher)
         worker = await self._local.fork(None)
         if isinstance(worker, Outcome):

@@ -122,11 +122,8 @@ class Fleet:
 
     async def meet(self, meeting: Rendezvous) -> None:
         """In place of `start`, where something else has started jaxcomm on every node."""
-        interface, self._token, self.names = (
-            self._options.interface,
-            meeting.token,
-            [*meeting.names],
-        )
+        interface = self._options.interface
+        self._token, self.names = meeting.token, [*meeting.names]
         own = rendezvous.address_of(interface) if interface else rendezvous.LOOPBACK
         own = meeting.host if meeting.is_on_loopback and not interface else own
         # A host's own name often leads to its loopback, so it cannot say where to listen.

@@ -14,8 +14,9 @@ from jaxcomm.core.causes import finding
 from jaxcomm.core.events import Phase
 from jaxcomm.core.node import Machine
 from jaxcomm.core.options import Options
-from jaxcomm.core.report import Progress, Report, Result
+from jaxcomm.core.report import Report, Result
 from jaxcomm.engine.cancellation import Cancellation
+from jaxcomm.engine.watch import Watcher
 
 _TICK, _RETRY_SECONDS, _ATTEMPT_SECONDS = 0.05, 0.25, 2.0
 _FOR_THE_REPORT = 10.0  # seconds after the deadline
@@ -25,24 +26,18 @@ _ADVICE = (
 )
 
 
-async def follow(
-    meeting: Rendezvous, options: Options, cancellation: Cancellation, progress: Progress
-) -> Report:
+async def follow(meeting: Rendezvous, options: Options, watcher: Watcher) -> Report:
+    cancellation, progress = watcher.cancellation, watcher.progress
     invocation, first = options.invocation(), meeting.names[0]
     progress.working(None, Phase(f"wait for {first}", "start"))
     connection, problem = await _connect(meeting, cancellation)
     if connection:
         progress.working(None, Phase(f"work for {first}", "host"))
-        settings: dict[str, object] = {
-            "token": meeting.token,
-            "interface": options.interface,
-            "patience": 0,
-        }
         # The first node says nothing while it waits for the last.
-        settings["silence"] = 2 * options.timeout * PATIENCE_TO_START + _FOR_THE_REPORT
-        serving = asyncio.create_task(
-            agent.serve(connection, meeting.names[meeting.rank], settings)
-        )
+        silence = 2 * options.timeout * PATIENCE_TO_START + _FOR_THE_REPORT
+        settings = {"token": meeting.token, "interface": options.interface, "silence": silence}
+        own = meeting.names[meeting.rank]
+        serving = asyncio.create_task(agent.serve(connection, own, {**settings, "patience": 0}))
         # The first node keeps the deadline, and may have started that much later.
         give_up = (options.deadline or 0) + meeting.patience + _FOR_THE_REPORT
         while not serving.done() and not _is_over(cancellation, give_up):

@@ -59,12 +59,7 @@ class NodeHistory:
 
     def usable(self) -> NodeGroup:
         """The nodes that passed their own checks, still answer, and are not accused."""
-        out = {
-            part[0]
-            for attribution in self.attributions
-            for part in attribution.culprits
-            if len(part) == 1
-        }
+        out = {part[0] for each in self.attributions for part in each.culprits if len(part) == 1}
         out |= self._positions(self._silent())
         passed = (n for n, node in enumerate(self.nodes) if node.verdict in ("pass", "warn"))
         return tuple(n for n in passed if n not in out and self.nodes[n].devices)
@@ -88,12 +83,7 @@ class NodeHistory:
 
     def unexplained(self) -> list[tuple[str, NodeGroup]]:
         """The failures without a culprit, less those that hold a smaller one."""
-        failures = [
-            f
-            for attribution in self.attributions
-            if not attribution.is_settled
-            for f in attribution.failures
-        ]
+        failures = [f for each in self.attributions if not each.is_settled for f in each.failures]
         jobs = list(dict.fromkeys((failure.task.check, failure.part) for failure in failures))
         return [
             (check, group)
@@ -128,18 +118,14 @@ class NodeHistory:
         return replace(result, pairs=pairs if len(pairs) <= MOST_PAIRS else {})
 
     def findings(self, rerun_command: Callable[[str, int], str]) -> list[Finding]:
-        attributions = [
-            attribution for attribution in self.attributions if attribution.cause != "interrupted"
-        ]
-        links = [attribution for attribution in attributions if attribution.basis == "link"]
-        if len(links) > _MOST_LINKS_APART:
-            failures = tuple(failure for attribution in links for failure in attribution.failures)
-            culprits = tuple(attribution.culprits[0] for attribution in links)
-            attributions = [
-                attribution for attribution in attributions if attribution.basis != "link"
-            ]
-            attributions.append(replace(links[0], failures=failures, culprits=culprits))
-        return [self._finding(attribution, rerun_command) for attribution in attributions]
+        told = [each for each in self.attributions if each.cause != "interrupted"]
+        if len(links := [each for each in told if each.basis == "link"]) > _MOST_LINKS_APART:
+            failures = tuple(failure for each in links for failure in each.failures)
+            joined = replace(
+                links[0], failures=failures, culprits=tuple(a.culprits[0] for a in links)
+            )
+            told = [*(each for each in told if each.basis != "link"), joined]
+        return [self._finding(attribution, rerun_command) for attribution in told]
 
     def _add(self, group: NodeGroup, trial: Trial) -> None:
         check, failures = trial.task.check, failures_in(trial)
@@ -178,34 +164,23 @@ class NodeHistory:
             *(f"  {line}" for line in evidence.details(first.evidence)[:24]),
             *([f"of the devices, {some(holdings, 4)}"] if first.part else []),
         )
+        culprits, nodes = attribution.culprits, self.nodes
         found = finding(
             cause,
             self._summary(attribution, check, causes.of(cause).symptom or "fails"),
-            devices=tuple(
-                d
-                for part in attribution.culprits
-                if len(part) == 1
-                for d in self.nodes[part[0]].devices
-            ),
-            links=tuple(
-                self._link(part, attribution) for part in attribution.culprits if len(part) == 2
-            ),
+            devices=tuple(d for part in culprits if len(part) == 1 for d in nodes[part[0]].devices),
+            links=tuple(self._link(part, attribution) for part in culprits if len(part) == 2),
             suspects=tuple(
-                self.nodes[part[0]].devices[0] if len(part) == 1 else self._link(part, attribution)
+                nodes[part[0]].devices[0] if len(part) == 1 else self._link(part, attribution)
                 for part in attribution.suspects
             ),
-            nodes=tuple(
-                dict.fromkeys(self.nodes[n].name for part in attribution.culprits for n in part)
-            ),
+            nodes=tuple(dict.fromkeys(nodes[n].name for part in culprits for n in part)),
             evidence=lines,
             checks=checks,
             rerun=rerun_command(checks[0], first.task.seed),
         )
-        return (
-            replace(found, advice=_ADVICE)
-            if causes.of(cause).unspecific and catalog.BY_ID[check].moves_only
-            else found
-        )
+        is_the_network = causes.of(cause).unspecific and catalog.BY_ID[check].moves_only
+        return replace(found, advice=_ADVICE) if is_the_network else found
 
     def _summary(self, attribution: Attribution, check: str, symptom: str) -> str:
         def names(nodes: Iterable[int]) -> str:

@@ -18,16 +18,23 @@ from jaxcomm.core.causes import finding
 from jaxcomm.core.events import Trial
 from jaxcomm.core.faults import Fault
 from jaxcomm.core.options import Options
-from jaxcomm.core.report import Finding, NodeSummary, Progress, Report, Result, Severity, Status
+from jaxcomm.core.report import (
+    Finding,
+    NodeSummary,
+    Report,
+    Result,
+    Severity,
+    Status,
+    Verdict,
+)
 from jaxcomm.core.task import Task
 from jaxcomm.core.text import some
 from jaxcomm.core.verdict import settle
 from jaxcomm.diagnosis import speed
 from jaxcomm.diagnosis.speed import LinkSpeed
-from jaxcomm.engine.cancellation import Cancellation
 from jaxcomm.engine.journal import Journal
 from jaxcomm.engine.watch import Watcher
-from jaxcomm.reports.merge import Merged, merge
+from jaxcomm.reports.merge import merge
 
 _DISCOVERY = tuple(check.id for check in catalog.CHECKS if check.essential)
 _BY_PAIRS = tuple(check.id for check in catalog.BY_ID.values() if check.nodes == "pairs")
@@ -50,16 +57,14 @@ class Nodes(Protocol):
     async def run(self, task: Task, names: Sequence[str]) -> Trial: ...
 
 
-async def check_cluster(
-    options: Options, selected: list[Check], cancellation: Cancellation, progress: Progress
-) -> Report:
+async def check_cluster(options: Options, selected: list[Check], watcher: Watcher) -> Report:
     meeting = None
     if options.launcher == "env":
         meeting = rendezvous.find(options, os.environ, options.timeout * PATIENCE_TO_START)
         if meeting.rank:
-            return await follow(meeting, options, cancellation, progress)
-    fleet = Fleet(options, Watcher(options.timeout, cancellation, progress))
-    run = ClusterRun(fleet, options, selected, cancellation, progress)
+            return await follow(meeting, options, watcher)
+    fleet = Fleet(options, watcher)
+    run = ClusterRun(fleet, options, selected, watcher)
     try:
         await (fleet.meet(meeting) if meeting else fleet.start())
         report = await run.execute()
@@ -72,19 +77,10 @@ async def check_cluster(
 
 class ClusterRun:
     def __init__(
-        self,
-        fleet: Nodes,
-        options: Options,
-        selected: list[Check],
-        cancellation: Cancellation,
-        progress: Progress,
+        self, fleet: Nodes, options: Options, selected: list[Check], watcher: Watcher
     ) -> None:
-        self._fleet, self._options, self._cancellation, self._progress = (
-            fleet,
-            options,
-            cancellation,
-            progress,
-        )
+        self._fleet, self._options = fleet, options
+        self._cancellation, self._progress = watcher.cancellation, watcher.progress
         self._chosen = [check.id for check in selected]
         self._across = [c.id for c in selected if c.nodes]
         self._journal = Journal(options.logs)
@@ -174,7 +170,7 @@ class ClusterRun:
                 fault.require_target(first)
         return await self._fleet.check_nodes(orders)
 
-    def _merged(self, reports: dict[str, Report]) -> Merged:
+    def _merged(self, reports: dict[str, Report]) -> Report:
         everyone = {}
         for name in self._fleet.names:
             report = reports.get(name, Report(summary="no report"))
@@ -229,15 +225,10 @@ def _judge_answers(
         summary, said = f"none of the nodes answered: {some(silent)}", found[0].evidence
         found = [finding("launcher-failed", summary, evidence=said, checks=(NODES_ANSWER,))]
         at_fault = set()
+    marks: dict[str, Verdict] = {name: "fail" if name in at_fault else "error" for name in silent}
     marked = tuple(
-        replace(
-            node,
-            verdict="fail" if node.name in at_fault else "error",
-            summary=silent[node.name].how,
-        )
-        if node.name in silent
-        else node
-        for node in nodes
+        replace(n, verdict=marks[n.name], summary=silent[n.name].how) if n.name in silent else n
+        for n in nodes
     )
     status: Status = "fail" if at_fault else "error"
     return marked, Result(NODES_ANSWER, status, f"no answer from {some(silent)}"), found
@@ -246,11 +237,5 @@ def _judge_answers(
 def _of_silence(name: str, silence: UnresponsiveNode) -> Finding:
     cause = "gpu-busy" if silence.busy else "node-unreachable"
     severity: Severity = "warn" if silence.busy else "fail"
-    return finding(
-        cause,
-        f"{name} {silence.how}",
-        severity,
-        evidence=silence.said,
-        nodes=(name,),
-        checks=(NODES_ANSWER,),
-    )
+    found = finding(cause, f"{name} {silence.how}", severity, checks=(NODES_ANSWER,))
+    return replace(found, evidence=silence.said, nodes=(name,))

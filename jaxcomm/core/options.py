@@ -104,18 +104,10 @@ class Options:
         )
 
     def for_one_node(self) -> "Options":
-        """The supervisor keeps the deadline, the planted faults and the last word."""
-        across: dict[str, typing.Any] = {
-            "hosts": (),
-            "interface": None,
-            "ray_address": None,
-            "launcher_args": (),
-            "coordinator": None,
-            "nodes": None,
-            "node_rank": None,
-            "min_busbw": None,
-        }
-        return replace(self, launcher="local", strict=False, deadline=None, inject=(), **across)
+        """Returns the options for one node. The supervisor keeps the deadline and the verdict."""
+        shared = ("hosts", "interface", "ray_address", "launcher", "launcher_args", "coordinator")
+        kept = ("nodes", "node_rank", "min_busbw", "strict", "deadline", "inject")
+        return replace(self, **{name: getattr(Options, name) for name in (*shared, *kept)})
 
     def rerun_command(self, check: str, seed: int) -> str:
         """The command line that repeats one check under the same conditions."""

@@ -35,13 +35,8 @@ class CureSearch:
         With `try_everything`, NCCL's settings are tried even on a platform without NCCL.
         """
         self._try_everything = try_everything
-        self._topology, self._machine, self._history, self._user, self._run = (
-            topology,
-            machine,
-            history,
-            user,
-            run,
-        )
+        self._topology, self._machine, self._history = topology, machine, history
+        self._user, self._run = user, run
 
     async def find_cure(self, attribution: Attribution) -> CureAttempt | None:
         cause = causes.of(attribution.cause)

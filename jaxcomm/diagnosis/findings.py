@@ -38,9 +38,7 @@ def of_attribution(
     broken = [failure.task.check for failure in planned or attribution.failures]
     # A check also fails when it fails as an experiment.
     failed = {result.id for result in results if result.status == "fail"}
-    broken += [
-        failure.task.check for failure in attribution.failures if failure.task.check in failed
-    ]
+    broken += [each.task.check for each in attribution.failures if each.task.check in failed]
     checks = tuple(dict.fromkeys([broken[0], *(c for c in catalog.BY_ID if c in broken)]))
     # The user's own check comes first, then the experiment that narrowed it down.
     telling = list(dict.fromkeys([*planned[:1], attribution.failures[0]]))
@@ -73,11 +71,8 @@ def of_slow_links(link_speeds: Sequence[LinkSpeed], machine: Machine) -> list[Fi
             for each in map(seen.__getitem__, attribution.failures[:6])
         ]
         parts = name_parts(attribution.culprits) + _identity(attribution.culprits, machine.devices)
-        summary = (
-            f"{parts} is slow"
-            if parts
-            else f"among {name_parts(attribution.suspects)}, some are slow"
-        )
+        among = f"among {name_parts(attribution.suspects)}, some are slow"
+        summary = f"{parts} is slow" if parts else among
         found.append(finding("slow", summary, "warn", evidence=tuple(lines), **_parts(attribution)))
     return found
 
@@ -94,9 +89,7 @@ def _parts(attribution: Attribution) -> dict[str, Any]:
 
 def summary_of(attribution: Attribution, machine: Machine) -> str:
     symptom, devices = causes.of(attribution.cause).symptom or "could not run", machine.devices
-    check = min(
-        attribution.failures, key=lambda failure: failure.task.purpose == "probe"
-    ).task.check
+    check = min(attribution.failures, key=lambda each: each.task.purpose == "probe").task.check
     if attribution.basis == "link-class":
         between = " and ".join(map(name_devices, link_sides(attribution.culprits) or ()))
         pairs = filter(None, map(machine.pair_of, attribution.culprits))

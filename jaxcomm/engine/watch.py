@@ -6,7 +6,7 @@ import signal
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jaxcomm.core.events import (
     AllGatherRequest,
@@ -184,10 +184,14 @@ class Watcher:
 
     timeout: float
     cancellation: Cancellation
-    progress: Progress
+    progress: Progress = field(default_factory=Progress)
     faults_acted: set[str] = field(default_factory=set)  # kept out of the outcomes
     knows_the_work: bool = True  # of a user's program, nobody knows how long it should take
     hear: Callable[[Event], None] = lambda event: None  # gets each event as it comes
+
+    @property
+    def quiet(self) -> "Watcher":
+        return replace(self, progress=Progress())
 
     async def follow_one(self, process: Worker, phase: Phase, task: Task | None = None) -> Outcome:
         return (await self.follow([process], phase, task))[0]

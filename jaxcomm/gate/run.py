@@ -11,7 +11,7 @@ from jaxcomm.core.causes import finding
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.events import Phase
 from jaxcomm.core.options import Options
-from jaxcomm.core.report import Finding, Progress, Report, Result
+from jaxcomm.core.report import Finding, Report, Result
 from jaxcomm.core.verdict import is_ours
 from jaxcomm.engine.environment import Interpreter
 from jaxcomm.engine.watch import Watcher
@@ -123,7 +123,7 @@ class Gatekeeper:
         return decision.with_outcome_of_cure(compared, again)
 
     async def _compare_the_sweeps(self, sweep: Sweep, old: Interpreter, new: Interpreter) -> None:
-        reports, quiet = [], replace(self._watcher, progress=Progress())
+        reports, quiet = [], self._watcher.quiet
         for name, python, asked in (("old", old, replace(sweep, save=None)), ("new", new, sweep)):
             self._announce(f"sweep the compiler: {name}")
             # What the old compiler gets wrong needs no workaround.

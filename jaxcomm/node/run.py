@@ -11,7 +11,7 @@ from jaxcomm.core.causes import finding
 from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.events import Breakdown, Outcome
 from jaxcomm.core.node import Machine, Node
-from jaxcomm.core.report import Finding, Progress, Report, Result
+from jaxcomm.core.report import Finding, Report, Result
 from jaxcomm.core.text import count
 from jaxcomm.engine import environment, worker_logs
 from jaxcomm.engine.cancellation import Cancellation
@@ -43,53 +43,44 @@ async def start_node(
     with_survey: bool = True,
 ) -> NodeStart:
     """Surveys the node while JAX is imported, before a worker of ours can look like a job."""
-    quiet, surveyed = replace(watcher, progress=Progress()), Outcome()  # the import takes longer
     if with_survey:
-        startup, surveyed = await asyncio.gather(
-            local.prepare(), _survey(local.environment, not needs.cpu_only, quiet)
-        )
+        surveying = survey(watcher.quiet, use_cuda=not needs.cpu_only)
+        startup, surveyed = await asyncio.gather(local.prepare(), surveying)
     else:
-        startup = await local.prepare()
+        startup, surveyed = await local.prepare(), Outcome()
     if not startup.breakdown:
         startup = await pool.discover()
     backend, mask = host.backend_of(startup), os.environ.get("CUDA_VISIBLE_DEVICES")
     node = host.node_of(surveyed)
     if node.gpus and worker_logs.speaks_of_memory(host.said_by(startup)):
-        node = other_jobs.with_newcomers(node, await survey_again(local, watcher))
+        node = other_jobs.with_newcomers(node, await survey_node(watcher))
     machine = devices.machine_of(node, backend, mask)
     if needs.needs_room:
         machine = devices.less_filled_cards(machine)
     judged = host.judge_start(machine.node, surveyed, startup, needs)
-    if (
-        needs.diagnose
-        and not needs.cpu_only
-        and (cards := host.cards_to_start_alone(node, startup))
-    ):
+    cards = host.cards_to_start_alone(node, startup)
+    if cards and needs.diagnose and not needs.cpu_only:
         alone = await pool.start_each_alone(tuple(cards.values()))
         host.blame_hung_start(judged, node, dict(zip(cards, alone, strict=True)))
     may_run = backend is not None and host.may_run_programs(judged, machine)
     return NodeStart(machine, judged, may_run, surveyed, startup)
 
 
-async def survey_again(local: LocalWorkers, watcher: Watcher) -> Node:
-    """After a want of memory, to see whether another job has come."""
-    quiet = replace(watcher, progress=Progress())
-    return host.node_of(await _survey(local.environment, True, quiet))
+async def survey(
+    watcher: Watcher, user: Mapping[str, str] = os.environ, use_cuda: bool = True
+) -> Outcome:
+    settings = environment.for_workers(user, 1, cpu_only=not use_cuda)
+    return await ask_once("node.survey.worker", Survey(use_cuda), settings, watcher)
 
 
 async def survey_node(watcher: Watcher) -> Node:
-    return host.node_of(await survey_quietly(watcher))
-
-
-async def survey_quietly(watcher: Watcher) -> Outcome:
-    quiet = replace(watcher, progress=Progress())
-    return await _survey(environment.for_workers(os.environ, 1, False), True, quiet)
+    return host.node_of(await survey(watcher.quiet))
 
 
 @contextlib.asynccontextmanager
 async def monitoring(request: Monitor, watcher: Watcher) -> AsyncIterator["asyncio.Task[Outcome]"]:
     """The task has its outcome once the block is left."""
-    own = replace(watcher, cancellation=Cancellation(), progress=Progress())
+    own = replace(watcher.quiet, cancellation=Cancellation())
     settings = environment.for_workers(os.environ, 1, False)
     following = asyncio.create_task(ask_once("node.survey.monitor", request, settings, own))
     try:
@@ -103,15 +94,11 @@ async def take_inventory(
     invocation: Invocation, watcher: Watcher, user: Mapping[str, str], expected: int | None = None
 ) -> Report:
     cancellation = watcher.cancellation
-    outcome = await _survey(environment.for_workers(user, 1, False), True, watcher)
+    outcome = await survey(watcher, user)
     node = host.node_of(outcome)
     return report_of(
         invocation, node, outcome.breakdown, cancellation.reason, cancellation.elapsed, expected
     )
-
-
-async def _survey(settings: Mapping[str, str], use_cuda: bool, watcher: Watcher) -> Outcome:
-    return await ask_once("node.survey.worker", Survey(use_cuda), settings, watcher)
 
 
 def report_of(

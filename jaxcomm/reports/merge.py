@@ -2,15 +2,15 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+import jaxcomm
 from jaxcomm.core import catalog, conclusion, platforms
 from jaxcomm.core.catalog import NODES_ALIKE
 from jaxcomm.core.causes import finding
-from jaxcomm.core.conclusion import Invocation
-from jaxcomm.core.events import Sample
-from jaxcomm.core.node import Gpu, Machine, Node
+from jaxcomm.core.node import Gpu
+from jaxcomm.core.redaction import redacted
 from jaxcomm.core.report import WORST_FIRST, Finding, NodeSummary, Report, Result
 from jaxcomm.core.text import count, some
 from jaxcomm.core.verdict import settle, with_allowances
@@ -19,20 +19,8 @@ from jaxcomm.reports import drift, standing
 _GAPS_SHOWN = 20
 
 
-@dataclass(frozen=True)
-class Merged:
-    """What several nodes found. Its texts keep each node's own numbers for its devices."""
-
-    machine: Machine
-    nodes: tuple[NodeSummary, ...]
-    results: tuple[Result, ...]
-    findings: tuple[Finding, ...]
-    not_tested: tuple[str, ...]
-    samples: tuple[Sample, ...]
-
-
-def merge(reports: Mapping[str, Report]) -> Merged:
-    """`reports` are by the names of their nodes."""
+def merge(reports: Mapping[str, Report]) -> Report:
+    """Joins reports, given by node. The result has no verdict, and its texts keep local numbers."""
     nodes, first = [], 0
     results: dict[str, list[tuple[NodeSummary, Result]]] = defaultdict(list)
     alike: dict[object, list[Finding]] = defaultdict(list)
@@ -68,23 +56,29 @@ def merge(reports: Mapping[str, Report]) -> Merged:
         merged.insert(0, Result(NODES_ALIKE, "warn" if drifts else "pass", detail))
     gaps = Counter(gap for report in reports.values() for gap in report.not_tested)
     everyone = tuple(replace(d, node=name) for name, each in reports.items() for d in each.devices)
-    versions = _usual_versions(list(reports.values()))
-    return Merged(
-        Machine(platform, everyone, Node(gpus=(*used, *spare)), versions),
-        tuple(nodes),
-        tuple(merged),
-        (
-            *map(_on_its_nodes, alike.values()),
-            *drifts,
-            *drift.slow_nodes(reports),
-        ),
-        tuple(_in_words(gaps, len(nodes))),
-        tuple(
-            replace(sample, device=node.devices[sample.device])
-            for node, report in zip(nodes, reports.values(), strict=True)
-            for sample in report.samples
-            if 0 <= sample.device < len(node.devices)
-        ),
+    samples = tuple(
+        replace(sample, device=node.devices[sample.device])
+        for node, report in zip(nodes, reports.values(), strict=True)
+        for sample in report.samples
+        if 0 <= sample.device < len(node.devices)
+    )
+    some_report = next(iter(reports.values()))
+    return Report(
+        command=some_report.command,
+        level=some_report.level,
+        seed=some_report.seed,
+        planted=tuple(dict.fromkeys(fault for each in reports.values() for fault in each.planted)),
+        started=min(each.started for each in reports.values()),
+        seconds=max(each.seconds for each in reports.values()),
+        platform=platform.name,
+        devices=everyone,
+        gpus=(*used, *spare),
+        versions={"jaxcomm": jaxcomm.__version__, **_usual_versions(list(reports.values()))},
+        nodes=tuple(nodes),
+        results=tuple(merged),
+        findings=(*map(_on_its_nodes, alike.values()), *drifts, *drift.slow_nodes(reports)),
+        not_tested=tuple(_in_words(gaps, len(nodes))),
+        samples=samples,
     )
 
 
@@ -99,24 +93,9 @@ def merge_saved(reports: Mapping[str, Report], allow: Sequence[str] = ()) -> Rep
     """Merges saved reports into one, which passes only if every node does."""
     reports = standing.as_nodes(reports, allow)
     doubts = list(standing.doubts(reports))
-    first, everyone, merged = next(iter(reports.values())), reports.values(), merge(reports)
-    invocation = Invocation(
-        first.command,
-        level=first.level,
-        seed=first.seed,
-        planted=tuple(dict.fromkeys(fault for report in everyone for fault in report.planted)),
-        started=min(report.started for report in everyone),
-    )
-    report = conclusion.build(
-        invocation,
-        merged.machine,
-        merged.results,
-        conclusion.root_cause_first((*doubts, *merged.findings)),
-        merged.not_tested,
-        max(report.seconds for report in everyone),
-        nodes=merged.nodes,
-        samples=merged.samples,
-    )
+    everyone, merged = reports.values(), merge(reports)
+    findings = conclusion.root_cause_first((*doubts, *merged.findings))
+    report = redacted(replace(merged, findings=findings))
     tally = Counter(node.verdict for node in merged.nodes)
     unit = "report" if any(each.nodes for each in everyone) else "node"
     of_all, passed = f"of {count(len(reports), unit)}", f"all {len(reports)} {unit}s passed"
@@ -129,10 +108,8 @@ def merge_saved(reports: Mapping[str, Report], allow: Sequence[str] = ()) -> Rep
         passed = f"none {of_all} failed, but {doubts[0].summary}"
     elif tally["warn"] or any(f.severity == "warn" and not f.allowed for f in report.findings):
         passed += ", with warnings"
-    failed, unknown = (
-        f"{tally['fail']} {of_all} failed",
-        f"{tally['error']} {of_all} gave no verdict",
-    )
+    failed = f"{tally['fail']} {of_all} failed"
+    unknown = f"{tally['error']} {of_all} gave no verdict"
     return settle(report, failed, unknown, passed, parts=tally, needs_evidence=False)
 
 

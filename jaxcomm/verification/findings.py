@@ -135,10 +135,8 @@ def of_wrong_values(id_: str, outcome: Outcome, machine: Machine, quoted: bool) 
 
 def _observed(trial: CardTrial) -> Iterator[Observation]:
     """Gives an experiment the form of the check that does the same for jaxcomm's own programs."""
-    devices, cause = (
-        trial.comparison.devices,
-        "wrong-result" if trial.comparison.mismatches else None,
-    )
+    devices = trial.comparison.devices
+    cause = "wrong-result" if trial.comparison.mismatches else None
     if trial.kind != "transfers":
         check = catalog.TRAINING_PROBE if trial.kind == "alone" else "shard.data"
         yield Observation(Task(check, (devices,)), devices, cause, trial.comparison)

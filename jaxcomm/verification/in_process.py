@@ -16,7 +16,7 @@ from jaxcomm.core.errors import is_own_failure, optional
 from jaxcomm.core.events import Breakdown, Done, Failed, Outcome, Phase
 from jaxcomm.core.node import Machine, Node
 from jaxcomm.core.options import Options
-from jaxcomm.core.report import Progress, Report
+from jaxcomm.core.report import Report
 from jaxcomm.core.wire import Event, FromWorker
 from jaxcomm.device import backend
 from jaxcomm.engine import environment
@@ -91,7 +91,7 @@ def _machine() -> Machine:
 
 def _self_test(watches: bool) -> list[Judged]:
     """In a thread of its own it has its own event loop, even in a notebook."""
-    watcher = Watcher(Options.timeout, Cancellation(), Progress())
+    watcher = Watcher(Options.timeout, Cancellation())
     with ThreadPoolExecutor(1) as thread:
         test = self_test(sys.executable, _ENVIRONMENT, watcher, watches)
         return thread.submit(asyncio.run, test).result()

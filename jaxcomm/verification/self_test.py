@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from jaxcomm.core.causes import finding
-from jaxcomm.core.report import Progress, Result
+from jaxcomm.core.report import Result
 from jaxcomm.diagnosis import evidence
 from jaxcomm.engine import environment
 from jaxcomm.engine.local import ask_once
@@ -32,7 +32,7 @@ async def self_test(
         return []
     plain = {n: v for n, v in user.items() if not n.startswith(("JAX_", "XLA_", Observe.VARIABLE))}
     settings = environment.for_workers(plain | {"PYTHONPATH": key[1]}, 2, cpu_only=True)
-    quiet, request = replace(watcher, progress=Progress()), SelfTest(watches)
+    quiet, request = watcher.quiet, SelfTest(watches)
     outcome = await ask_once("verification.programs.self_test", request, settings, quiet, python)
     if broke := outcome.breakdown:
         summary = (

@@ -3,10 +3,10 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from jaxcomm.core.options import Options
-from jaxcomm.core.report import Progress, Report
+from jaxcomm.core.report import Report
 from jaxcomm.core.text import some
 from jaxcomm.engine.environment import Interpreter
 from jaxcomm.engine.watch import Watcher
@@ -38,7 +38,7 @@ class Workload:
 
     async def verify(self, python: Interpreter, options: Options, watcher: Watcher) -> Report:
         """It shows nothing."""
-        watcher = replace(watcher, progress=Progress())
+        watcher = watcher.quiet
         if not self.command:
             runner = CaseRunner(options, watcher, python)
             return await verify_cases(self.cases, options, watcher, runner)

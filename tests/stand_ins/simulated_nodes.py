@@ -9,8 +9,9 @@ from jaxcomm.core import catalog, platforms, wire
 from jaxcomm.core.events import Breakdown, Comparison, Device, Mismatch, Outcome, Phase, Trial
 from jaxcomm.core.node import Driver, Gpu, GpuPair
 from jaxcomm.core.options import Options
-from jaxcomm.core.report import Progress, Report, Result
+from jaxcomm.core.report import Report, Result
 from jaxcomm.engine.cancellation import Cancellation
+from jaxcomm.engine.watch import Watcher
 
 GPUS = 8
 _MESSAGES = 3 * GPUS  # that each rank judges in a check between two nodes
@@ -58,7 +59,7 @@ class SimulatedNodes:
         options = Options(launcher="slurm", **settings)
         selected = catalog.select(options.level, (), (), catalog.offered_by("slurm"))
         return asyncio.run(
-            ClusterRun(self, options, selected, Cancellation(), Progress()).execute()
+            ClusterRun(self, options, selected, Watcher(20, Cancellation())).execute()
         )
 
     async def check_nodes(self, orders):

@@ -17,7 +17,7 @@ from jaxcomm.core.task import Task
 from jaxcomm.core.topology import Topology
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.node.events import Monitor, Reading
-from jaxcomm.node.run import monitoring, survey_quietly
+from jaxcomm.node.run import monitoring, survey
 
 # XLA keeps to three quarters of a card. It refuses to have both names of this setting.
 _ALL_MEMORY = (("XLA_CLIENT_MEM_FRACTION", None), ("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.97"))
@@ -57,9 +57,7 @@ async def burn(
     results, findings, gaps = judge.judge(checks, trials, machine, options.rerun_command)
     samples = [sample for trial in trials for sample in trial.events_of(Sample)]
     if catalog.BURN_HEALTH in checks:
-        after = (
-            await survey_quietly(watcher) if watches and not watcher.cancellation.reason else None
-        )
+        after = await survey(watcher.quiet) if watches and not watcher.cancellation.reason else None
         loaded_until = max((sample.seconds for sample in samples), default=0.0)
         result, found, unknown = health.judge(machine.node, after, watched, loaded_until)
         results, findings, gaps = [*results, result], [*findings, *found], [*gaps, *unknown]

@@ -143,12 +143,8 @@ class _Launch:
         return {rank: self.ranks[rank].device.hand_over(b) for rank, b in self.targets.items()}
 
     def _enqueue(self, rank: int, own: _Rank) -> None:
-        binding, operation, handle, stream = (
-            _binding(),
-            self.operation,
-            own.handle,
-            own.device.stream,
-        )
+        binding, operation = _binding(), self.operation
+        handle, stream = own.handle, own.device.stream
         dtype = getattr(binding, f"NCCL_{operation.dtype.upper()}")
         source = own.device.address(self.sources[rank]) if rank in self.sources else 0
         target = own.device.address(self.targets[rank]) if rank in self.targets else 0

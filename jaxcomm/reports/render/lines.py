@@ -51,11 +51,8 @@ def header(machine: Machine, planted: Sequence[str], nodes: Sequence[str]) -> It
     yield plain(", ".join(f"{name} {version}" for name, version in versions.items()))
     if nodes:
         yield plain(f"{count(len(nodes), 'node')}: {some(nodes)}")
-    virtual, gpus, version = (
-        machine.platform.virtual,
-        machine.node.gpus,
-        machine.node.driver.version,
-    )
+    virtual, gpus = machine.platform.virtual, machine.node.gpus
+    version = machine.node.driver.version
     if virtual:
         untouched = f"; {count(len(gpus), 'GPU')} not in use" if gpus else ", no GPU"
         yield plain(count(len(machine.devices), "virtual CPU device") + untouched)

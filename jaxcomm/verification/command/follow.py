@@ -6,7 +6,6 @@ import time
 from dataclasses import dataclass, field, replace
 
 from jaxcomm.core.events import Backend, Breakdown, Done, Outcome, Phase
-from jaxcomm.core.report import Progress
 from jaxcomm.core.wire import FromWorker
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.verification.cases import Judged, announcer
@@ -43,7 +42,7 @@ class Record:
 class Follower:
     def __init__(self, command: Command, settings: Observe, watcher: Watcher) -> None:
         self._progress, self._record = watcher.progress, Record()
-        self._watcher = replace(watcher, progress=Progress(), knows_the_work=False)
+        self._watcher = replace(watcher.quiet, knows_the_work=False)
         self._listeners, self._notices = set[asyncio.Task[None]](), dict[str, asyncio.Task[None]]()
         self._self_tests: dict[object, asyncio.Task[list[Judged]]] = {}
         self._prefixes: dict[str | None, str] = {}  # by process, until it runs a program

@@ -15,7 +15,7 @@ from jaxcomm.core.causes import finding
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.node import Node
 from jaxcomm.core.options import Options
-from jaxcomm.core.report import Progress, Report
+from jaxcomm.core.report import Report
 from jaxcomm.core.text import count
 from jaxcomm.core.values import KEPT_STEPS
 from jaxcomm.diagnosis import evidence
@@ -156,7 +156,7 @@ def _moved(draft: Path, folder: Path, name: str) -> str:
 
 
 async def _alone(path: str, options: Options, watcher: Watcher, python: Interpreter | None) -> str:
-    quiet, once = replace(watcher, progress=Progress()), replace(options, diagnose=False)
+    quiet, once = watcher.quiet, replace(options, diagnose=False)
     runner = CaseRunner(once, quiet, python)
     (result, *_) = (await verify_cases(case_ids([path]), once, quiet, runner)).results
     if result.status == "fail":
