@@ -1,4 +1,4 @@
-"""Lists JAX's releases and builds an environment for each, with uv and apart from the user's."""
+"""Lists JAX's releases and uses uv to build an environment for each, separate from the user's."""
 
 import asyncio
 import fcntl
@@ -30,7 +30,7 @@ class Releases:
         uv.make_cache(cache)
 
     async def between(self, low: Version, high: Version) -> list[Version]:
-        """In order, with both ends. uv cannot list them, so it is asked for each next one."""
+        """Lists the releases from `low` to `high` inclusive, asking uv for one at a time."""
         found = [low]
         while found[-1] < high and len(found) < _MOST_RELEASES:
             wanted = self._cache / f"wanted-{os.getpid()}.txt"
@@ -52,7 +52,7 @@ class Releases:
         return found
 
     async def python_with(self, version: Version) -> Interpreter:
-        """That of an environment that holds this release."""
+        """Returns the interpreter of this release's environment, building that if needed."""
         wanted = [Path(x).read_bytes() if uv.is_a_list(x) else x for x in self._extras]
         key = hashlib.sha256(repr((self._uv.pythons[0], wanted)).encode()).hexdigest()[:8]
         folder = self._cache / f"jax-{version}-{key}"

@@ -72,7 +72,7 @@ class Bisector:
         return symptom
 
     async def _of_values(self, good: str, bad: Report) -> Symptom:
-        """Nothing is wrong on the bad release by itself."""
+        """Returns the symptom where the bad release fails nothing by itself: changed values."""
         before = await self._report(good) if bad.verdict != "error" else None
         if not (before and (change := symptoms.changed_values(before, bad))):
             unfinished = (each for each in bad.results if each.status == "error")
@@ -108,7 +108,7 @@ class Bisector:
         return self._reports.get(version)
 
     async def _run(self, version: str) -> Report | None:
-        """None where the release is skipped."""
+        """Installs a release and runs the workload there. Returns None if it is skipped."""
         progress, why = self._watcher.progress, "it was interrupted"
         progress.working(None, Phase(f"install JAX {version}", "host"))
         try:
@@ -125,7 +125,7 @@ class Bisector:
 
 
 def window(versions: Sequence[str], tried: Mapping[str, Result]) -> tuple[int, int]:
-    """The positions of the last release known to be good, and of the first known to be bad."""
+    """Returns the indices of the last known good release and of the first known bad one."""
     statuses = [tried[version].status if version in tried else None for version in versions]
     bad = statuses.index("fail")
     return max(n for n in range(bad) if statuses[n] == "pass"), bad
@@ -140,7 +140,7 @@ def next_release(versions: Sequence[str], tried: Mapping[str, Result]) -> str | 
 def outcome_of(
     versions: Sequence[str], tried: Mapping[str, Result], seen_in: Mapping[str, Finding]
 ) -> tuple[Bisection, Finding]:
-    """`versions` lead from the good end to the bad one."""
+    """Builds the outcome and its finding. `versions` run from the good end to the bad one."""
     good, bad = window(versions, tried)
     unknown = tuple(versions[good + 1 : bad])
     seen = seen_in[versions[bad]]

@@ -1,4 +1,4 @@
-"""What is bad about the bad release, and whether another release shows the same."""
+"""The symptom of the bad release, and whether another release shows it too."""
 
 from dataclasses import dataclass, replace
 
@@ -14,7 +14,7 @@ _UNEXPECTED = "unexpected-result"
 
 @dataclass(frozen=True)
 class Symptom:
-    """With `good`, the values are no longer those of that report."""
+    """How the bad release fails. If `good` is set, its values differ from those in that report."""
 
     cause: str
     check: str = ""
@@ -27,7 +27,7 @@ class Symptom:
         return next(found, None)
 
     def result_of(self, version: str, report: Report) -> Result:
-        """A release is skipped unless it is right, or bad in the way that the bad one is."""
+        """Judges a release. It is skipped unless it is right or shows this symptom."""
         concerned = (each for each in report.results if each.id == self.check)
         result = replace(next(concerned, report.results[0]), id=f"jax.{version}")
         if not (obstacle := other_release(version, report)) and (found := self.in_(report)):
@@ -55,7 +55,7 @@ def _in_words(found: Finding) -> str:
 
 
 def failures(report: Report) -> list[Finding]:
-    """Of programs. One that differs from `expected` on one device too has gone wrong as well."""
+    """Returns the programs' failures, including a difference from `expected` on one device."""
     results = {each.id: each for each in report.results if each.id.startswith("verify.")}
     found = []
     for each in (f for f in report.findings if f.checks and f.checks[0] in results):

@@ -1,1 +1,1 @@
-"""Builds Python environments with other releases of JAX, apart from the user's own."""
+"""Builds Python environments with other releases of JAX, separate from the user's own."""

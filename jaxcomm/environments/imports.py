@@ -15,8 +15,8 @@ _MOST_FILES = 2000
 
 
 def packages_used_by(words: Sequence[str]) -> list[str]:
-    """`words` are case files or a command. What was installed from a folder or a URL is left out,
-    as the index may have somebody else's package of that name."""
+    """Lists the packages that case files or a command import. Those installed from a folder or a
+    URL are left out, as the index may have somebody else's package of that name."""
     modules = [after for before, after in itertools.pairwise(words) if before == "-m"]
     modules += [name for name in words[:1] if name == "pytest"]
     files = [file for word in words for file in _files_of(word.partition("::")[0], bool(modules))]
@@ -44,7 +44,7 @@ def _files_of(word: str, takes_folders: bool) -> list[Path]:
 
 
 def _own_files(root: Path, module: str) -> Iterator[Path]:
-    """With those of the packages that hold it."""
+    """Yields the files under `root` of a module and of its parent packages."""
     for part in module.split("."):
         root /= part
         candidates = (Path(f"{root}.py"), root / "__init__.py", root / "__main__.py")
@@ -56,7 +56,7 @@ def _imported_by(file: Path) -> Iterator[str]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             tree = ast.parse(file.read_bytes())
-    except (OSError, SyntaxError, ValueError):  # running it will say so
+    except (OSError, SyntaxError, ValueError):  # running the file will report the error
         return
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

@@ -23,7 +23,7 @@ class Unavailable(Exception):
 
 
 class Uv:
-    """Without `python` it takes this one, or another that the requirements can use."""
+    """Runs uv. Without `python` it builds on this Python, or another that suits the packages."""
 
     def __init__(self, python: str | None, cancelled: Callable[[], object]) -> None:
         self.pythons, self.cancelled = [python] if python else _pythons(), cancelled
@@ -33,7 +33,7 @@ class Uv:
         self._program = os.path.abspath(found)
 
     async def build(self, folder: Path, wanted: Sequence[str]) -> Interpreter:
-        """`wanted` are requirements, and files of them. Whatever is in the folder goes."""
+        """Replaces `folder` with an environment of `wanted`: requirements, or files of them."""
         files = [word for each in wanted if is_a_list(each) for word in ("-r", each)]
         named = [each for each in wanted if not is_a_list(each)]
         built, problems = interpreter_in(folder), []
@@ -66,7 +66,7 @@ class Uv:
 
 
 def is_a_list(wanted: str) -> bool:
-    """Whether it is a file of requirements, and not a package."""
+    """Returns whether `wanted` is a requirements file rather than a package."""
     return os.path.isfile(wanted) and not wanted.endswith((".whl", ".tar.gz", ".zip"))
 
 
@@ -87,7 +87,7 @@ def make_cache(folder: Path) -> None:
 
 
 def _pythons() -> list[str]:
-    """This one; then others, for the releases that it is too old or too new for."""
+    """Lists this Python first, then others for the releases that it is too old or too new for."""
     pyenv = glob.escape(os.environ.get("PYENV_ROOT") or os.path.expanduser("~/.pyenv"))
     others = []
     for minor in (12, 13, 14, 15, 11):

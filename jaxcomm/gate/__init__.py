@@ -1,1 +1,1 @@
-"""jaxcomm gate: the user's code before and after an upgrade, and what to do about it."""
+"""jaxcomm gate: runs the user's code before and after an upgrade, and says what to do."""

@@ -1,4 +1,4 @@
-"""From what both sides did, to one of: upgrade, apply a workaround, or pin."""
+"""Decides from the results of both sides whether to upgrade, apply a workaround, or pin."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ _BROKEN_ON_THE_NEW_SIDE = "Stay on the old side until your code runs on the new 
 
 @dataclass(frozen=True)
 class Evidence:
-    """As much as the gate got to."""
+    """The reports that the gate collected before it ended."""
 
     subject: str = "your code"
     old: Report | None = None  # of the user's code
@@ -62,14 +62,14 @@ def decide(invocation: Invocation, seen: Evidence, rerun: str, seconds: float) -
 def of_the_old_side(report: Report) -> list[Finding]:
     """Says why the old side cannot serve as a baseline, if it cannot."""
     found = list(filter(is_unknown, report.findings))
-    # What is allowed to go without a reference is still compared with the other side.
+    # A program that --allow excuses from a reference is still compared with the other side.
     if not found and report.verdict == "error" and not any(f.allowed for f in report.findings):
         found = [finding("not-comparable", report.summary)]
     return [replace(each, summary=f"on the old side, {each.summary}") for each in found]
 
 
 def with_outcome_of_cure(compared: Report, again: Report) -> Report:
-    """`again` compares the old side with the new one under the old settings."""
+    """Marks cures as verified, or drops them. `again` compares with the cures applied."""
     harmless = again.changed("newly wrong", "vanished") <= compared.changed(
         "newly wrong", "vanished"
     )
@@ -117,7 +117,7 @@ def _of_the_workload(seen: Evidence) -> Iterator[Finding]:
 
 
 def _of_the_sweep(compared: Report) -> Iterator[Finding]:
-    """A setting's new default is no fault of a generated program, and the user's show its own."""
+    """Yields the sweep's findings. A changed default counts only if it affects the user's code."""
     for found in compared.findings:
         if found.cause != "values-changed" or found.allowed:
             yield found
@@ -135,7 +135,7 @@ def _decided(
         wrong = _what_happened(own[0]) + f"; {wrong}" * bool(wrong)
     elif wrong:
         wrong = f"your code showed nothing new, but {wrong}"
-    # The sweep's programs are no evidence of the user's.
+    # A sweep that passes does not make up for a workload without a verdict.
     unfinished = [r.summary for r in (seen.workload, seen.sweep) if r and r.verdict == "error"]
     troubles = [*(found.summary for found in report.findings if is_unknown(found)), *unfinished]
     proved = f"nothing is newly wrong, and no value of {seen.subject} changed beyond rounding"
@@ -176,7 +176,7 @@ def _setting(found: Finding) -> str:
 
 
 def _regresses(found: Finding, invocation: Invocation) -> bool:
-    """Code that no longer runs has regressed too, unless it is jaxcomm's own."""
+    """Returns whether a finding is a regression. The user's code failing to run counts as one."""
     return found.severity == "fail" and not (is_ours(found) or is_allowed(found, invocation.allow))
 
 

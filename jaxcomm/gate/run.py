@@ -1,4 +1,4 @@
-"""One gate: both sides are set up, and run the user's code and a sweep."""
+"""Runs the gate: sets up both sides, and runs the user's code and a sweep on each."""
 
 import contextlib
 import shlex
@@ -44,7 +44,7 @@ class Gate:
 
 
 class _Obstacle(Exception):
-    """It ends the gate early, with these findings."""
+    """Ends the gate early with these findings."""
 
     def __init__(self, *findings: Finding) -> None:
         self.findings = findings
@@ -170,7 +170,7 @@ def _changed_values(compared: Report) -> list[Finding]:
 
 
 def _may_be_chance(compared: Report) -> list[Finding]:
-    """What a script does that has no seed, or that meets the files of its last run."""
+    """Returns the findings that a missing seed, or files left by the last run, could explain."""
     causes = ("values-changed", "command-failed", "no-program", "check-vanished")
     return [found for found in compared.findings if found.cause in causes and not found.allowed]
 

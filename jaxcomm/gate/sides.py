@@ -40,7 +40,7 @@ class Side:
 
 
 def side_of(name: str, given: str) -> Side:
-    """A link is not followed, as that is how a virtual environment's Python finds its packages."""
+    """Parses --old or --new. Symlinks stay unresolved, or a venv would not find its packages."""
     if not given.endswith((".txt", ".in")):
         program = shutil.which(os.path.join(given, "bin", "python")) if given else None
         program = program or (shutil.which(given) if "python" in given or os.sep in given else None)
@@ -55,7 +55,7 @@ def side_of(name: str, given: str) -> Side:
 
 
 def _is_a_requirement(given: str) -> bool:
-    """A slip such as 0.10.2 or old.txt must not fetch a stranger's package of that name."""
+    """A mistake such as 0.10.2 or old.txt must not fetch a stranger's package of that name."""
     try:
         wanted = Requirement(given)
     except InvalidRequirement:
@@ -66,7 +66,7 @@ def _is_a_requirement(given: str) -> bool:
 async def built(
     side: Side, builder: Uv, folder: Path, packages: Sequence[str], words: Sequence[str]
 ) -> Interpreter:
-    """`words` are the user's case files or command."""
+    """Builds a side's environment. `words` are the user's case files or command."""
     imported = ["jax", *packages_used_by(words)] if side.is_one_requirement else []
     return await builder.build(folder, [side.given, *packages, *imported])
 

@@ -41,7 +41,7 @@ class Judged:
 
 
 def resumption(outcomes: list[Outcome]) -> Resume | None:
-    """How a diagnosis goes on after the last of these has broken down, if it can."""
+    """Returns how a new worker can resume the diagnosis after the last broke down, or None."""
     first, last = outcomes[0], outcomes[-1]
     broken = findings.stage_of(first) if findings.is_the_compilers(first) else None
     in_an_attempt = findings.stage_of(last) == "searching" and last.events_of(Attempt)
@@ -55,7 +55,7 @@ def resumption(outcomes: list[Outcome]) -> Resume | None:
 def judge_case(
     id_: str, outcomes: list[Outcome], seconds: float, machine: Machine, has_file: bool = True
 ) -> Judged:
-    """Later outcomes are of the diagnosis. Without `has_file` the case was generated."""
+    """Judges a case. Later outcomes come from its diagnosis. A generated case has no file."""
     outcome = _without_breakdowns_of_variants(outcomes[0])
     result = result_of(id_, [Trial(Task(id_, ()), (outcome,), seconds)])
     wrong = [each.what for each in outcome.events_of(Comparison) if each.mismatches]
@@ -94,7 +94,7 @@ def judge_case(
 
 
 def _without_breakdowns_of_variants(outcome: Outcome) -> Outcome:
-    """A program that jaxcomm has changed is not the user's, so its breakdown is no finding."""
+    """Drops the breakdown of a program that jaxcomm changed, or turns it into a warning."""
     broke, stage = outcome.breakdown, findings.stage_of(outcome)
     if broke and stage == "searching":
         return replace(outcome, breakdown=None)

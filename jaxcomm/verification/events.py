@@ -10,12 +10,12 @@ from jaxcomm.core.wire import (
     Request,
 )
 
-OUR_THREADS = "jaxcomm"  # the name of those that run in a process of the user's
+OUR_THREADS = "jaxcomm"  # the name of jaxcomm's own threads in a user's process
 CaseStage = Literal[
     "op by op",  # the function on one device, one operation at a time
     "one device",  # compiled for one device, after that has worked
-    "expected",  # the user's own answer
-    "as called",  # by the user's own command, before anything else is known of it
+    "expected",  # the user's `expected` function
+    "as called",  # run by the user's own command, before anything else is known about it
     "laying out",
     "sharded",
     "judging",  # jaxcomm's own work on the results
@@ -28,7 +28,7 @@ EditKind = Literal["replicate", "reshard", "barrier", "isolate"]
 
 @dataclass(frozen=True)
 class CaseProgress(Event):
-    """How far the examination of a case has come. It decides who is at fault for what follows."""
+    """The stage that a case's examination has reached. It decides what a failure is blamed on."""
 
     name: CaseStage
 
@@ -39,12 +39,12 @@ class Divergence(Event):
 
     operation: Operation | None  # None where none was found; `remark` may then say why
     remark: str = ""
-    unreduced: bool = False  # a shard_map's copies of one value differ
+    unreduced: bool = False  # a shard_map's replicas of one value differ
 
 
 @dataclass(frozen=True)
 class CardTrial(Event):
-    """After a failure on GPUs, some cards have done one experiment."""
+    """One experiment on some of the cards, run after a failure on GPUs."""
 
     kind: Literal["alone", "transfers", "as failed", "rotated"]
     comparison: Comparison  # its devices are in mesh order
@@ -60,7 +60,7 @@ class Attempt(Event):
 
 @dataclass(frozen=True)
 class Workaround(Event):
-    """The end of that search: an edit around some operations, an XLA flag, or neither."""
+    """The result of the search: an edit around some operations, an XLA flag, or neither."""
 
     kind: EditKind | None = None
     operations: tuple[Operation, ...] = ()
@@ -111,7 +111,7 @@ class ImportedJax(Event):
 
 @dataclass(frozen=True)
 class SelfTest(Request):
-    """Asks a new worker to judge programs whose verdicts are known, and perhaps to watch them."""
+    """Asks a new worker to judge programs with known verdicts, via the hooks if `watches`."""
 
     watches: bool
 
@@ -127,10 +127,10 @@ class LostFeature(Event):
 
 @dataclass(frozen=True)
 class ProgramCall(Event):
-    """The user's command calls a function, and the events up to Done or Failed are about that."""
+    """The command calls a function. The events up to Done or Failed belong to this call."""
 
     name: str
-    number: int  # in its process; again, if the search for a workaround follows
+    number: int  # within its process; sent twice if a search for a workaround follows
     step: int  # which call of a function of this name
     process: int = 0  # JAX's index
 
@@ -148,12 +148,12 @@ class HeldShard(Event):
 
 @dataclass(frozen=True)
 class NoProgram(Event):
-    """That call ran on one device, or raised an error of the command's own."""
+    """The current call ran on one device, or raised an error of the command's own."""
 
 
 @dataclass(frozen=True)
 class Pulse(Event):
-    """What a process of the user's command is doing between such calls."""
+    """A heartbeat that says what a process of the user's command is doing between watched calls."""
 
     calls: int
     waits_for: str = ""  # a function that has not finished on its devices
@@ -172,13 +172,13 @@ class StepsDone(Event):
 class Resume:
     """What earlier workers have found out about a case, before they broke down."""
 
-    broken: CaseStage | None  # where the function itself does
+    broken: CaseStage | None  # the stage in which the function itself breaks down
     attempts: tuple[tuple[str, bool], ...]
 
 
 @dataclass(frozen=True)
 class Examine(Request):
-    """Asks for a case to be held against one device."""
+    """Asks a worker to compare a case's sharded result with its result on one device."""
 
     path: str
     source: str | None = None  # of a generated case, for which `path` is only a name
@@ -197,6 +197,6 @@ class Observe:
     socket: str = ""  # in the abstract namespace
     devices: int = 8  # virtual ones, unless the command chooses its own
     searches: bool = True
-    mesh_dependent: bool = False  # on purpose, so a pmap's replicas may part
+    mesh_dependent: bool = False  # on purpose, so a pmap's replicas may diverge
     steps: int | None = None
     drafts: str | None = None  # a folder for case files

@@ -31,13 +31,13 @@ from jaxcomm.verification.events import (
 _LEAVES_SHOWN = 3
 _AS_CALLED = CaseProgress("as called")
 _ADVICE_FOR_A_HIDDEN_ERROR = (
-    "Mend that error. A sharded job would not show it: one device stops, and the others wait for "
+    "Fix that error. A sharded job would not show it: one device stops, and the others wait for "
     "it. Return a flag from the step, and raise outside it."
 )
 _HOW_WRONG: dict[CaseStage | None, str] = {
     "op by op": "wrong on the GPU even operation by operation, against the CPU",
     "one device": "wrong when compiled, on one device too, and right operation by operation",
-    "expected": "not what expected says, although the devices do what the function says",
+    "expected": "different from `expected`, although the devices run the function as written",
 }
 _REPLICATE = "x = jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec()))"
 _BARRIER = "x = jax.lax.optimization_barrier(x)"
@@ -64,7 +64,7 @@ _VERIFIED = "With that the program is right, and without it wrong again."
 
 
 def stage_of(outcome: Outcome, event: object = None) -> CaseStage | None:
-    """That in which the event came, or else the last."""
+    """Returns the stage in which `event` was emitted, or else the last stage."""
     stage = None
     for each in outcome.events:
         if each is event:
@@ -74,7 +74,7 @@ def stage_of(outcome: Outcome, event: object = None) -> CaseStage | None:
 
 
 def is_the_compilers(outcome: Outcome) -> bool:
-    """Whether it broke down in a way that a change to the program may cure."""
+    """Returns whether the case crashed or failed to compile in a way that an edit may avoid."""
     broke = outcome.breakdown
     may_be_cured = stage_of(outcome) in ("one device", "sharded")
     if not broke or not may_be_cured or outcome.events_of(RaisesAlone):
@@ -84,7 +84,7 @@ def is_the_compilers(outcome: Outcome) -> bool:
 
 
 def of_wrong_values(id_: str, outcome: Outcome, machine: Machine, quoted: bool) -> Finding:
-    """Without `quoted` the case was generated, and its lines mean nothing to the user."""
+    """Builds the finding for wrong values. `quoted` is false for a generated case's source."""
     wrong = [each for each in outcome.events_of(Comparison) if each.mismatches]
     stage = stage_of(outcome, wrong[0])
     first = [each for each in wrong if stage_of(outcome, each) == stage]
@@ -100,7 +100,7 @@ def of_wrong_values(id_: str, outcome: Outcome, machine: Machine, quoted: bool) 
     lines = place_lines("first to diverge", divergence.operation, quoted)
     if divergence.unreduced and not divergence.operation:
         lines.append("Its devices hold different values where there should be one.")
-    # Where a change has located the bug, the failure to watch it is of no interest.
+    # Once a workaround has located the bug, it does not matter that watching failed to.
     located = any(each.operations for each in outcome.events_of(Workaround))
     lines += (
         [divergence.remark] if divergence.remark and (divergence.operation or not located) else []
@@ -134,7 +134,7 @@ def of_wrong_values(id_: str, outcome: Outcome, machine: Machine, quoted: bool) 
 
 
 def _observed(trial: CardTrial) -> Iterator[Observation]:
-    """Gives an experiment the form of the check that does the same for jaxcomm's own programs."""
+    """Converts an experiment into observations of the equivalent checks, as `blame` needs."""
     devices = trial.comparison.devices
     cause = "wrong-result" if trial.comparison.mismatches else None
     if trial.kind != "transfers":
@@ -217,12 +217,12 @@ def _advised(found: Finding) -> Finding:
 
 
 def _ended_from_elsewhere(breakdown: Breakdown) -> bool:
-    """Another thread or process of a command may end the one that is examined."""
+    """Another thread or process of the command may end the process that is being examined."""
     return breakdown.ending == "killed" or (breakdown.status is not None and breakdown.status >= 0)
 
 
 def _users_frames(stack: str) -> list[str]:
-    """The last lines of the user's own code in a traceback."""
+    """Returns the last two frames of the user's own code in a traceback."""
     frames = re.findall(r'^  File "(.*)", line (\d+).*\n {4}(.*)', stack, re.M)
     ours = re.compile(r"-packages/|/jaxcomm/(engine|verification)/|/lib/python3|^<")
     own = [f"{file}:{line}: {clip(code)}" for file, line, code in frames if not ours.search(file)]

@@ -90,7 +90,7 @@ def _machine() -> Machine:
 
 
 def _self_test(watches: bool) -> list[Judged]:
-    """In a thread of its own it has its own event loop, even in a notebook."""
+    """Runs the self-test in its own thread, as a notebook already has an event loop running."""
     watcher = Watcher(Options.timeout, Cancellation())
     with ThreadPoolExecutor(1) as thread:
         test = self_test(sys.executable, _ENVIRONMENT, watcher, watches)
@@ -98,7 +98,7 @@ def _self_test(watches: bool) -> list[Judged]:
 
 
 class Recorder:
-    """Watches every call from now on."""
+    """Installs the hooks, and records every watched call from then on."""
 
     def __init__(self, settings: Observe) -> None:
         self._calls: dict[int, WatchedCall] = {}
@@ -108,7 +108,7 @@ class Recorder:
         hooks.install(self._observer)
 
     def judge(self) -> list[Judged]:
-        """Judges the programs that have run since it was last asked, whenever they first ran."""
+        """Judges every program that has run since the last call, even if it first ran earlier."""
         numbers, self._observer.called, judge = self._observer.called, set(), CommandJudge()
         for number in sorted(numbers & self._calls.keys()):
             judge.take(self._calls[number])

@@ -47,7 +47,7 @@ class VerifyInTests:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Iterator[None]:
-        """The test fails as if by itself, so that a mark such as xfail keeps its meaning."""
+        """Fails the test as if it had raised, so that a mark such as xfail keeps its meaning."""
         wrong = self._wrong(item.user_properties)
         if wrong and (call.excinfo is None or call.excinfo.errisinstance(pytest.skip.Exception)):
             try:

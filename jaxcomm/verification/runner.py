@@ -36,7 +36,7 @@ _PRELOAD = Preload(("numpy", "jax"), "verification.programs.worker")  # bisect i
 
 
 class CaseRunner:
-    """Generated cases share workers. Any other case gets a fresh one."""
+    """Runs cases in workers. Generated cases share workers, and any other gets a fresh one."""
 
     def __init__(self, options: Options, watcher: Watcher, python: Interpreter | None = None):
         self._options, self._watcher, self._python = options, watcher, python or Interpreter()
@@ -49,7 +49,7 @@ class CaseRunner:
         self.machine = Machine()
 
     async def start(self, one_model: bool = False) -> list[Judged]:
-        """Finds the machine, and tests jaxcomm there. Returns what leaves no case able to run.
+        """Inspects the machine and runs the self-test. Returns the failures that block all cases.
 
         With `one_model`, cases get only the largest group of like GPUs.
         """
@@ -84,7 +84,7 @@ class CaseRunner:
             self.machine = limited_to(self.machine, chosen)
 
     async def examine(self, id_: str, case: Examine) -> Judged | None:
-        """None where the run ended before the case could start."""
+        """Examines a case. Returns None if the run ended before the case could start."""
         async with self._lanes:
             if self._watcher.cancellation.reason:
                 return None
@@ -127,7 +127,7 @@ def _is_still_sound(outcomes: Outcomes) -> bool:
 
 
 def case_ids(paths: Sequence[str]) -> dict[str, str]:
-    """The path of each case by its id, which stays the same when the folder moves."""
+    """Maps each case's id to its path. An id stays the same when the folder moves."""
     for path in paths:
         if not os.path.isfile(path) or not os.access(path, os.R_OK):
             what = "is not a readable file" if os.path.exists(path) else "does not exist"
@@ -143,7 +143,7 @@ def case_ids(paths: Sequence[str]) -> dict[str, str]:
 async def verify_cases(
     paths: dict[str, str], options: Options, watcher: Watcher, runner: CaseRunner | None = None
 ) -> Report:
-    """`paths` are by the ids of their cases."""
+    """Verifies case files. `paths` maps each case's id to its path."""
     invocation, runner = options.invocation("verify"), runner or CaseRunner(options, watcher)
     try:
         judged = await runner.start()

@@ -46,7 +46,7 @@ async def self_test(
 
 
 def has_failed(tested: Sequence[Judged]) -> bool:
-    """Tells whether more is lost than single features."""
+    """Returns whether the self-test failed as a whole, and not just for single features."""
     return any(each.result.id == _ID for each in tested)
 
 

@@ -29,7 +29,7 @@ class Workload:
 
     @property
     def name(self) -> str:
-        """Its script or its case files, without the arguments, which may hold secrets."""
+        """The name omits the command's arguments, which may hold secrets."""
         names = map(os.path.basename, self.command or self.cases.values())
         if not self.command:
             return some(names, 2)
@@ -37,7 +37,7 @@ class Workload:
         return first if first.endswith(".py") else "your code"
 
     async def verify(self, python: Interpreter, options: Options, watcher: Watcher) -> Report:
-        """It shows nothing."""
+        """Verifies the workload in this interpreter, without showing progress or output."""
         watcher = watcher.quiet
         if not self.command:
             runner = CaseRunner(options, watcher, python)
@@ -48,7 +48,7 @@ class Workload:
         return await verify_command(command, self.asked, options, watcher)
 
     def _run_by(self, python: Interpreter) -> Sequence[str]:
-        """Any other command has to find its Python on PATH."""
+        """Rewrites a python, pytest or .py command to use `python`. Others must find it on PATH."""
         first, *rest = self.command
         if _PYTHON.fullmatch(os.path.basename(first)):
             return [python.path, *rest]

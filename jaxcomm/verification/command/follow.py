@@ -1,4 +1,4 @@
-"""Follows the user's command to its end, and hands each watched call to the judge as it ends."""
+"""Follows the user's command until it ends, and passes each finished call to the judge."""
 
 import asyncio
 import os
@@ -27,7 +27,7 @@ _GRACE_SECONDS = 10.0  # for a command to end by itself, once it has been told t
 
 @dataclass
 class Record:
-    """This is what became of a command."""
+    """What happened during one run of a command."""
 
     judge: CommandJudge = field(default_factory=CommandJudge)
     tested: list[Judged] = field(default_factory=list)  # what the self-tests found broken
@@ -36,7 +36,7 @@ class Record:
     errors: str = ""
     stopped: StepsDone | None = None
     prefixes: set[str] = field(default_factory=set)  # of the Pythons that ran JAX
-    silence: Breakdown | None = None  # if it was ended for that
+    silence: Breakdown | None = None  # if it was ended for not calling JAX
 
 
 class Follower:
@@ -85,7 +85,7 @@ class Follower:
             self._notices[function] = asyncio.create_task(once_vouched_for())
 
     def _note_progress(self) -> None:
-        """Tells the watcher of the whole command what that is doing now."""
+        """Tells the watcher of the whole command which phase the command is in now."""
         awaited = next((pulse.waits_for for pulse in self._pulses.values() if pulse.waits_for), "")
         phase = Phase(awaited, "queued") if awaited else _OWN_CODE
         self._command.inbox.append(Phase("be watched", "watched") if self._in_calls else phase)

@@ -30,7 +30,7 @@ class Command:
     environment: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
     stdout: int = 1  # where its output goes; its errors go to standard error too, unless quiet
     is_quiet: bool = False  # it reads nothing and shows nothing
-    python: Interpreter | None = None  # where it must run in no other
+    python: Interpreter | None = None  # if set, the command must run JAX in this interpreter
 
     def program(self) -> str:
         if found := shutil.which(self.words[0], path=self.environment.get("PATH")):
@@ -39,7 +39,7 @@ class Command:
 
 
 class _OfTheCommand(Worker):
-    """The supervisor only listens to the command, whose signals are the user's."""
+    """A worker that is only listened to: the user's command gets no requests or stack signals."""
 
     def send_line(self, line: bytes) -> None:
         raise NotImplementedError("nothing is asked of the command")
@@ -49,7 +49,7 @@ class _OfTheCommand(Worker):
 
 
 class Connection(_OfTheCommand):
-    """The supervisor has one of these to each thread of the command that it hears from."""
+    """The supervisor's connection to one thread of the command."""
 
     def __init__(self, connection: socket.socket, command: "RunningCommand") -> None:
         super().__init__()
@@ -84,7 +84,7 @@ class Connection(_OfTheCommand):
 
 
 class RunningCommand(_OfTheCommand):
-    """It runs under a reaper, so none of its processes outlives it or the supervisor."""
+    """The command under a reaper, so that none of its processes outlives it or the supervisor."""
 
     def __init__(
         self, command: Command, settings: Observe, on_connection: Callable[[Connection], None]
@@ -134,7 +134,7 @@ class RunningCommand(_OfTheCommand):
                     data = data[os.write(2, data) :]
 
     def accept(self) -> None:
-        """Any user may connect to an abstract socket."""
+        """Accepts connections from this user only, as anyone may connect to an abstract socket."""
         with contextlib.suppress(BlockingIOError):
             while True:
                 peer, _ = self._listener.accept()

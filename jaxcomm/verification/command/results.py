@@ -20,7 +20,7 @@ from jaxcomm.verification.events import (
     ProgramCall,
 )
 
-# For each function. Of later calls only those are kept that show something new.
+# A limit for each function. Beyond it, a call is kept only if it shows something new.
 _MOST_CALLS = 200  # of each process
 _MOST_SHARDS = 100_000  # that wait for other processes' replicas
 
@@ -29,7 +29,7 @@ _MOST_SHARDS = 100_000  # that wait for other processes' replicas
 class WatchedCall:
     call: ProgramCall
     pid: str
-    outcomes: list[Outcome]  # later ones are of the diagnosis
+    outcomes: list[Outcome]  # later ones come from the diagnosis
     seconds: float = 0.0
 
     @property
@@ -59,8 +59,8 @@ class _BetweenProcesses:
     # A command may run several jobs, one after another, each with a process of each index.
     pids: dict[int, dict[str, int]] = field(default_factory=lambda: defaultdict(dict))
     held: dict[object, list[HeldShard]] = field(default_factory=dict)
-    unequal: list[HeldShard] = field(default_factory=list)  # the first that are beyond the leeway
-    rounded: str = ""  # the first leaf whose replicas differ within it
+    unequal: list[HeldShard] = field(default_factory=list)  # the first that differ beyond rounding
+    rounded: str = ""  # the first leaf whose replicas differ only within rounding
 
     def take(self, call: WatchedCall) -> None:
         jobs = self.pids[call.call.process]
@@ -92,7 +92,7 @@ class _BetweenProcesses:
 
 
 class CommandJudge:
-    """Its memory is bounded, however long the command runs."""
+    """Collects and judges the command's calls, in bounded memory however long the command runs."""
 
     def __init__(self) -> None:
         self._calls: dict[tuple[str, int], list[WatchedCall]] = defaultdict(list)
@@ -104,13 +104,13 @@ class CommandJudge:
         return [call for _, kept in by_process for call in kept]
 
     def take(self, call: WatchedCall) -> Iterable[Event]:
-        """Returns what the comparison between processes shows so far."""
+        """Records a call, and returns what the comparison between processes shows so far."""
         if not call.is_of_a_program:
             return ()
         self._between[call.id].take(call)
         kept = self._calls[call.id, call.call.process]
         is_new = call.went_wrong or call.caveats.difference(*(each.caveats for each in kept))
-        # What follows a wrong call says nothing more.
+        # Calls after a wrong one add no information.
         if (is_new or len(kept) < _MOST_CALLS) and not (kept and kept[-1].went_wrong):
             call.outcomes[0] = replace(call.outcomes[0], log="")
             kept.append(call)
@@ -120,7 +120,7 @@ class CommandJudge:
         by_id: dict[str, list[WatchedCall]] = defaultdict(list)
         for call in self.calls:
             by_id[call.id].append(call)
-        # A helper may well be replicated, so "not sharded" is said only if no program is.
+        # A helper may well be replicated, so "not sharded" is reported only if no program is.
         is_sharded = not all("not-sharded" in own[0].caveats for own in by_id.values())
         return [self._judge(own, machine, is_sharded) for own in by_id.values()]
 

@@ -74,7 +74,7 @@ async def verify_command(
 async def _of_devices(
     record: Record, options: Options, watcher: Watcher
 ) -> AsyncIterator[cases.Judged]:
-    """Virtual devices must not hide that JAX has lost its GPUs."""
+    """Yields findings if the command ran on virtual devices because JAX lost its GPUs."""
     backend = record.backend
     if backend and backend.platform.virtual and not options.cpu_only:
         node = await survey_node(watcher)
@@ -89,7 +89,7 @@ def _of_its_end(record: Record, judged: list[cases.Judged]) -> Iterator[cases.Ju
     if any(call.outcomes[0].breakdown for call in record.judge.calls) and any(
         each.result.status in ("fail", "error") for each in judged
     ):
-        return  # that says why it ended
+        return  # that call's finding already says why the command ended
     if record.silence:
         summary = (
             f"the command was ended, as it called no function of JAX and {record.silence.detail}"
@@ -104,9 +104,9 @@ def _of_its_end(record: Record, judged: list[cases.Judged]) -> Iterator[cases.Ju
         summary = f"the command ran no program on several devices: {why}"
         yield cases.Judged.of(catalog.COMMAND, finding("no-program", summary, evidence=lines))
     elif record.stopped and not record.stopped.is_a_step:
-        summary = f"--steps ended the command in {record.stopped.name}, which is no train step"
+        summary = f"--steps ended the command in {record.stopped.name}, which is not a train step"
         found = finding("weak-reference", summary, "warn")
-        found = replace(found, advice="If it was still to train, raise --steps or leave that out.")
+        found = replace(found, advice="If training had yet to start, raise --steps or omit it.")
         yield cases.Judged.of(catalog.COMMAND, found)
 
 
@@ -141,13 +141,13 @@ async def keep(
         judged = replace(judged, result=result)
     else:
         reasons = filter(None, (draft.problem for draft in drafts))
-        line = f"not saved: {next(reasons, 'no replay of it went wrong')}"
+        line = f"not saved: {next(reasons, 'it did not fail in any replay')}"
     findings = (replace(found, evidence=(*found.evidence, line)) for found in judged.findings)
     return replace(judged, findings=tuple(findings))
 
 
 def _moved(draft: Path, folder: Path, name: str) -> str:
-    """Never replaces another file. The prefix keeps a case from hiding a module."""
+    """Moves a draft to an unused name, whose prefix keeps it from shadowing a module."""
     name = re.sub(r"\W", "_", name)[:100]
     paths = (folder / f"case_{name}{f'_{n}' * (n > 1)}.py" for n in itertools.count(1))
     path = next(p for p in paths if not any(map(os.path.lexists, (p, p.with_suffix(".npz")))))

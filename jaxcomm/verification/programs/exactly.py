@@ -16,13 +16,13 @@ from jaxcomm.verification.programs import keeping, sharded
 from jaxcomm.verification.programs.reference.in_numpy import InNumPy
 from jaxcomm.verification.programs.tracing.trace import VerifyRequest, trace
 
-# Cases share many small operations. Each kernel holds memory maps, of which a process has few.
+# Cases reuse many small operations. Each kernel takes memory maps, of which a process has few.
 _kernels: dict[Hashable, Any] = {}
 _MOST_KERNELS = 2000
 
 
 def examine_exactly(request: VerifyRequest, emit: Emit, stepwise: bool = False) -> None:
-    """With `stepwise`, the program compiled for one device is a suspect too."""
+    """Compares a program exactly. `stepwise` also tests its compilation for one device."""
     by_operations = _op_by_op(request, emit) if stepwise else None
     emit(Phase("compile and run the function on one device", "compile"))
     on_one_device = jax.jit(request.expected or request.fn).lower(*request.args)
@@ -53,7 +53,7 @@ def _is_right_on_one_device(
     lowered: jax.stages.Lowered, right: list[Array], request: VerifyRequest, emit: Emit
 ) -> bool:
     emit(CaseProgress("one device"))
-    # The least effort takes a path through the compiler that no job takes, so it cannot accuse.
+    # No real job compiles with the least effort, so a failure there must recur with full effort.
     with contextlib.suppress(jax.errors.JaxRuntimeError):
         if all(map(np.array_equal, _run(lowered, "least", request), right)):
             return True
@@ -70,7 +70,7 @@ def _run(lowered: jax.stages.Lowered, effort: compat.Effort, request: VerifyRequ
 
 
 def _op_by_op(request: VerifyRequest, emit: Emit) -> list[Array]:
-    """On the CPU, since a GPU would run one product alone with the same kernel."""
+    """Evaluates op by op on the CPU, as a GPU would run a lone matmul with the suspect kernel."""
     emit(Phase("evaluate the function operation by operation", "compile"))
     if len(_kernels) > _MOST_KERNELS:
         _kernels.clear()

@@ -1,6 +1,6 @@
 """Compares a function's sharded, single-device, op-by-op and CPU results, and reports events.
 
-Each is compared with the next, the last only on GPUs. Where they part tells the culprit.
+Each is compared with the next, the last only on GPUs. The pair that differs shows the culprit.
 """
 
 from collections.abc import Callable
@@ -43,7 +43,7 @@ class NoReference(UsageError):
 
 @dataclass(frozen=True)
 class Subject:
-    """A traced function, and what the user has said of it."""
+    """A traced function, with what the user has declared about it."""
 
     program: Program
     function: FlatFunction
@@ -52,7 +52,7 @@ class Subject:
 
 
 class _Sides(NamedTuple):
-    """The sharded run, and what it is held against."""
+    """The sharded run, and the references that it is compared with."""
 
     tolerance: Tolerance
     outputs: list[Any]
@@ -66,7 +66,7 @@ def subject_of(request: VerifyRequest, emit: Emit) -> Subject:
 
 
 class Examination:
-    """`supervised` says that a hang costs only a worker. Without `searches`, no cure is sought."""
+    """Runs the comparisons. If `supervised`, a hang costs only a worker. `searches` seeks cures."""
 
     def __init__(
         self, subject: Subject, emit: Emit, searches: bool, supervised: bool, keeper: Keeper | None
@@ -79,7 +79,7 @@ class Examination:
         self._replicas_differ: bool | None = None  # in the emulation of a shard_map, if known
 
     def run(self, resume: Resume | None = None) -> None:
-        """With `resume`, an earlier run broke down, and this one is for the diagnosis."""
+        """Examines the function. `resume` continues the diagnosis of a run that broke down."""
         if resume:
             self._loud, self._keeper = self._program, None
         if self._keeper:
@@ -110,7 +110,7 @@ class Examination:
         )
 
     def _run_auto(self, stepwise: Tolerance | None) -> _Sides | Failure:
-        """A job may run this program on one device, so it has to be right there first."""
+        """Checks one device first, as a real job may run this program there too."""
         tolerance, wrong = self._one_device(stepwise, "one device")
         expected = self._expected()
         if stepwise and wrong and (not expected or expected.difference(tolerance)):
@@ -118,7 +118,7 @@ class Examination:
             self._report("judging", self._compare(stepwise, self._run_sharded()[0]))
             return Failure("one device", stepwise)
         if wrong:
-            text = f"operation by operation, JAX gets {wrong[0].what} wrong; compiled, right"
+            text = f"JAX gets {wrong[0].what} wrong operation by operation, but right when compiled"
             self._emit(Caveat("weak-reference", text))
         if expected and (difference := expected.difference(tolerance)):
             self._emit(Facts(differs_from_expected=True))
@@ -196,7 +196,7 @@ class Examination:
     def _one_device(
         self, stepwise: Tolerance | None, stage: CaseStage
     ) -> tuple[Tolerance, list[Comparison]]:
-        """The compiled program's values, and where they differ from `stepwise`."""
+        """Runs compiled on one device. Returns its tolerance, and differences from `stepwise`."""
         self._enter("judging" if stepwise else "op by op")
         with optional(lambda error: self._without_reference(error, stage if stepwise else None)):
             lowered = self.reference.lowered()
@@ -213,7 +213,7 @@ class Examination:
             raise error
         if stage is None:
             if not self._supervised and jaxprs.holds(self._program.jaxpr, *primitives.CALLBACKS):
-                raise error  # the devices might wait for ever for one whose callback raises
+                raise error  # the devices might wait forever for one whose callback raises
             self._emit(RaisesAlone(clip(f"{error}".strip().rpartition("\n")[2]) or "an error"))
             errors: list[Exception] = []
             with optional(errors.append):
@@ -244,7 +244,7 @@ class Examination:
         return outputs, compiled
 
     def _in_float32(self) -> tuple[Tolerance, list[Any]] | None:
-        """A partitioner's bug survives the change of type, and the noise that hid it does not."""
+        """Reruns in float32, which keeps a partitioner's bug but shrinks the noise that hid it."""
         if not precision.is_coarse(self._program.jaxpr):
             return None
         with NotTested.if_refused("in float32", self._emit):
@@ -252,7 +252,7 @@ class Examination:
             outputs = sharded.outputs_of(reference.program, self._emit)
             tolerance = Tolerance(reference, reference.quickly())
             if self._wrong(tolerance, outputs):
-                # The fault may be in this variant's reference, which is nobody's program.
+                # The fault may be in this variant's reference, which is not the user's program.
                 stepwise = LooseTolerance(reference, reference.op_by_op()[0])
                 return (tolerance if stepwise.accepts(tolerance.values) else stepwise), outputs
             return tolerance, outputs
@@ -280,7 +280,7 @@ class Examination:
         return sharded.wrong_leaves(self._program.names, tolerance, outputs)
 
     def _report(self, stage: CaseStage, comparisons: list[Comparison], how: str = "") -> bool:
-        """Returns whether any is wrong."""
+        """Emits the comparisons, and returns whether any has a mismatch."""
         if any_wrong := any(each.mismatches for each in comparisons):
             self._enter(stage)
         for each in comparisons:

@@ -1,4 +1,4 @@
-"""Holds a result against the user's own answer."""
+"""Compares a result with that of the user's `expected` function."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,12 +18,12 @@ from jaxcomm.verification.programs.tracing.arguments import plain
 from jaxcomm.verification.programs.tracing.program import Program
 from jaxcomm.verification.programs.tracing.trace import FlatFunction, comparable_leaves
 
-_ROUNDING = 4  # epsilons: the answer may be worked out in another precision, by another formula
+_ROUNDING = 4  # epsilons: `expected` may use another precision or another formula
 _FAR = 0.05
 
 
 class Expected:
-    """It covers what the function returns, and not what it updates in place."""
+    """The user's answer. It covers what the function returns, not what it updates in place."""
 
     def __init__(self, answer: Callable[..., Any], function: FlatFunction, program: Program):
         with compat.without_mesh():
@@ -36,14 +36,14 @@ class Expected:
             raise UsageError(f"expected gives shapes {given}, and fn {shapes}")
 
     def difference(self, tolerance: Tolerance) -> str:
-        """How the values on one device differ from it, if they do."""
+        """Describes how the values on one device differ from it, or returns an empty string."""
         for leaf, wrong in self._wrong(tolerance):
             name = self._names[leaf]
             return f"{name} differs from expected in {wrong.sum()} of {wrong.size} elements"
         return ""
 
     def passed_only_by_noise(self, tolerance: Tolerance) -> str:
-        """The answer cannot be lifted to float32 with the function, so wide bounds stay wide."""
+        """Describes any large gap that only noise excuses, as `expected` has no float32 rerun."""
         if not precision.is_coarse(tolerance.reference.program.jaxpr):
             return ""
         for name, wanted, got in zip(self._names, self._values, tolerance.values, strict=False):
@@ -56,7 +56,7 @@ class Expected:
         return ""
 
     def comparisons(self, tolerance: Tolerance, outputs: list[Any]) -> Iterator[Comparison]:
-        """Of the leaves that differ."""
+        """Yields a comparison for each leaf that differs from `expected`."""
         for leaf, wrong in self._wrong(tolerance):
             name, shares = self._names[leaf], sharded.shares_of(outputs[leaf])
             found = oracles.marked(

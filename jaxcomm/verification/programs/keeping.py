@@ -1,4 +1,4 @@
-"""Keeps a program's values with their rounding noise, for a later run to be held against."""
+"""Keeps a program's values with their rounding noise, for comparison with a later run."""
 
 import itertools
 import math
@@ -23,15 +23,15 @@ from jaxcomm.verification.programs.reference.spread import is_inexact
 from jaxcomm.verification.programs.tracing import jaxprs
 from jaxcomm.verification.programs.tracing.program import Program
 
-# Of a leaf's root mean square, for each step so far, where the program cannot be rerun.
+# Fractions of a leaf's root mean square, per step so far, for a program that cannot be rerun.
 _GUESSED_NOISE, _GUESSED_IN_HALF_PRECISION = 1e-4, 1e-2
-_INPUT_EPSILONS = 16  # whatever made an input may have rounded it otherwise
+_INPUT_EPSILONS = 16  # whatever computed an input may have rounded it differently
 
 
 class Keeper:
-    """For one run of a program. `carried` has, by their digests, the noise of earlier results.
+    """Keeps the values of one run. `carried` maps the digests of earlier results to their noise.
 
-    An input that is among those needs no sketch of its own, and passes its noise on.
+    An input that is one of those results needs no sketch of its own, and passes its noise on.
     """
 
     def __init__(
@@ -40,11 +40,11 @@ class Keeper:
         self._emit, self._carried = emit, carried or {}
         self._place = {"step": step, "order": order}
         self._of_inputs: list[Array | None] = []
-        self.noise: dict[str, Array] = {}  # of this run's results, likewise
-        self.inherited: dict[str, int] = {}  # the bytes of those inputs, likewise
+        self.noise: dict[str, Array] = {}  # of this run's results, by digest
+        self.inherited: dict[str, int] = {}  # bytes of the inputs found in `carried`, by digest
 
     def keep_input(self, name: str, value: Any) -> None:
-        """Each of them, in order."""
+        """Keeps one input. It must be called for every input, in order."""
         values = np.asarray(value)
         digest = sketch.digest(values) if self._carried else ""
         if (carried := self._carried.get(digest)) is not None:
@@ -61,7 +61,7 @@ class Keeper:
             self.keep_input(name, value)
 
     def keep(self, reference: Reference, outputs: Sequence[Any], is_twin: bool = False) -> None:
-        """`reference` is of the program with this run's inputs, or of its float32 twin."""
+        """Keeps the outputs. `reference` has this run's inputs, and may be the float32 twin."""
         program = reference.program
         spreads = None
         with optional():  # a callback may refuse jittered values
@@ -91,7 +91,7 @@ class Keeper:
             self.noise[leaf.digest] = spread
 
     def _spreads(self, reference: Reference) -> list[Array]:
-        """How far each element moves in reruns that round differently. None, if none rounds."""
+        """Returns how far each element moves in jittered reruns, or [] if nothing can round."""
         if not noise.can_round(reference.program.jaxpr):
             return []
         if all(spread is None for spread in self._of_inputs):
@@ -115,7 +115,7 @@ class Keeper:
 
 
 def keep_exact(program: Program, outputs: Sequence[Any], emit: Emit) -> None:
-    """Of a program that cannot round, and whose inputs its text settles."""
+    """Keeps the outputs of a program that cannot round and whose source fixes its inputs."""
     if (facts := _facts_of(program)).draws_random_numbers:
         emit(facts)
     for name, output in zip(program.names, outputs, strict=True):
@@ -129,7 +129,7 @@ def _facts_of(program: Program) -> Facts:
 
 
 def whole(output: Any) -> Array:
-    """As much of it as this process holds."""
+    """Assembles as much of an array as this process holds."""
     return joined(sharded.shares_of(output))
 
 

@@ -26,7 +26,7 @@ _ALL_BUT_ZERO = 0.01  # of a leaf's bounds
 
 
 def require_numbers(names: Sequence[str], values: Sequence[Array]) -> None:
-    """A metric may be NaN by design. A result that is mostly NaN would agree with anything."""
+    """Raises if a result is mostly NaN, which would match anything. A lone NaN metric is fine."""
     floats = {name: x != x for name, x in zip(names, values, strict=True) if is_inexact(x)}
     spoiled = [name for name, nans in floats.items() if nans.any()]
     nans, size = sum(x.sum() for x in floats.values()), sum(x.size for x in floats.values())
@@ -35,7 +35,7 @@ def require_numbers(names: Sequence[str], values: Sequence[Array]) -> None:
 
 
 def sensitivities(tolerance: Tolerance, comparisons: Sequence[Comparison]) -> dict[str, float]:
-    """For each leaf, the relative error that most of its elements would show. 0 if identical."""
+    """Returns each leaf's smallest relative error that most elements would show; 0 if identical."""
     leaves = {name: n for n, name in enumerate(tolerance.reference.program.names)}
     return {
         c.what: min(tolerance.sensitivity(leaves[c.what]), _LARGEST) if c.bound else 0.0
@@ -44,7 +44,7 @@ def sensitivities(tolerance: Tolerance, comparisons: Sequence[Comparison]) -> di
 
 
 def zero_but_for_rounding(tolerance: Tolerance, names: Sequence[str]) -> list[str]:
-    """Such as the gradient of a bias that a softmax cancels. Its noise is all there is to it."""
+    """Returns the leaves that are pure noise, like the gradient of a bias that softmax cancels."""
     reference = tolerance.reference
     with optional(), compat.with_float64():
         precise = reference.variant(precision.lifted(reference.program, np.float64)).quickly()
@@ -60,7 +60,7 @@ def zero_but_for_rounding(tolerance: Tolerance, names: Sequence[str]) -> list[st
 def of_a_pass(
     tolerance: Tolerance, seen: dict[str, float], in_float32: bool
 ) -> tuple[dict[str, Any], list[Caveat | NotTested]]:
-    """`seen` holds the sensitivities, and `tolerance` is the finest that was used."""
+    """Returns what a pass proved, and its caveats. `seen` holds each leaf's sensitivity."""
     noisy = [name for name, error in seen.items() if error > TOO_NOISY]
     zeros = zero_but_for_rounding(tolerance, noisy) if noisy else []
     judged = {name: error for name, error in seen.items() if name not in zeros} or seen

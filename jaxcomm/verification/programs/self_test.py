@@ -1,4 +1,4 @@
-"""A worker that lets verify judge programs whose verdicts are known, on two virtual devices."""
+"""A worker that has verify judge programs whose verdicts are known, on two virtual devices."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,7 @@ from jaxcomm.verification.programs.live import hooks
 from jaxcomm.verification.programs.live.observer import Observer
 from jaxcomm.verification.programs.tracing.trace import VerifyRequest
 
-__name__ = "user"  # the hooks leave alone what jaxcomm's own modules transform
+__name__ = "user"  # the hooks ignore functions that jaxcomm's own modules transform
 
 # The ways to run a program that each have a patch of their own.
 _FEATURES: dict[str, tuple[str, Callable[[Any], Any]]] = {

@@ -1,4 +1,4 @@
-"""Runs a program on its mesh, and holds every shard against the reference."""
+"""Runs a program on its mesh, and compares every shard with the reference."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -50,7 +50,7 @@ def outputs_of(program: Program, emit: Emit) -> list[Any]:
 
 
 def compare(names: Sequence[str], tolerance: Tolerance, outputs: Sequence[Any]) -> list[Comparison]:
-    """One for each leaf that has elements."""
+    """Returns a comparison for each non-empty leaf."""
     devices = devices_of(outputs)
     return [
         _compare_leaf(name, shares_of(array), leaf, tolerance, devices)
@@ -66,7 +66,7 @@ def wrong_leaves(
 
 
 def unequal_replicas(names: Sequence[str], outputs: Sequence[Any]) -> str | None:
-    """The first leaf whose replicas differ."""
+    """Returns the name of the first leaf whose replicas differ, or None."""
     leaves = zip(names, outputs, strict=True)
     return next((name for name, x in leaves if oracles.replicas({name: shares_of(x)})), None)
 
@@ -82,7 +82,7 @@ def _holders(array: Any) -> Devices:
 
 
 def shares_of(array: Any, read: Callable[[Any], Any] = np.asarray) -> list[HostShard]:
-    """Values on the host are the reference's, from the first device."""
+    """Reads an array's shards. A host array is the reference's, and counts as on device 0."""
     if not isinstance(array, jax.Array):
         return [HostShard(0, (slice(None),) * array.ndim, array)]
     everyone, shares = jax.devices(), []
@@ -97,7 +97,7 @@ def shares_of(array: Any, read: Callable[[Any], Any] = np.asarray) -> list[HostS
 
 
 def _in_shape(share: HostShard, array: jax.Array) -> HostShard:
-    """A partitioner can make a shard of the wrong shape, and JAX does not notice."""
+    """Flags a shard of the wrong shape, which a partitioner can make without JAX noticing."""
     shape = tuple(len(range(n)[part]) for part, n in zip(share.index, array.shape, strict=False))
     if share.values.shape[: len(shape)] == shape:
         return share

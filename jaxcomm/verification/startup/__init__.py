@@ -1,1 +1,1 @@
-"""Gets jaxcomm into a process of the user's. This folder goes on that process's path."""
+"""Loads jaxcomm into a user's process. This folder goes on that process's import path."""

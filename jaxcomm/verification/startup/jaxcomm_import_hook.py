@@ -1,4 +1,4 @@
-"""Acts once JAX is imported. Importing it sooner would make it miss the user's settings."""
+"""Runs an action once JAX is imported. Importing JAX sooner would miss the user's settings."""
 
 import importlib.util
 import sys
@@ -15,7 +15,7 @@ def after_jax(action: Callable[[], object]) -> None:
 
 
 class _Finder:
-    """It finds JAX by the other finders. Libraries also look for JAX without importing it."""
+    """Hooks JAX's loader rather than the lookup, as libraries look for JAX without importing it."""
 
     def __init__(self, action: Callable[[], object]) -> None:
         self._action, self._is_looking = action, False

@@ -1,4 +1,4 @@
-"""Python runs this as it starts. Any Python may, so it asks nothing of the version."""
+"""Hooks jaxcomm in as Python starts. Any Python may run this, so it must suit every version."""
 
 import importlib
 import os
@@ -19,7 +19,7 @@ def _run_the_users_own(here: str) -> None:
 
 
 def _load_jaxcomm(here: str) -> None:
-    """The one that this file belongs to, without a folder on the path, as for a worker."""
+    """Imports the jaxcomm that this file belongs to, without adding its folder to the path."""
     import importlib.util
 
     root = os.path.join(os.path.dirname(os.path.dirname(here)), "__init__.py")
@@ -30,7 +30,7 @@ def _load_jaxcomm(here: str) -> None:
 
 
 def _observe() -> None:
-    """Nothing may break the user's `import jax`. The run then ends without a verdict."""
+    """Starts watching. A failure leaves the run without a verdict, but `import jax` still works."""
     try:
         importlib.import_module("jaxcomm.verification.programs.live.link").observe()
     except Exception as error:

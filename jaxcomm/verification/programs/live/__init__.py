@@ -1,1 +1,1 @@
-"""Inside the user's own process: verifies each program that it runs on several devices."""
+"""Runs inside the user's own process, and verifies each program that it runs on several devices."""

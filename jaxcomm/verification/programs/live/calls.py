@@ -20,10 +20,10 @@ _STATIC, _NOT_YET = object(), object()
 
 @dataclass(frozen=True)
 class Trace:
-    """What a jitted function was traced as."""
+    """The jaxpr of a jitted function, with the structure of its result."""
 
     jaxpr: internals.Jaxpr
-    result: Any  # its tree's structure
+    result: Any  # a treedef
 
     @classmethod
     def of(cls, traced: Any) -> "Trace":
@@ -32,7 +32,7 @@ class Trace:
 
 @dataclass(eq=False)
 class Target:
-    """What jit, pmap or shard_map has returned, or what was compiled of that ahead of time."""
+    """A function returned by jit, pmap or shard_map, or its ahead-of-time executable."""
 
     name: str
     function: Any
@@ -42,17 +42,17 @@ class Target:
     lays_out_arguments: bool = False
     lays_out_results: bool = False
     static: tuple[Collection[int], Collection[str]] = ((), ())
-    # Ahead of time: the executable, its trace, and the arguments less their dynamic values.
+    # If compiled ahead of time: the executable, its trace, and the static arguments.
     compiled: Any = None
     trace: Trace | None = None
     template: arguments.Call | None = None
-    unobserved: Any = None  # runs a primitive, whose `function` would come back to the observer
-    # The observer's, by the signatures of its calls. The last is found without hashing it.
+    unobserved: Any = None  # runs a primitive directly, as `function` would re-enter the observer
+    # The observer's variants, by call signature. `last` finds the latest without hashing.
     variants: dict[Any, Any] = field(default_factory=dict)
     last: tuple[Any, Any] = (None, None)
 
     def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[arguments.Call, Any]:
-        """The dynamic arguments, and the static ones."""
+        """Splits the arguments into the dynamic ones and the static ones."""
         numbers, names = self.static
         if self.compiled or not (numbers or names):
             return (args, kwargs), None
@@ -66,7 +66,7 @@ class Target:
 
 
 def target_of(kind: str, fun: Any, function: Any, options: Mapping[str, Any]) -> Target:
-    """`options` are those that the transform of that `kind` was given."""
+    """Describes a transformed function. `options` are the arguments given to the transform."""
     while isinstance(fun, functools.partial) and not hasattr(fun, "__name__"):
         fun = fun.func
     given = {
@@ -100,7 +100,7 @@ def _several(given: Any) -> frozenset[Any]:
 
 
 def _either_way(function: Any) -> list[tuple[int, str]]:
-    """The parameters that may be passed by position or by name."""
+    """Returns the parameters that may be passed by position or by name."""
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
@@ -114,7 +114,7 @@ class Call:
     def __init__(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.target, self.args, self.kwargs = target, args, kwargs
         self.result: Any = _NOT_YET
-        self.has_raised = False  # the user's own code has, and not jaxcomm's
+        self.has_raised = False  # true if the user's code raised, rather than jaxcomm's
 
     def flatten(self) -> None:
         self._dynamic, self._static = self.target.split(self.args, self.kwargs)
@@ -122,7 +122,7 @@ class Call:
         self.leaves, self._tree = jax.tree_util.tree_flatten(self._dynamic)
 
     def signature(self) -> tuple[Any, ...]:
-        """Equal for calls of one program. It is made for every call, so it has to be quick."""
+        """Returns a key that identifies the program. Every call needs one, so it must be quick."""
         try:
             types = [(leaf.aval, leaf.sharding) for leaf in self.leaves]
         except AttributeError:
@@ -151,7 +151,7 @@ class Call:
 
     @functools.cached_property
     def traced(self) -> Any:
-        """JAX keeps a jitted function's trace for the call itself, so its Python code runs once."""
+        """Traces a jitted function. JAX reuses the trace for the call, so its Python runs once."""
         target = self.target
         is_cached = target.is_jit and not target.compiled
         return self._with_arguments(target.function.trace) if is_cached else None
@@ -161,11 +161,11 @@ class Call:
         return self.target.trace or (self.traced and Trace.of(self.traced))
 
     def compiled(self) -> Any:
-        """After the call, when JAX has it at hand."""
+        """Returns the executable. Call it after the call has run, when JAX has it cached."""
         return self.target.compiled or (self.traced and self.traced.lower().compile())
 
     def shardings_in(self, compiled: Any) -> list[Any] | None:
-        """Of the leaves, where the executable tells them."""
+        """Returns the sharding of each leaf, or None if the executable does not say."""
         with contextlib.suppress(AttributeError, ValueError):
             return list(self._tree.flatten_up_to(compiled.input_shardings))
         return None
@@ -175,20 +175,20 @@ class Call:
         return list(filter(compat.is_ref, self.trace.jaxpr.consts)) if self.trace else []
 
     def seems_to_span_devices(self) -> bool:
-        """Before it has a result."""
+        """Guesses, before there is a result, whether the call runs on several devices."""
         in_it = self.trace and jaxprs.holds(self.trace.jaxpr, "shard_map", "sharding_constraint")
         asked = self.target.lays_out_arguments or self.target.lays_out_results
         return bool(in_it or asked or spans_devices(self.leaves))
 
     def as_traced(self) -> Callable[..., Any] | None:
-        """Over leaves, like `afresh`."""
+        """Returns a function of leaves that replays the trace, or None without a trace."""
         if (trace := self.trace) is None:
             return None
         replay = internals.as_function(trace.jaxpr)
         return lambda *leaves: jax.tree.unflatten(trace.result, replay(*leaves))
 
     def afresh(self) -> Callable[..., Any]:
-        """The function itself over other leaves. It holds on to none of these."""
+        """Returns the user's function over leaves, without keeping this call's leaves alive."""
         tree, function = self._tree, self.target.function
         template, fixed = self.target.template or self._static or (None, ())
 
@@ -218,13 +218,13 @@ def bytes_of(leaves: Iterable[Any]) -> int:
 
 
 def own_copy(leaf: Any) -> Any:
-    """As an array that NumPy can read, on the leaf's devices."""
+    """Copies a leaf on its own devices, as an array that NumPy can read."""
     leaf = arguments.plain(leaf)
     return compat.own_copy(leaf) if isinstance(leaf, jax.Array) else np.asarray(leaf)
 
 
 def snapshot(leaf: Any) -> Any:
-    """The same kind of value, which the call can neither donate nor change."""
+    """Returns a copy of the same kind as the leaf, which the call can neither donate nor change."""
     if not isinstance(leaf, jax.Array) and not compat.is_ref(leaf):
         return leaf
     return arguments.like(leaf, arguments.on_host(own_copy(leaf)))

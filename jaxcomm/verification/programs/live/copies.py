@@ -23,7 +23,7 @@ Parted = dict[str, str]  # the names of leaves, by their digests
 
 
 def shares_of(leaf: Any) -> list[HostShard]:
-    """Read one at a time, so that no other process takes part and no device needs much room."""
+    """Reads shards one by one, so no other process takes part and no device needs much memory."""
     if compat.is_ref(leaf) or getattr(leaf, "is_fully_addressable", True):
         leaf = arguments.plain(leaf)
     if not isinstance(leaf, jax.Array):
@@ -48,7 +48,7 @@ def compare(
 
 
 def of_arguments(names: Sequence[str], leaves: Sequence[Any]) -> list[Comparison | Divergence]:
-    """An argument whose copies differ spoils the result through no fault of the compiler."""
+    """Reports the first argument whose replicas differ, which is not the compiler's fault."""
     for name, leaf in zip(names, leaves, strict=True):
         if isinstance(leaf, jax.Array) and leaf.size and len(leaf.sharding.device_set) > 1:
             for event in compare(name, shares_of(leaf), is_manual=True):
@@ -70,7 +70,7 @@ def for_other_processes(
 def parted_state(inputs: Sequence[Any], result: Any) -> Parted:
     """Finds state that entered a pmap replicated and came out different, if most of it did.
 
-    Statistics of a batch, and sums that start from zero, are meant to part.
+    Batch statistics, and sums that start from zero, are meant to differ between devices.
     """
     state = [x for x in map(_rows, inputs) if is_replicated(x) and (x != x.flat[0]).any()]
     types = {(x.shape, x.dtype) for x in state}
@@ -85,7 +85,7 @@ def parted_state(inputs: Sequence[Any], result: Any) -> Parted:
 def fed_back(
     parted: Parted, inputs: Sequence[Any], result: Any
 ) -> Iterator[Comparison | Divergence]:
-    """If the next step takes that state and leaves it so, each device trains a model of its own."""
+    """Reports diverged state that is fed back and stays so: each device trains its own model."""
     outputs = [_rows(leaf) for leaf in jax.tree.leaves(result)]
     for rows in map(_rows, inputs):
         name = parted.get(sketch.digest(rows))
@@ -99,6 +99,6 @@ def fed_back(
 
 
 def _rows(leaf: Any) -> Any:
-    """A floating array with a row for each device; anything else as one number."""
+    """Returns a float array with a row for each device, or a scalar zero for any other leaf."""
     values = np.asarray(calls.own_copy(leaf))
     return values if values.ndim > 1 and values.size and is_inexact(values) else np.zeros(())

@@ -1,4 +1,4 @@
-"""Stands between the user's code and JAX's jit, pmap and shard_map."""
+"""Intercepts the user's calls of JAX's jit, pmap and shard_map."""
 
 import contextlib
 import functools
@@ -23,17 +23,17 @@ from jaxcomm.verification.programs.live.observer import Observer
 _NOT_THE_USERS = ("jax", "jaxlib", "jaxcomm")
 _LOST = (AttributeError, ImportError, KeyError)
 _observer: Observer = None  # type: ignore[assignment]
-# The stages of compiling ahead of time, each with what it comes from.
+# Maps each ahead-of-time stage (traced, lowered, compiled) to the function that it comes from.
 _stages: "weakref.WeakKeyDictionary[Any, Target]" = weakref.WeakKeyDictionary()
 
 
 def install(observer: Observer) -> None:
-    """A process has one observer: the first."""
+    """Patches JAX to report to the observer. Only the first call in a process has an effect."""
     global _observer
     if _observer:
         return
     _observer = observer
-    # The self-test finds which of these are lost, and says so.
+    # The self-test reports any of these patches that fails.
     with contextlib.suppress(*_LOST):
         patches.wrap_transforms(_observed_transform)
     with contextlib.suppress(*_LOST):
@@ -44,7 +44,7 @@ def install(observer: Observer) -> None:
 
 
 def settings_for_virtual_devices() -> dict[str, str]:
-    """None where the user has chosen their number, or other processes have a share of them."""
+    """Returns the variables for virtual devices; none if the user chose or JAX is distributed."""
     chosen = getattr(jax.config, "jax_num_cpu_devices", -1) > 0 or internals.is_distributed()
     if not _observer or chosen or environment.sets_virtual_devices(os.environ):
         return {}
@@ -52,7 +52,7 @@ def settings_for_virtual_devices() -> dict[str, str]:
 
 
 class _Observed:
-    """It is the transformed function in every other respect."""
+    """Passes calls to the observer, and otherwise behaves like the transformed function."""
 
     def __init__(self, target: Target, fun: Any) -> None:
         functools.update_wrapper(self, target.function)
@@ -152,7 +152,7 @@ def _observed_executable(call: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Unobserved:
-    """An executable, which the user may still free."""
+    """Calls an executable directly, through a weak reference so that the user can still free it."""
 
     def __init__(self, compiled: Any, call: Callable[..., Any]) -> None:
         self._compiled, self._call = weakref.ref(compiled), call
@@ -165,7 +165,7 @@ class _Unobserved:
 
 
 def _observed_primitive(primitive: Any) -> Callable[..., Any]:
-    """Outside any jit, grad or vmap of a jitted function runs programs, and so does a loop."""
+    """Wraps a primitive to see what runs outside jit: loops, and grad or vmap of a jit."""
     run, is_loop = primitive.impl, primitive.name in primitives.HOLDERS
     variants: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 

@@ -24,7 +24,7 @@ _PULSE_SECONDS, _LAST_PULSE_SECONDS = 0.25, 2
 
 
 def observe() -> None:
-    """The supervisor hears of this process first, so that its self-test shows if the rest fails."""
+    """Announces this process and then installs the hooks, so the self-test runs if they fail."""
     if text := os.environ.get(Observe.VARIABLE):
         settings = codec.decode(Observe, json.loads(text))
         with contextlib.suppress(OSError):
@@ -36,7 +36,7 @@ def observe() -> None:
 
 
 class _Link:
-    """Each thread has a connection of its own. Without a supervisor, the process runs unwatched."""
+    """Sends events over one connection per thread. Without a supervisor, nothing is watched."""
 
     def __init__(self, settings: Observe) -> None:
         from jaxcomm.verification.programs.live.observer import Observer
@@ -85,7 +85,7 @@ class _Link:
         return running[0] if running else ""
 
     def _after_fork(self) -> None:
-        """JAX does not work in a child once it has started."""
+        """Stops watching in a forked child if JAX has started, as JAX does not work there."""
         self.observer.is_off |= self._has_begun
         self._threads = threading.local()
 
@@ -105,10 +105,10 @@ class _Connection:
 
 
 def _is_ready(result: Any) -> bool:
-    """None stands for a call that has not returned."""
+    """Returns whether a result is ready. None stands for a call that has not returned."""
     with contextlib.suppress(
         AttributeError, RuntimeError
-    ):  # of a leaf that is no array, or has failed
+    ):  # the leaf is not an array, or its computation failed
         first = jax.tree.leaves(result)[:1]
         return result is not None and all(x.is_deleted() or x.is_ready() for x in first)
     return True

@@ -23,20 +23,20 @@ from jaxcomm.verification.programs.live.calls import Call, Target
 from jaxcomm.verification.programs.live.watched import History, Variant, WatchedCall
 
 _MOST_KEPT = 4 * KEPT_STEPS  # calls of all programs of one name
-_FED_BACK = 0.1  # of the arguments' bytes; the sums of an evaluation are less
-_PATIENCE = 100  # in calls for each step asked for, while no function is like a step
+_FED_BACK = 0.1  # of the arguments' bytes; an evaluation's running sums are smaller
+_PATIENCE = 100  # calls allowed for each requested step, while no function looks like a train step
 
 
 @dataclass
 class _Function:
-    """All programs of one name."""
+    """The state shared by all programs of one name."""
 
     calls: int = 0
     watched: Counter[int] = field(default_factory=Counter)  # calls, by their programs' numbers
     size: int = 0  # of its arguments
     differentiates: bool = False
     feeds_itself: bool = False
-    went_wrong: bool = False  # so its later values say nothing
+    went_wrong: bool = False  # so its later values are meaningless
     noise: dict[str, Array] = field(default_factory=dict)  # of its last results
     history: History = field(default_factory=History)
 
@@ -54,7 +54,7 @@ class _Thread(threading.local):
 
 
 class Observer:
-    """Without a supervisor, no values are kept."""
+    """Receives every intercepted call. Without a supervisor, it keeps no values."""
 
     def __init__(self, settings: Observe, emit: Emit, supervised: bool) -> None:
         self.settings, self._emit, self._supervised = settings, emit, supervised
@@ -64,14 +64,14 @@ class Observer:
         self.transformed: set[str] = set()  # the functions that were called under a transform
         self.is_off = False
         self.calls = 0
-        self.called: set[int] = set()  # the examinations of the programs that have run
+        self.called: set[int] = set()  # numbers of the examinations whose programs have run
         self.running: tuple[str, Any] | None = None  # the last function, and its result once known
 
     def skips(self, name: str) -> bool:
         return self._thread.is_busy or self.is_off or name in self._given_up
 
     def call(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Runs a call of the user's, who gets its result whatever fails in jaxcomm's code."""
+        """Runs the user's call, and returns its result even if jaxcomm's own code fails."""
         self.calls += 1
         call = Call(target, args, kwargs)
         try:
@@ -86,7 +86,7 @@ class Observer:
 
     @contextlib.contextmanager
     def guard(self, name: str) -> Iterator[None]:
-        """Surrounds jaxcomm's other work on the function of this name, likewise."""
+        """Stops watching the named function, instead of raising, if the enclosed code fails."""
         try:
             yield
         except Exception as error:
@@ -132,7 +132,7 @@ class Observer:
         return self._functions.setdefault(name, _Function())
 
     def _stop_if_done(self, name: str, function: _Function, steps: int) -> None:
-        """A helper may be called many times in each step, and an evaluation before the first."""
+        """Exits after enough train steps. Calls of helpers and evaluations are not steps."""
         repeated = [function, *(each for each in list(self._functions.values()) if each.calls > 1)]
         step = max(repeated, key=lambda each: each.likeness_to_a_step)
         is_a_step = step.differentiates or step.feeds_itself

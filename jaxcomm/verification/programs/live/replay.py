@@ -1,4 +1,4 @@
-"""A call of the user's as a program that can run again, and the examination of its result."""
+"""Turns the user's call into a program that can run again, and examines the call's result."""
 
 import contextlib
 import functools
@@ -32,7 +32,7 @@ from jaxcomm.verification.programs.tracing.arguments import Arguments
 from jaxcomm.verification.programs.tracing.program import Program
 from jaxcomm.verification.programs.tracing.trace import FlatFunction, VerifyRequest, trace
 
-# Of its arguments and results: the host holds several reruns, and the bounds that they give.
+# Multiples of the arguments and results: the host holds several reruns and their bounds.
 _COPIES_ON_THE_HOST, _COPIES_ON_A_DEVICE = 10, 2
 _CGROUP = Path("/sys/fs/cgroup")
 _LIMITS_AND_USAGES = (
@@ -46,7 +46,7 @@ class NoReplay(Exception):
 
 
 class _Draws:
-    """Of the global generators, while a function is traced again."""
+    """Tracks draws from Python's and NumPy's global RNGs while a function is traced again."""
 
     were_undone = False
 
@@ -57,7 +57,7 @@ class _Draws:
 
 
 class Replay:
-    """Made before the call, which may donate its arguments or change their Refs."""
+    """Replays a call. It is made before the call, which may donate arguments or change Refs."""
 
     def __init__(self, call: Call, mesh_dependent: bool, emit: Emit) -> None:
         self._call, self._mesh_dependent, self._emit = call, mesh_dependent, emit
@@ -83,7 +83,7 @@ class Replay:
         return subject
 
     def subject(self, compiled: Any = None, result: Any = None, afresh: bool = False) -> Subject:
-        """The executable and the result tell how JAX has laid it out."""
+        """Traces the call. The executable and the result show which shardings JAX chose."""
         if self._before:
             return self._before
         call, inputs = self._call, tuple(self.inputs)
@@ -104,13 +104,13 @@ class Replay:
         return Subject(program, retrace, mesh_dependent=self._mesh_dependent)
 
     def outputs(self, result: Any) -> list[Any]:
-        """In the order of the program's."""
+        """Copies the result's leaves and the updated Refs, in the program's output order."""
         updated = [*filter(compat.is_ref, self._call.leaves), *self._call.refs_of_its_closure]
         return list(map(calls.own_copy, [*jax.tree.leaves(result), *updated]))
 
 
 class AsCalled(Examination):
-    """Judges the very result that the user's code goes on with."""
+    """Judges the actual result that the user's code receives, instead of running it again."""
 
     def __init__(
         self,
@@ -156,7 +156,7 @@ class AsCalled(Examination):
 
 
 def identity(program: Program) -> str:
-    """The same for programs that differ only in the values that they have closed over."""
+    """Returns a hash that is equal for programs that differ only in the values they close over."""
     parts = [str(program.layout), str(program.jaxpr.in_avals)]
     for site in jaxprs.sites(program.jaxpr):
         plain = (x for x in site.equation.params.values() if not jaxprs.is_jaxpr(x))
@@ -186,7 +186,7 @@ def _quietly(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def _unnoticed() -> Iterator[None]:
-    """What the function prints and draws is undone, unless another thread may have a part in it."""
+    """Hides prints and restores the global RNGs, unless another thread may be using them."""
     if sum(thread.name != OUR_THREADS for thread in threading.enumerate()) > 1:
         yield
         return
@@ -201,7 +201,7 @@ def _unnoticed() -> Iterator[None]:
 
 
 def lacking(leaves: Sequence[Any], compiled: Any = None) -> str:
-    """What stands in the way, if anything does."""
+    """Returns why a call cannot be replayed (other processes, memory), or an empty string."""
     if not all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves):
         return "it spans several processes"
     held, scratch = bytes_of(leaves), 0

@@ -1,4 +1,4 @@
-"""One call of the user's that is watched: it runs as it would have, and is then examined."""
+"""One watched call: it runs as it would have without jaxcomm, and is then examined."""
 
 import functools
 import os
@@ -37,7 +37,7 @@ from jaxcomm.verification.programs.tracing import arguments, jaxprs, precision
 
 @dataclass
 class Variant:
-    """A function with arguments of certain types."""
+    """A function with one signature of arguments."""
 
     number: int = 0  # of the call at which it was examined; 0 if it runs on one device
     reference: Reference | None = None  # while its values are kept, if it can be replayed
@@ -56,14 +56,14 @@ class Variant:
 
 @dataclass
 class History:
-    """Of all programs of one name. A loop may make a function anew each time."""
+    """What is known of all programs of one name, as a loop may recreate a function each time."""
 
-    examined: dict[str, int] = field(default_factory=dict)  # the call's number, by the program
+    examined: dict[str, int] = field(default_factory=dict)  # call numbers, by program identity
     parted: copies.Parted = field(default_factory=dict)
 
 
 class WatchedCall:
-    """The failures of jaxcomm's own code pass through this, to the observer."""
+    """Runs and examines one call. Failures of jaxcomm's own code propagate to the observer."""
 
     def __init__(
         self, call: Call, began: ProgramCall, settings: Observe, emit: Emit, keeper: Keeper | None
@@ -88,7 +88,7 @@ class WatchedCall:
         with optional(), compat.without_debug_checks():
             if call.target.donates or any(map(compat.is_ref, call.leaves)):
                 self._read_inputs(variant)
-            # The call may take the process with it.
+            # Save first, as the call may crash the process.
             saves = self._settings.drafts and call.seems_to_span_devices()
             if trace and (saves or call.refs_of_its_closure):
                 self._save(self._replay.before_the_call())
@@ -128,7 +128,7 @@ class WatchedCall:
     def _finishes(self, result: Any) -> bool:
         name = f"wait for {self._began.name}"
         self._emit(Phase(name, "host" if compat.platform().virtual else "connect"))
-        with optional():  # the user's code will meet an error where it would have
+        with optional():  # the user's code will get the error where it normally would
             jax.block_until_ready(result)
             return True
         return False
@@ -177,7 +177,7 @@ class WatchedCall:
         self._emit(NotTested(f"against one device; its replicas were compared{kept}"))
 
     def _keep(self, variant: Variant, result: Any) -> None:
-        """Compares the replicas too."""
+        """Keeps the call's values, and compares the replicas of its result."""
         self._emit(Phase("compare the replicas", "host"))
         keeper, reference = self._keeper, None if self._replay.obstacle else variant.reference
         if keeper and reference:
@@ -208,7 +208,7 @@ class WatchedCall:
         _ = self._replay.inputs
 
     def _keep_unreplayed_inputs(self) -> None:
-        """They may be too large to hold, so they pass by one at a time."""
+        """Keeps the inputs one at a time, as together they may be too large to hold."""
         if self._keeper and not self._inputs_are_kept:
             self._inputs_are_kept = True
             self._emit(Facts(settings=compat.settings_that_change_values()))
@@ -236,7 +236,7 @@ class WatchedCall:
                 self._emit(Draft(path))
 
     def _examine_refusal(self) -> None:
-        """XLA has refused the program. That is a finding if it works operation by operation."""
+        """Examines a program that XLA refused, which is a finding if it works op by op."""
         if not self._call.seems_to_span_devices():
             return
         subject = self._replay.subject(afresh=True)

@@ -1,6 +1,6 @@
-"""Holds a shard_map or pmap against itself, traced with a mesh axis of size 1.
+"""Compares a shard_map or pmap with itself, traced with a mesh axis of size 1.
 
-The devices do what such a program says, so only this can show that it says the wrong thing.
+The devices run such a program as written, so only this can show that it is written wrongly.
 """
 
 import functools
@@ -24,7 +24,7 @@ from jaxcomm.verification.programs.tracing.trace import FlatFunction
 
 
 class MeshDependence:
-    """`reference` is of the program, or of its float32 variant."""
+    """Reports each mesh axis whose size matters. `reference` may be the float32 variant's."""
 
     def __init__(
         self, function: FlatFunction, program: Program, reference: Reference, emit: Emit
@@ -46,13 +46,13 @@ class MeshDependence:
                         self._emit(found)
                 except NoMeaning as reason:
                     self._emit(NotTested(f"{what}: {reason}"))
-            with NotTested.if_refused("whether its shards draw alike", self._emit):
+            with NotTested.if_refused("whether its shards use the same random key", self._emit):
                 if alike := draws.alike_on_all_shards(self._reference, self._program, shrunk, axis):
                     self._emit(alike)
 
     @functools.cached_property
     def _as_written(self) -> tuple[Tolerance, float]:
-        """With the constant for its draws that masks out the fewest leaves."""
+        """Returns the original's tolerance, and the RNG constant that zeroes the fewest leaves."""
         tried = []
         for constant in draws.CONSTANTS:
             steady = draws.without_rng(self._reference.program, constant)
@@ -70,7 +70,7 @@ class MeshDependence:
         if not alone:
             raise NoMeaning("the shape of its result changes with that size")
         if left_out := [name for n, name in enumerate(program.names) if n not in alone]:
-            text = f"{some(left_out, 3)} with {axis} of size 1, where it has another meaning"
+            text = f"{some(left_out, 3)} with {axis} of size 1, where it cannot be compared"
             self._emit(NotTested(text))
         if leaves := self._differing(alone):
             # Some leaves, such as checkify's error codes, change with every trace.
@@ -94,7 +94,7 @@ class MeshDependence:
         return {n for n, each in values.items() if self._as_written[0].wrong(n, ..., each).any()}
 
     def _values(self, program: Program, axis: Axis) -> dict[int, Array]:
-        """Of the leaves that can be compared, in the shapes that they have as written."""
+        """Returns the leaves that can be compared, in the shapes that the original gives them."""
         program = precision.lifted(program) if self._is_coarse else program
         variant = self._reference.variant(draws.without_rng(program, self._as_written[1]))
         return dict(self._comparable(variant.quickly(), axis))
@@ -106,7 +106,7 @@ class MeshDependence:
             if alone.shape == written.shape or (axis.of_pmap and of_the_batch):
                 yield leaf, alone.reshape(written.shape)
             elif axis.of_pmap and alone.shape == (1, *written.shape[1:]):
-                # Copies that differ may be each device's own loss. Parameters must not differ.
+                # Rows that differ may be each device's own loss. Parameters must not differ.
                 like_state = written.ndim > 1 and any(
                     np.shape(each) == written.shape and is_replicated(each)
                     for each in self._program.inputs

@@ -21,12 +21,12 @@ from jaxcomm.verification.programs.tracing import jaxprs
 from jaxcomm.verification.programs.tracing.jaxprs import Site
 from jaxcomm.verification.programs.tracing.program import Program
 
-# As uniform numbers. The first lets dropout keep everything; the others suit rare or common masks.
+# Uniform draws. The first makes dropout keep everything; the others suit rare or common masks.
 CONSTANTS = (0.3, 0.01, 0.95)
 
 
 def without_rng(program: Program, constant: float) -> Program:
-    """Every draw on a device gives one and the same number, whatever its key and its shape."""
+    """Replaces every random draw inside a shard_map or pmap with a constant."""
 
     def change(site: Site) -> list[Equation]:
         if not _is_a_draw(site):
@@ -45,7 +45,7 @@ def without_rng(program: Program, constant: float) -> Program:
 def alike_on_all_shards(
     reference: Reference, program: Program, shrunk: Program | None, axis: Axis
 ) -> Caveat | None:
-    """Equal keys are right for a replicated array, and wrong for one that the axis splits."""
+    """Warns if all shards of an array that the axis splits are drawn with the same random key."""
     split = _draws_for_split_arrays(program, shrunk, axis)
     if not split:
         return None
@@ -77,12 +77,12 @@ def alike_on_all_shards(
 def _draws_for_split_arrays(
     program: Program, shrunk: Program | None, axis: Axis
 ) -> dict[int, Operation]:
-    """By their equations' ids. Such a draw grows when one device has the whole array."""
+    """Returns the draws that grow when one device has the whole array, by their equations' ids."""
     draws = list(filter(_is_a_draw, jaxprs.sites(program.jaxpr)))
     if shrunk and (axis.of_pmap or _shapes(shrunk) == _shapes(program)):
         before, after = _sizes(program), _sizes(shrunk)
         chosen = [s for s in draws if after.get(s.operation, 0) > before[s.operation]]
-    else:  # its shapes are written out, so it can only be told by them
+    else:  # the shapes are hard-coded, so match the draws with the shards' shapes
         blocks = list(shrinking.split_blocks(program, axis, results=True))
         chosen = [
             site

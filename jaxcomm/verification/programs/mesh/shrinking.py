@@ -17,7 +17,7 @@ from jaxcomm.verification.programs.tracing.trace import FlatFunction
 
 
 class NoMeaning(Exception):
-    """With an axis of size 1, the function is not meant to give the same."""
+    """The function is not meant to give the same result with an axis of size 1."""
 
 
 def is_replicated(values: Any) -> bool:
@@ -25,7 +25,7 @@ def is_replicated(values: Any) -> bool:
 
 
 def inputs_for_one(program: Program, size: int) -> tuple[list[Any], list[Any]]:
-    """Two readings: an array of one value may be a mask for the batch, or copies of some state."""
+    """Returns a pmap's inputs for one device twice: with constant arrays as masks, and as state."""
     unmapped = _unmapped(program.jaxpr)
     mapped = {
         n: value
@@ -34,10 +34,10 @@ def inputs_for_one(program: Program, size: int) -> tuple[list[Any], list[Any]]:
     }
     state = [x for n, x in enumerate(program.inputs) if n not in mapped or is_replicated(x)]
     if not any(np.size(each) > size for each in state):
-        raise NoMeaning("no argument is replicated, so it is no data-parallel step")
+        raise NoMeaning("no argument is replicated, so it is not a data-parallel step")
     batches = {x.shape[1:2] for x in mapped.values() if not is_replicated(x) and not _are_keys(x)}
     if () in batches:
-        raise NoMeaning("each device has a number of its own")
+        raise NoMeaning("an argument gives each device a different scalar")
 
     def joined(value: Any, has_masks: bool) -> Any:
         is_mask = has_masks and value.shape[1:2] in batches and (value == value.flat[0]).all()
@@ -56,7 +56,7 @@ def _are_keys(value: Any) -> bool:
 
 
 def _unmapped(jaxpr: Jaxpr) -> set[int]:
-    """Its inputs that reach a pmap with `in_axes=None`."""
+    """Returns the indices of the inputs that reach a pmap with `in_axes=None`."""
     places = {id(each): n for n, each in enumerate(internals.opened(jaxpr).invars)}
     found: set[int] = set()
     for equation in jaxpr.eqns:
@@ -82,7 +82,7 @@ class Axis:
 
     @property
     def label(self) -> str | None:
-        """The user knows the axis by this name. That of a pmap may have none."""
+        """Returns the name that the user gave the axis, or None for a pmap's unnamed axis."""
         return self.name if isinstance(self.name, str) else None
 
     def __str__(self) -> str:
@@ -125,7 +125,7 @@ def retraced(function: FlatFunction, program: Program, variant: str, inputs: lis
 
 
 def split_blocks(program: Program, axis: Axis, results: bool = False) -> Iterator[tuple[Any, int]]:
-    """The types of what each device gets a part of, with the dimension that the axis splits."""
+    """Yields the aval of each shard that the axis splits, with the dimension that is split."""
     for site in (each for each in jaxprs.sites(program.jaxpr) if each.name == "shard_map"):
         body, specs = site.equation.params["jaxpr"], internals.shard_map_specs(site.equation)
         pairs = [*zip(body.invars, specs[0], strict=True)]

@@ -1,4 +1,4 @@
-"""Tells from the ratio of two results which slip is likely behind it."""
+"""Guesses the programming mistake from the ratio of two results."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,14 +11,14 @@ from jaxcomm.models.problem import Array
 from jaxcomm.verification.programs.mesh.shrinking import Axis, is_replicated
 from jaxcomm.verification.programs.reference.spread import as_number
 
-_FIT = 0.02  # what a ratio may leave unexplained
+_FIT = 0.02  # the relative residual allowed when fitting a ratio
 _TOO_LARGE = (
     "a sum where a mean is meant: psum for pmean, or a gradient summed twice (under check_vma, "
     "the gradient of a replicated value is already summed)"
 )
 _TOO_SMALL = "a mean where a sum is meant: pmean for psum, or a second division by the axis's size"
 _PER_SHARD = (
-    "something is taken over one shard and meant for all (a mean, a count, a variance, a maximum, "
+    "a value meant for all shards is computed per shard (a mean, a count, a variance, a maximum, "
     "the norm for clipping, a position), or a collective is missing or over the wrong axis"
 )
 
@@ -33,7 +33,7 @@ class Slip:
 def likely_slip(
     leaves: Mapping[str, tuple[Array, Array]], inputs: Sequence[Any], axis: Axis
 ) -> Slip:
-    """`leaves` holds each leaf as written, and with the axis of size 1."""
+    """Picks the likeliest mistake. `leaves` has each leaf as written, and with an axis of 1."""
     ratios = [(name, *each) for name, pair in leaves.items() for each in _ratios(*pair, inputs)]
     devices = f"over {axis.size} devices"
     for power, guess in ((1, _TOO_LARGE), (-1, _TOO_SMALL), (2, _TOO_LARGE), (-2, _TOO_SMALL)):
@@ -57,9 +57,9 @@ def likely_slip(
 
 
 def _ratios(written: Array, alone: Array, inputs: Sequence[Any]) -> Iterator[tuple[str, float]]:
-    """Of the leaf, or of its change from the argument that it is nearest to."""
+    """Yields any ratio that fits the leaf, or fits its change from the nearest argument."""
     got, right = _flat(written), _flat(alone)
-    shapes = (written.shape, written.shape[1:])  # pmap's result has a copy for each device
+    shapes = (written.shape, written.shape[1:])  # pmap's result has a replica for each device
     alike = (_flat(np.broadcast_to(x, written.shape)) for x in inputs if np.shape(x) in shapes)
     start = min(alike, key=lambda each: _norm(right - each), default=0)
     for what, a, b in (("it", got, right), ("its update", got - start, right - start)):

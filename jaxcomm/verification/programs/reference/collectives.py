@@ -1,4 +1,4 @@
-"""Collectives under vmap, which by itself knows few of them with groups or several axes."""
+"""Emulates collectives under vmap, which itself supports few with groups or several axes."""
 
 import functools
 from collections.abc import Callable
@@ -26,7 +26,7 @@ def is_collective(equation: Equation) -> bool:
 
 
 def axes_of(equation: Equation) -> tuple[Any, ...]:
-    """Those of a collective. Other equations have none."""
+    """Returns the axis names of a collective, or () for any other equation."""
     axes = equation.params.get("axis_name", equation.params.get("axes"))
     if not is_collective(equation):
         return ()
@@ -44,7 +44,7 @@ def emulate(equation: Equation, inputs: list[Any]) -> list[Any]:
 
 
 class _Group:
-    """The positions that take part in a collective with this one."""
+    """The emulated devices that take part in a collective together with the current one."""
 
     def __init__(self, axes: tuple[Any, ...], groups: Any) -> None:
         self.axes = axes
@@ -63,12 +63,12 @@ class _Group:
 
     @property
     def _place(self) -> Any:
-        """In the list of all groups' members."""
+        """Returns this device's index in the concatenation of all groups."""
         index = lax.axis_index(self.axes)
         return index if self.groups is None else jnp.asarray(self.groups.ravel().argsort())[index]
 
     def gathered(self, value: Any) -> Any:
-        """Every member's value, by rank."""
+        """Returns every member's value, stacked in the order of their ranks."""
         shape = jnp.shape(value)
         for axis in reversed(self.axes):
             value = lax.all_gather(value, axis)
@@ -101,7 +101,7 @@ def _all_to_all(group: _Group, value: Any, params: Any) -> Any:
 
 
 def _permuted(group: _Group, value: Any, params: Any) -> Any:
-    """Who is sent nothing gets zeros."""
+    """Emulates ppermute. A device that is sent nothing gets zeros."""
     sources = np.full(group.size, -1, np.int32)
     for source, target in params["perm"]:
         sources[target] = range(group.size)[source]
@@ -112,7 +112,7 @@ def _permuted(group: _Group, value: Any, params: Any) -> Any:
 def _ragged_all_to_all(group: _Group, operand: Any, output: Any, *lists: Any) -> Any:
     starts, sizes, targets = (group.own_part(group.gathered(each), 1) for each in lists[:3])
     operands, rows = group.gathered(operand), jnp.arange(len(output), dtype=starts.dtype)
-    for place in np.ndindex(starts.shape):  # of a sender, and of a slice that it sends here
+    for place in np.ndindex(starts.shape):  # a sender, and a slice that it sends here
         within = rows - targets[place]
         arrives = ((within >= 0) & (within < sizes[place])).reshape(-1, *[1] * (output.ndim - 1))
         output = jnp.where(arrives, operands[place[0]][starts[place] + within], output)

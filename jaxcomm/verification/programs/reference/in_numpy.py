@@ -18,7 +18,7 @@ _Rule = Callable[..., Any]
 
 
 class InNumPy(OpByOp):
-    """Only for programs that cannot round, as NumPy sums in its own order and precision."""
+    """An interpreter only for programs that cannot round, as NumPy sums in its own way."""
 
     def compute(self, equation: Equation, inputs: list[Any], **changes: Any) -> list[Any]:
         rule = _RULES.get(equation.primitive.name)

@@ -48,7 +48,7 @@ def walk(jaxpr: Jaxpr, inputs: Sequence[Any], apply: Apply) -> list[Any]:
 def scan(
     equation: Equation, inputs: list[Any], body: Callable[[list[Any]], tuple[list[Any], Any]]
 ) -> tuple[list[Any], Any]:
-    """A scan with another body, which may return extras. Those come back stacked."""
+    """Runs a scan with another body, whose extra results are returned stacked."""
     constants, carried = internals.scan_counts(equation)
 
     def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], Any]:
@@ -65,7 +65,7 @@ def scan(
 class OneDevice:
     """Evaluates a jaxpr as if on one device."""
 
-    # Of a while loop. With other rounding or other data, one may never end.
+    # Limits a while loop's iterations, as with other rounding or data it may never end.
     most_turns: int | None = None
     mapped_axes: tuple[Any, ...] = ()  # of the shard_maps that are being run
 
@@ -90,7 +90,7 @@ class OneDevice:
         return holders.get(name, self.compute)(equation, inputs)
 
     def compute(self, equation: Equation, inputs: list[Any], **changes: Any) -> list[Any]:
-        """One operation that holds no other."""
+        """Evaluates one operation that is not a call, control flow, shard_map or pmap."""
         if collectives.is_collective(equation):
             return collectives.emulate(equation, inputs)
         params = {k: None if isinstance(v, Sharding) else v for k, v in equation.params.items()}
@@ -120,7 +120,7 @@ class OneDevice:
         )
 
     def parts_of_a_loop(self, equation: Equation, inputs: list[Any]) -> tuple[Any, Any, list[Any]]:
-        """Its condition, its body and its first state."""
+        """Returns a while loop's condition, body and initial carry."""
         params = equation.params
         split, start = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         return (
@@ -138,7 +138,7 @@ class OneDevice:
         switch = functools.partial(_switch, branches)
         if not self.mapped_axes or not needs_real_branches(equation):
             return switch(*inputs)
-        # Under vmap every position takes every branch.
+        # Under vmap every emulated device takes every branch.
         if not any(map(_knows_its_position, _sites_in(equation))):
             return list(sequential_vmap(switch)(*inputs))
         outer, self.most_turns = self.most_turns, self.most_turns or _MOST_TURNS_IN_A_BRANCH
@@ -148,7 +148,7 @@ class OneDevice:
             self.most_turns = outer
 
     def joined(self, array: Any, spec: PartitionSpec, axes: dict[str, int]) -> Any:
-        """Along an axis that the spec leaves out, the first copy stands for all."""
+        """Joins shards into one array, using the first replica along axes that the spec omits."""
         by_dimension = axes_by_dimension(spec, array.ndim - len(axes), axes)
         used = [axis for axis in axes if any(axis in names for names in by_dimension)]
         if summed := [n for n, axis in enumerate(axes) if axis in compat.unreduced_axes(spec)]:
@@ -161,7 +161,7 @@ class OneDevice:
         return jnp.reshape(jnp.transpose(array, order), shape)
 
     def _shard_map(self, equation: Equation, inputs: list[Any]) -> list[Any]:
-        """Each mesh axis becomes a named axis of vmap, where collectives keep their meaning."""
+        """Emulates shard_map with a named vmap axis for each mesh axis, so collectives work."""
         axes = internals.manual_axes(equation)
         in_specs, out_specs = internals.shard_map_specs(equation)
         body: Any = functools.partial(self.run, equation.params["jaxpr"])
@@ -172,7 +172,7 @@ class OneDevice:
         return [self.joined(x, spec, axes) for x, spec in zip(outputs, out_specs, strict=True)]
 
     def _pmap(self, equation: Equation, inputs: list[Any]) -> list[Any]:
-        """Before JAX 0.8. Since then pmap is a shard_map."""
+        """Emulates pmap before JAX 0.8. In later releases pmap is a shard_map."""
         params, axes = equation.params, internals.manual_axes(equation)
         ((axis, size),) = axes.items()
         run = functools.partial(self.run, params["call_jaxpr"])
@@ -198,7 +198,7 @@ def changes_no_value(equation: Equation) -> bool:
 
 
 def needs_real_branches(cond: Equation) -> bool:
-    """A branch that is not meant for some data may never end on them, or have an effect."""
+    """Returns whether a branch may hang or have an effect if it runs when it was not chosen."""
     return any(site.name in ("while", *primitives.CALLBACKS) for site in _sites_in(cond))
 
 
@@ -215,14 +215,14 @@ def _switch(branches: list[Any], index: Any, *operands: Any) -> list[Any]:
 
 
 def _defies_vmap(equation: Equation) -> bool:
-    """With rbg keys, vmap draws all numbers from the first."""
+    """Returns whether vmap mishandles an operation. With rbg keys it uses only the first key."""
     name = equation.primitive.name
     of_rbg = name.startswith("random_") and any("rbg" in str(v.aval) for v in equation.invars)
     return of_rbg or name in primitives.UNBATCHED
 
 
 def _unplaced(constant: Any) -> Any:
-    """A constant that the function closed over may live on any devices."""
+    """Copies a closed-over constant through the host, as it may live on any devices."""
     if not isinstance(constant, jax.Array):
         return constant
     with jax.ensure_compile_time_eval():
@@ -236,7 +236,7 @@ def axes_by_dimension(spec: PartitionSpec, rank: int, axes: dict[str, int]) -> l
 
 
 def _split(array: Any, spec: PartitionSpec, axes: dict[str, int]) -> Any:
-    """Every position's share, behind one leading dimension for each mesh axis."""
+    """Splits an array into every device's shard, with one leading dimension for each mesh axis."""
     labels: list[str | int] = list(axes)
     shape, order = [], []
     for dimension, names in enumerate(axes_by_dimension(spec, array.ndim, axes)):
@@ -247,6 +247,6 @@ def _split(array: Any, spec: PartitionSpec, axes: dict[str, int]) -> Any:
     unused = [axis for axis in axes if axis not in order]
     array = lax.broadcast(jnp.reshape(array, shape), [axes[axis] for axis in unused])
     for n, axis in enumerate(unused):
-        if axis in compat.unreduced_axes(spec):  # the first position holds all of the sum
+        if axis in compat.unreduced_axes(spec):  # the first device holds all of the sum
             array = jnp.where(lax.broadcasted_iota(np.int32, array.shape, n) == 0, array, 0)
     return jnp.transpose(array, [[*unused, *order].index(label) for label in labels])

@@ -1,4 +1,4 @@
-"""Variants of the one-device program that round differently, as a sharded one rightly may."""
+"""Variants of the one-device program that round differently, as a correct sharded one may."""
 
 import functools
 import math
@@ -24,8 +24,8 @@ _ODD = 0x9E3779B1
 class Jittered(OneDevice):
     """Moves each rounded value by a few units in its last place, or `roughness` times as far.
 
-    The step depends on the value and the seed alone, so values that are equal stay equal, and
-    whole numbers are spared. `freely` lifts both rules.
+    The step depends only on the value and the seed, so equal values stay equal, and small whole
+    numbers do not move. `freely` turns both rules off.
     """
 
     def __init__(self, seed: Any, roughness: Any, freely: Any) -> None:
@@ -76,7 +76,7 @@ def _jittered(value: Any, settings: Any, salt: Any, spare_whole: Any, least: flo
 
 
 def _hashed(value: Any, seed: Any) -> Any:
-    """From -1 to 1."""
+    """Hashes each element's magnitude and the seed to a number between -1 and 1."""
     bits = (lax.bitcast_convert_type(abs(value), jnp.uint32) ^ seed) * np.uint32(_ODD)
     bits = (bits ^ (bits >> np.uint32(15))) * np.uint32(0x85EBCA6B)
     return lax.bitcast_convert_type(bits, jnp.int32).astype(jnp.float32) * np.float32(2.0**-31)
@@ -108,7 +108,7 @@ def _is_float(value: Any) -> bool:
 
 
 def _cannot_round(operands: list[Any], multiplies: bool, least_epsilon: float) -> Any:
-    """Whether every partial sum of whole numbers of these sizes fits the type."""
+    """Returns whether every partial sum of whole numbers this large is exact in the dtype."""
     floats = [jnp.asarray(value) for value in operands if _is_float(value) and value.size]
     if not floats:
         return False
@@ -131,7 +131,7 @@ def can_round(jaxpr: Jaxpr) -> bool:
 
 
 def drift_of_long_sums(jaxpr: Jaxpr) -> float:
-    """By what factor two ways to add up many like terms can differ more than the reruns do."""
+    """Returns the factor by which two orders of a long sum can differ more than the reruns do."""
     inexact = [a.dtype for a in jaxprs.types_in(jaxpr) if jnp.issubdtype(a.dtype, jnp.inexact)]
     coarsest = max(float(jnp.finfo(dtype).eps) for dtype in inexact)
     longest = max(
@@ -142,7 +142,7 @@ def drift_of_long_sums(jaxpr: Jaxpr) -> float:
 
 
 def _terms(equation: Equation) -> float:
-    """Roughly, in each element of a sum."""
+    """Estimates how many terms are added into each element of a sum."""
     operand, result = equation.invars[0].aval, equation.outvars[0].aval
     if equation.primitive.name == "dot_general":
         return math.prod(operand.shape[n] for n in equation.params["dimension_numbers"][0][0])

@@ -27,21 +27,21 @@ _LEAST_BYTES_ALLOWED = 1 << 30
 
 
 def fits_in_memory(jaxpr: Jaxpr) -> bool:
-    """The compiler may never build a large value whole. This evaluation has to."""
+    """Returns whether the largest intermediate fits. A compiler may fuse it away; this cannot."""
     at_hand = sum(map(jaxprs.bytes_of, (*jaxpr.in_avals, *jaxpr.out_avals)))
     largest = max(map(jaxprs.bytes_of, jaxprs.types_in(jaxpr)), default=0)
     return largest <= max(_LEAST_BYTES_ALLOWED, at_hand)
 
 
 class OpByOp(OneDevice):
-    """`on_operation` is told of each, as a sign of life; `kernels` is a cache."""
+    """An op-by-op interpreter. It calls `on_operation` as a heartbeat, and caches in `kernels`."""
 
     def __init__(self, on_operation: Callable[[], None], kernels: dict[Hashable, Any]) -> None:
         self._on_operation, self._operations = on_operation, 0
         self._kernels = kernels
         self.compiled_a_loop = False
         self.longest_loop = 0
-        self.replicas_differ = False  # where a shard_map claims one value
+        self.replicas_differ = False  # where a shard_map's out_specs say that they are equal
         self.saw_all_replicas = True
 
     def compute(self, equation: Equation, inputs: list[Any], **changes: Any) -> list[Any]:
@@ -55,7 +55,7 @@ class OpByOp(OneDevice):
         return list(self._kernels[key](inputs))
 
     def _key(self, equation: Equation) -> Hashable:
-        """Equal for equations that can share their compiled code."""
+        """Returns a key that is equal for equations that can share compiled code."""
         shapes = tuple(getattr(each.aval, "shape", None) for each in equation.outvars)
         types = tuple(getattr(each.aval, "dtype", None) for each in equation.invars)
         key = (equation.primitive, tuple(equation.params.items()), shapes, types, self.mapped_axes)
@@ -113,7 +113,7 @@ class OpByOp(OneDevice):
         return super().joined(array, spec, axes)
 
     def _for_all(self, value: Any) -> int | None:
-        """None where the positions of a shard_map disagree."""
+        """Returns the value that all emulated devices have, or None if they disagree."""
         least = most = jnp.asarray(value, np.int32)
         for axis in self.mapped_axes:
             least, most = lax.pmin(least, axis), lax.pmax(most, axis)

@@ -35,7 +35,7 @@ WORTH_OPTIMISING = 10_000  # elements in the average operation
 
 
 class Reference:
-    """Each of its programs is compiled when it is first needed."""
+    """Runs a program and its variants on one device, compiling each when it is first needed."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Reference:
         self._replay = replay or (lambda one, inputs: one.run(program.jaxpr, inputs))
         self._compiled: dict[str, Any] = {}
         self._kernels: dict[Any, Any] = {}
-        self.most_turns = _MOST_TURNS  # of a while loop in a variant
+        self.most_turns = _MOST_TURNS  # the limit on a while loop's iterations in a variant
 
     def variant(
         self, program: Program, device: JaxDevice = None, replay: Replay | None = None
@@ -58,7 +58,7 @@ class Reference:
         return other
 
     def with_inputs(self, inputs: list[Any], emit: Emit) -> "Reference":
-        """Of the same types, so nothing is compiled again."""
+        """Returns a reference for other inputs of the same types, which reuses the executables."""
         other = self.variant(replace(self.program, inputs=inputs))
         other._compiled, other._emit = self._compiled, emit
         return other
@@ -86,7 +86,7 @@ class Reference:
             return replay.lower(*self.program.inputs)
 
     def compiled(self, lowered: jax.stages.Lowered | None = None) -> list[Array]:
-        """As a job on one device would compile it, unless it is an emulation of several."""
+        """Runs the program, compiled with full effort unless it emulates a shard_map or pmap."""
         if "the function" not in self._compiled:
             self._phase("compile the function", "compile")
             effort: compat.Effort = "least" if self.program.is_manual else "full"
@@ -94,11 +94,11 @@ class Reference:
         return self.run("the function", self._compiled["the function"])
 
     def quickly(self) -> list[Array]:
-        """For a variant, which tests the program and not the compiler."""
+        """Runs with the least compiler effort, as a variant tests the program, not the compiler."""
         return self._rerun("a variant", OneDevice, (), self._typed_inputs())
 
     def widened(self) -> list[Array] | None:
-        """None where some operation has no float64 form."""
+        """Runs with every sum in float64. Returns None if some operation has no float64 form."""
         inputs = self._typed_inputs()
         with optional(), compat.with_float64():
             return self._rerun("the float64 rerun", Widened, (), inputs)
@@ -111,7 +111,7 @@ class Reference:
         inputs: Iterator[list[Any]] | None = None,
         numbers: range = range(RERUNS),
     ) -> Iterator[list[Array]]:
-        """`inputs` has others for each rerun."""
+        """Yields the outputs of jittered reruns. `inputs` may give each rerun its own inputs."""
         seeds = np.random.default_rng(int(roughness)).integers(2**32, size=RERUNS, dtype=np.uint32)
         effort = _effort_for_many_runs(self.program.jaxpr)
         for seed in seeds[numbers]:
@@ -125,13 +125,13 @@ class Reference:
         numbers: range = range(RERUNS_AT_ONCE),
         inputs: Iterator[list[Any]] | None = None,
     ) -> Spread:
-        """Of reruns in which anything may round, from the same program without noise."""
+        """Measures how far reruns in which anything may round are from a run without noise."""
         calm = next(self.jittered(0.0))
         return Spread.over(self.jittered(roughness, True, inputs, numbers), calm)
 
     @functools.cached_property
     def usual_spread(self) -> Spread:
-        """It serves both to judge the values and to keep them."""
+        """The default spread is cached, as both judging and keeping the values use it."""
         return self.free_spread()
 
     def run(self, name: str, compiled: Any, *settings: Any, inputs: Any = None) -> list[Array]:

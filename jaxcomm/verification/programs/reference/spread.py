@@ -16,7 +16,7 @@ class Spread:
 
     def __init__(self, values: Sequence[Array]) -> None:
         self.leaves = [np.zeros(v.shape, np.float32 if _is_narrow(v) else float) for v in values]
-        # A rerun that overflows has no finite distance. By leaf, where any has.
+        # Marks, by leaf, the elements that overflowed in a rerun and so have no finite distance.
         self.overflows: dict[int, Array] = {}
 
     @classmethod
@@ -27,7 +27,7 @@ class Spread:
         return spread
 
     def add(self, outputs: list[Array], values: Sequence[Array]) -> None:
-        """It empties `outputs`, so that their memory is free for the next rerun."""
+        """Adds one rerun, and empties `outputs` to free their memory for the next."""
         for leaf, (furthest, value) in enumerate(zip(self.leaves, values, strict=True)):
             flat, moved, right = furthest.reshape(-1), np.ravel(outputs[leaf]), np.ravel(value)
             largest = np.finfo(flat.dtype).max
@@ -52,19 +52,19 @@ def _is_narrow(values: Array) -> bool:
 
 
 def as_number(values: Array) -> Array:
-    """In a type that NumPy can compute with."""
+    """Converts real values to float64 so that NumPy can compute with them."""
     return values if values.dtype.kind == "c" else values.astype(np.float64)
 
 
 def sizes(values: Array) -> Array:
-    """Zero where an element is not finite."""
+    """Returns absolute values, with zero where an element is not finite."""
     found = np.asarray(np.abs(as_number(values)))
     found[~np.isfinite(found)] = 0
     return found
 
 
 def median_share(parts: Array, values: Array) -> float:
-    """Of `parts` in `values`, over the elements that have a size, or a sample of those."""
+    """Returns the median of `parts / abs(values)` over finite non-zero elements, or a sample."""
     counted = np.flatnonzero((values != 0) & np.isfinite(values))
     if counted.size > _SAMPLE:
         counted = np.random.default_rng(0).choice(counted, _SAMPLE)
@@ -73,7 +73,7 @@ def median_share(parts: Array, values: Array) -> float:
 
 
 def distance(values: Array, right: Array) -> Array:
-    """Infinite where only one of the two is a NaN."""
+    """Returns the absolute differences, which are infinite where only one side is NaN."""
     if not is_inexact(right):
         gap = np.abs(as_number(values) - as_number(right))
         return np.where(values == right, 0, np.maximum(gap, 1))

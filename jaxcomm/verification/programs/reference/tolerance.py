@@ -1,4 +1,4 @@
-"""How far from the right values rounding alone can lead."""
+"""Bounds on how far rounding alone can move a result from the right values."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -26,16 +26,16 @@ from jaxcomm.verification.programs.tracing import jaxprs
 
 MARGIN = 2.0
 ROUGHNESS = 4.0
-# The share of a leaf's elements that may need the rougher reruns to explain them.
+# The fraction of a leaf's elements that may need the rougher reruns to explain them.
 OUTLIERS = 0.02
-# With this many elements in the result, reruns cost more than compiling them.
+# From this many elements in the result, running the reruns costs more than compiling them.
 LARGE = 1 << 20
 # From 8 reruns to 32, the furthest normal draw grows by 1.3 on average, and seldom by more than:
 _GROWTH = 2.0
 
 
 class Tolerance:
-    """For the same operations, summed in another order. Noise is measured only when needed.
+    """Bounds for the same operations summed in another order. Noise is measured only on demand.
 
     A bound only grows with reruns, so those of a large program stop once they explain its values.
     """
@@ -47,7 +47,7 @@ class Tolerance:
         self._is_final = not self._rounds
 
     def bounds(self, leaf: int, index: Any = ...) -> Array:
-        """For each element, as far as they have been measured."""
+        """Returns each element's bound from the reruns done so far."""
         return np.asarray(MARGIN * self._spread.leaves[leaf][index])
 
     def final_bounds(self, leaf: int) -> Array:
@@ -56,7 +56,7 @@ class Tolerance:
         return self.bounds(leaf)
 
     def sensitivity(self, leaf: int) -> float:
-        """The relative error that most elements would show. Until the last rerun, an estimate."""
+        """Returns the relative error that most elements would show, estimated if reruns remain."""
         while self._reruns < RERUNS_AT_ONCE and self._widen():
             pass
         share = median_share(self.bounds(leaf), self.values[leaf])
@@ -65,7 +65,7 @@ class Tolerance:
         return _GROWTH * share + (1 + MARGIN) * MARGIN * self._usual_drifts[leaf]
 
     def wrong(self, leaf: int, index: Any, values: Array) -> Array:
-        """Which of these values, from one part of a leaf, rounding cannot explain."""
+        """Marks the `values`, from one part of a leaf, that rounding cannot explain."""
         off = distance(values, self.values[leaf][index])
         beyond = self._beyond(leaf, index, off)
         if self._rounds and 0 < beyond.sum() <= max(OUTLIERS * beyond.size, 1):
@@ -93,13 +93,13 @@ class Tolerance:
         return [median_share(*each) for each in zip(self._drift(), self.values, strict=True)]
 
     def _drift(self) -> Iterator[Array]:
-        """One leaf at a time, as this is when the most memory is in use."""
+        """Yields each leaf's drift from the float64 rerun in turn, as memory use peaks here."""
         widened = self.reference.widened()
         for value in self.values:
             yield Spread.over([[widened.pop(0)]] if widened else [], [value]).leaves[0]
 
     def _widen(self) -> bool:
-        """Returns whether there was more to measure."""
+        """Widens the bounds with more reruns. Returns False if there were none left."""
         if self._is_final:
             return False
         is_large = sum(value.size for value in self.values) >= LARGE
@@ -118,11 +118,11 @@ class Tolerance:
 
 
 class LooseTolerance(Tolerance):
-    """For the same formula by other operations: simplified, fused, or from another library.
+    """Bounds for the same formula by other operations: simplified, fused, or from another library.
 
-    Then whole numbers may round, equal values part, and an overflow vanish. The reruns are held
-    against their own program without noise, so a bug in that cannot widen the bounds. They stop
-    once they explain a value.
+    Whole numbers may then round, equal values diverge, and an overflow vanish. The reruns are
+    compared with their own program without noise, so a bug in that cannot widen the bounds. They
+    stop once they explain a value.
     """
 
     def __init__(self, reference: Reference, values: list[Array]) -> None:
@@ -171,7 +171,7 @@ def _least_normal(values: Array) -> float:
 
 
 def tolerance_on_cpu(reference: Reference, emit: Emit) -> LooseTolerance | None:
-    """Its noise is measured on the CPU too, where a faulty card cannot add to it."""
+    """Builds the CPU's tolerance, if possible. Its noise is measured there, away from bad cards."""
     jaxpr = reference.program.jaxpr
     free = {site.name for site in jaxprs.sites(jaxpr)} & primitives.UP_TO_THE_BACKEND
     free |= {"rbg keys" for aval in jaxprs.types_in(jaxpr) if "rbg" in str(aval.dtype)}
@@ -185,7 +185,7 @@ def tolerance_on_cpu(reference: Reference, emit: Emit) -> LooseTolerance | None:
 
 
 def depends_on_order(jaxpr: Jaxpr) -> bool:
-    """With repeated indices or ties, which it may have, two backends rightly differ."""
+    """Returns whether repeated indices or ties could make two correct backends differ."""
     return any(
         (site.name == "scatter" and not site.equation.params["unique_indices"])
         or (site.name == "sort" and not site.equation.params["is_stable"])

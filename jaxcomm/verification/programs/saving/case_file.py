@@ -1,4 +1,4 @@
-"""A traced program as a case file, with its arguments in an archive beside it."""
+"""Writes a traced program as a case file, with its arguments in an archive beside it."""
 
 import contextlib
 import itertools
@@ -66,7 +66,7 @@ def scan(body, constants, carry, rows, **options):
 
 
 def write(path: str, name: str, program: Program) -> None:
-    """The text comes last, so a case file never lacks its arguments."""
+    """Writes the archive and then the source, so a case file never lacks its arguments."""
     writer = _Writer()
     text = writer.text(name, program)
     np.savez(Path(path).with_suffix(".npz"), **writer.arrays)
@@ -205,14 +205,14 @@ class _Writer:
         return code
 
     def _array(self, values: Any) -> Code:
-        """NumPy's files know no bfloat16."""
+        """Stores an array and returns code to load it. NumPy's files need bfloat16 as raw bits."""
         name, is_foreign = f"a{len(self.arrays)}", values.dtype.isbuiltin != 1
         self.arrays[name] = values.view(f"u{values.itemsize}") if is_foreign else values
         return call("saved", name, values.dtype)
 
 
 def _mesh_for(program: Program) -> tuple[str, int]:
-    """As source, and its size. Plain sizes let verify make the devices that they need."""
+    """Returns the mesh's source and size. Plain sizes let verify create enough devices."""
     manual = [site.equation for site in jaxprs.sites(program.jaxpr) if site.is_manual]
     mesh = program.layout.mesh or next((e.params.get("mesh") for e in manual), None)
     if mesh is None and not manual:

@@ -1,4 +1,4 @@
-"""One operation of a jaxpr as a call of public JAX, in a form that every release takes."""
+"""Writes one operation of a jaxpr as a call of public JAX that every release accepts."""
 
 import enum
 import importlib
@@ -22,17 +22,17 @@ Operands = list["Code"]
 Params = dict[str, Any]
 
 _RENAMED = {"add_any": "add", **{name: f"bitwise_{name}" for name in ("and", "or", "xor", "not")}}
-# They follow from the rest, or are not for the public function.
+# These parameters follow from the others, or the public function does not take them.
 _IMPLIED = ("update_jaxpr", "update_consts", "weak_type")
 _UNCHANGED = ("copy", "copy_p", "name", "stop_gradient", "random_clone")
 
 
 class NotWritable(Exception):
-    """A part of a program has no form in a case file."""
+    """A part of a program cannot be written in a case file."""
 
 
 class Code(str):
-    """Source, which stands as it is."""
+    """Source code, which is written out verbatim."""
 
 
 def source(value: Any) -> str:
@@ -71,7 +71,7 @@ def call(function: str, /, *args: Any, **kwargs: Any) -> Code:
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    """Older releases lack some of those that have a default."""
+    """Returns the fields that are not at their defaults, as older releases lack some of those."""
     names = getattr(value, "_fields", None) or getattr(value, "__dataclass_fields__", ())
     defaults = getattr(value, "_field_defaults", {})
     given = {name: getattr(value, name) for name in names}
@@ -87,7 +87,7 @@ def _spec(spec: PartitionSpec) -> str:
 
 
 def expression(equation: Equation, operands: Operands) -> str:
-    """It gives a list where the primitive has several results."""
+    """Returns an equation's source, which evaluates to a list if it has several results."""
     name = equation.primitive.name.replace("-", "_")
     params = {k: v for k, v in equation.params.items() if v is not None and k not in _IMPLIED}
     if sharding := params.pop("sharding", None) or params.pop("out_sharding", None):
@@ -128,11 +128,11 @@ def _by_name(name: str, operands: Operands, params: Params) -> str | None:
 
 
 def _bound(equation: Equation, operands: Operands) -> str:
-    """Its parameters may differ in another release."""
+    """Falls back on binding the primitive, whose parameters may differ in another release."""
     public = vars(importlib.import_module("jax.extend.core.primitives"))
     if name := next((name for name, x in public.items() if x is equation.primitive), None):
         return call(f"primitives.{name}.bind", *operands, **equation.params)
-    raise NotWritable(f"{equation.primitive.name} has no form in a case file")
+    raise NotWritable(f"{equation.primitive.name} cannot be written in a case file")
 
 
 def _collective(equation: Equation, operands: Operands) -> str:

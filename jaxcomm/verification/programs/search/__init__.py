@@ -1,1 +1,1 @@
-"""After a failure: the card or the operation at fault, and a workaround."""
+"""Diagnoses a failure: finds the card or the operation at fault, and a workaround."""

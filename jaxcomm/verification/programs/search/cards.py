@@ -67,7 +67,7 @@ def try_cards(
 
 
 def _transfers(program: Program, used: Devices, emit: Emit) -> Comparison:
-    """Between two cards a rotation leaves the link where it was, so it needs a test of its own."""
+    """Tests the links directly, as rotating two cards still uses the same link."""
     largest = max(math.prod(aval.shape) for aval in jaxprs.types_in(program.jaxpr))
     count, mesh = len(used), Mesh(np.array(jax.devices())[list(used)], ("all",))
     words = math.ceil(min(largest, _MOST_WORDS) / count)
@@ -88,7 +88,7 @@ def _transfers(program: Program, used: Devices, emit: Emit) -> Comparison:
 
 
 def _rotated(program: Program, devices: list[JaxDevice]) -> Program:
-    """Each device takes the next one's place, in every mesh that the program names."""
+    """Moves each device to the next one's place, in every mesh that the program names."""
     successor = dict(zip(devices, [*devices[1:], devices[0]], strict=True))
 
     def move(mesh: Mesh) -> Mesh:

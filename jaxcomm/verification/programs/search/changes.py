@@ -1,4 +1,4 @@
-"""The changes that may keep a compiler's bug off a program."""
+"""Edits and XLA options that may work around a compiler bug."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping
@@ -41,7 +41,7 @@ _OF_ELEMENTWISE = frozenset(
 
 
 def optional_passes() -> tuple[str, ...]:
-    """XLA ignores those that its backend does not have."""
+    """Returns the XLA passes to try disabling. XLA ignores those that its backend lacks."""
     return (*_PASSES, "fusion") if compat.platform().virtual else _PASSES
 
 
@@ -50,14 +50,14 @@ def compiler_options() -> Mapping[str, Any]:
 
 
 def operations(program: Program, kind: EditKind) -> list[Operation]:
-    """Those that the edit applies to, the likelier culprits first."""
+    """Returns the operations that the edit applies to, the likelier culprits first."""
     # Replication spreads forwards, so of the operations that cure, the last is nearest to the bug.
     sites = (site for site in reversed(jaxprs.sites(program.jaxpr)) if _applies(site, kind))
     return list(dict.fromkeys(site.operation for site in sorted(sites, key=_plainness)))
 
 
 def edited(program: Program, kind: EditKind, chosen: Collection[Operation]) -> Program:
-    """With the edit around every use of the chosen operations."""
+    """Returns the program with the edit around every use of the chosen operations."""
     edits: dict[EditKind, Callable[[Equation], list[Equation]]] = {
         "replicate": functools.partial(_replicated, program=program),
         "reshard": _resharded,
@@ -100,7 +100,7 @@ def _is_array(atom: Any) -> bool:
 
 
 def _plainness(site: Site) -> int:
-    """Replicating a plain neighbour often cures too, but says less of the bug."""
+    """Ranks simple operations last, as editing one often cures too but says less about the bug."""
     if site.name in ("dot_general", "reduce_sum", "reduce_max"):
         return 1
     if site.name in ("broadcast_in_dim", "reshape", "squeeze", "transpose", *primitives.HOLDERS):
@@ -109,7 +109,7 @@ def _plainness(site: Site) -> int:
 
 
 def _through(equation: Equation, *operations: Callable[[Any], Any]) -> list[Equation]:
-    """Each operand and result passes through the operations, of which the first is outermost."""
+    """Passes each operand and result through the operations, of which the first is outermost."""
     if not operations:
         return [equation]
     return jaxprs.surrounded(
@@ -138,7 +138,7 @@ def _replicated(equation: Equation, program: Program, *outer: Any) -> list[Equat
 
 
 def _resharded(equation: Equation) -> list[Equation]:
-    """Explicit axes are in the types, so the result has to get its own sharding back."""
+    """Replicates the operands, then reshards the result, as explicit axes are part of its type."""
 
     def whole(sharding: Any) -> Any:
         return NamedSharding(sharding.mesh, PartitionSpec())

@@ -1,4 +1,4 @@
-"""The order of a failure's diagnosis: the cards, the operation, a workaround."""
+"""Diagnoses a failure in order: tests the cards, finds the operation, seeks a workaround."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,13 +17,13 @@ from jaxcomm.verification.programs.search.workarounds import Attempts, Workaroun
 class Failure:
     stage: CaseStage
     tolerance: Tolerance  # it holds the right values, and the program
-    outputs: list[Any] | None = None  # the wrong ones, of the sharded program
-    unreduced: bool = False  # a shard_map's devices differ where it claims one value
+    outputs: list[Any] | None = None  # the sharded program's wrong values
+    unreduced: bool = False  # a shard_map's replicas of one value differ
     broke_down: bool = False
 
 
 def diagnose(failure: Failure, searches: bool, known: dict[str, bool], emit: Emit) -> None:
-    """`known` holds the attempts of earlier workers."""
+    """Diagnoses a failure. `known` holds the attempts of earlier workers."""
     attempts, tolerance = Attempts(known, emit), failure.tolerance
     seeks_a_cure = searches and not failure.unreduced and failure.stage != "op by op"
     tries_cards = searches and not (

@@ -31,7 +31,7 @@ _RANDOM_ADVICE = (
 @dataclass(frozen=True)
 class _Probe:
     operation: Operation
-    # For each scan around it: its place in the program, and whether it runs backwards.
+    # For each enclosing scan: the id of its equation, and whether it runs backwards.
     loops: tuple[tuple[int, bool], ...]
 
 
@@ -115,7 +115,7 @@ def _as_traced(equation: Equation, inputs: list[Any]) -> list[Any]:
 
 
 def _first(probes: list[_Probe], wrong_elements: Callable[[int], Any]) -> int | None:
-    """In time: inside a scan, an earlier turn comes before an earlier line."""
+    """Returns the first wrong probe in time: in a scan, iterations count before lines."""
     best: tuple[tuple[int, ...], int] | None = None
     for n, probe in enumerate(probes):
         if best and probe.loops[:1] != probes[best[1]].loops[:1]:
@@ -144,7 +144,7 @@ def _sets_shardings(equation: Equation) -> bool:
 
 
 def _has_values(aval: Any) -> bool:
-    """An unreduced value is a sum that has not been formed yet."""
+    """Returns whether a value can be read. An unreduced one is a sum that is not yet formed."""
     spec = getattr(getattr(aval, "sharding", None), "spec", None)
     is_array = hasattr(aval, "dtype") and aval.dtype != jax.dtypes.float0
     return is_array and bool(aval.size) and not (spec is not None and compat.unreduced_axes(spec))

@@ -1,4 +1,4 @@
-"""Locates a compiler's bug by curing it: finds the smallest change that makes a program right."""
+"""Locates a compiler bug by finding the smallest change that makes the program right."""
 
 import bisect
 import functools
@@ -22,7 +22,7 @@ from jaxcomm.verification.programs.tracing.program import Program
 T = TypeVar("T")
 
 _MOST_OPERATIONS = 4  # in one workaround
-_TRIED_ALONE = 3  # where changing all of them at once does not help
+_TRIED_ALONE = 3  # candidates tried singly if changing all of them at once does not help
 # A change may make the compiler build a value that it had fused away.
 _LEAST_BYTES_ALLOWED, _GROWTH_ALLOWED = 1 << 30, 4
 _MOST_ATTEMPTS = 100
@@ -30,7 +30,7 @@ _MOST_SECONDS = 600
 
 
 def smallest(candidates: Sequence[T], cures: Callable[[Sequence[T]], bool]) -> list[T] | None:
-    """A few that cure together, by bisection. Earlier candidates are preferred."""
+    """Bisects for a few candidates that cure together, preferring earlier ones."""
     if not candidates or cures(candidates[:1]):
         return list(candidates[:1]) or None
     if not cures(candidates):
@@ -58,7 +58,7 @@ class Attempts:
         return len(self._known) >= _MOST_ATTEMPTS or time.monotonic() > self._give_up
 
     def succeeds(self, name: str, experiment: Callable[[], bool]) -> bool:
-        """Each runs once. It counts as failed until it is known not to have."""
+        """Runs each experiment once. It is first reported as failed, in case the worker dies."""
         if name not in self._known:
             self._emit(Attempt(name, False))
             self._known[name] = False
@@ -69,7 +69,7 @@ class Attempts:
 
 
 class WorkaroundSearch:
-    """A change counts if the program is wrong again without it, and right twice with it."""
+    """Finds a change such that the program is wrong again without it, and right twice with it."""
 
     def __init__(self, tolerance: Tolerance, attempts: Attempts, emit: Emit) -> None:
         self._tolerance, self._attempts, self._emit = tolerance, attempts, emit
@@ -78,7 +78,7 @@ class WorkaroundSearch:
         self._most_bytes = max(_LEAST_BYTES_ALLOWED, _GROWTH_ALLOWED**2 * at_hand)
 
     def run(self, suspect: Operation | None, alone_too: bool) -> None:
-        """With `alone_too`, the program for one device is cured if the sharded one is right."""
+        """Searches. With `alone_too`, it cures the one-device program if the sharded is right."""
         for self._alone in (False, True)[: 1 + alone_too]:
             if not self._attempt("unchanged", lambda: self._is_right(self._program, True)):
                 self._emit(

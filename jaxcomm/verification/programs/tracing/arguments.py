@@ -1,4 +1,4 @@
-"""A function's arguments as leaves, from which it gets fresh copies of the caller's objects."""
+"""Flattens a function's arguments, and rebuilds them as fresh copies of the caller's objects."""
 
 import copy
 import sys
@@ -20,7 +20,7 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Arguments:
-    """NNX's objects are split together, as a pytree would forget which of them share state."""
+    """Flattened arguments. NNX objects are split together, to preserve the state they share."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         named, self._outer = tree_flatten_with_path((args, dict(kwargs)), is_leaf=_is_nnx)
@@ -67,7 +67,7 @@ class Arguments:
 
 
 def named_leaves(tree: Any, root: str) -> Iterator[tuple[str, Any]]:
-    """Older releases of NNX have objects that are no pytrees."""
+    """Yields each leaf with its name, also inside older NNX objects, which are not pytrees."""
     for path, leaf in tree_flatten_with_path(tree)[0]:
         if _is_nnx(leaf):
             yield from named_leaves(_nnx().state(leaf), root + keystr(path))
@@ -76,7 +76,7 @@ def named_leaves(tree: Any, root: str) -> Iterator[tuple[str, Any]]:
 
 
 def state_of(tree: Any, root: str) -> Iterator[tuple[str, Any]]:
-    """Its leaves, and the attributes of the user's own objects among them."""
+    """Yields a tree's named leaves, and the attributes of the user's own objects among them."""
     for name, leaf in named_leaves(tree, root):
         yield name, leaf
         for attribute, value in vars(leaf).items() if _is_plain_object(leaf) else ():
@@ -93,7 +93,7 @@ def is_key(leaf: Any) -> bool:
 
 
 def plain(leaf: Any) -> Any:
-    """As an array that NumPy can hold."""
+    """Converts a Ref, random key, float0 or unreduced array to an array that NumPy can hold."""
     if compat.is_ref(leaf):
         return plain(leaf[...])
     if getattr(leaf, "dtype", None) == jax.dtypes.float0:  # the gradient of an integer
@@ -102,7 +102,7 @@ def plain(leaf: Any) -> Any:
 
 
 def like(leaf: Any, value: Any) -> Any:
-    """The reverse: `value` as the kind of object that `leaf` is."""
+    """Reverses `plain`: wraps `value` as a random key or a Ref if `leaf` is one."""
     if is_key(leaf):
         impl = jax.random.key_impl(leaf[...])
         value = jax.random.wrap_key_data(value, impl=impl)
@@ -119,7 +119,7 @@ def on_host(leaf: Any, copies: bool = True) -> Any:
 
 
 def _aligned_copy(values: Any) -> Any:
-    """XLA on a CPU reads this in place, and any other array only by copying it for each run."""
+    """Makes an aligned copy, which XLA on a CPU reads in place instead of copying for each run."""
     memory = np.empty(values.nbytes + _ALIGNMENT, np.uint8)
     aligned = np.ndarray(values.shape, values.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
     aligned[...] = values
@@ -127,7 +127,7 @@ def _aligned_copy(values: Any) -> Any:
 
 
 def _own_copy(leaf: Any) -> Any:
-    """A function that sets an attribute would otherwise leave a tracer in the caller's object."""
+    """Copies a plain object, as setting its attribute would leave a tracer in the caller's."""
     with optional():
         return copy.copy(leaf) if _is_plain_object(leaf) else leaf
     return leaf

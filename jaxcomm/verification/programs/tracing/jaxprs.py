@@ -30,7 +30,7 @@ _CONTAINERS = primitives.HOLDERS | {"custom_linear_solve"}
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """An equation, with the one that holds it."""
+    """An equation, with the equation that contains it."""
 
     equation: Equation
     parent: "Site | None" = None
@@ -50,12 +50,12 @@ class Site:
 
     @functools.cached_property
     def source(self) -> Source | None:
-        """The user's innermost line."""
+        """Returns the innermost line of the user's own code that led to this equation."""
         return _users_line(self.equation) or (self.parent.source if self.parent else None)
 
     @property
     def operation(self) -> Operation:
-        """A shard_map that is the user's function itself has lines only in its body."""
+        """Names the operation and its line. A top-level shard_map has lines only in its body."""
         bodies = () if self.source else filter(is_jaxpr, self.equation.params.values())
         inside = (_users_line(each.equation) for body in bodies for each in sites(body))
         return Operation(self.name, *(self.source or next(filter(None, inside), ())))
@@ -69,7 +69,7 @@ class Site:
 def rewritten(
     jaxpr: Jaxpr, change: Callable[[Site], list[Equation]], parent: Site | None = None
 ) -> Jaxpr:
-    """With what `change` gives in place of each equation, innermost first."""
+    """Replaces each equation with what `change` returns for it, innermost first."""
     changed: list[Equation] = []
     for equation in jaxpr.eqns:
         site = Site(equation, parent)
@@ -96,7 +96,7 @@ def holds(jaxpr: Jaxpr, *names: str) -> bool:
 
 
 def types_in(jaxpr: Jaxpr) -> Iterator[Any]:
-    """Of every array that it takes or computes."""
+    """Yields the aval of every array that the jaxpr takes or computes."""
     made = (variable.aval for site in sites(jaxpr) for variable in site.equation.outvars)
     return (aval for aval in (*jaxpr.in_avals, *made) if hasattr(aval, "dtype"))
 
@@ -112,7 +112,7 @@ def is_jaxpr(value: Any) -> bool:
 def with_params(
     equation: Equation, chosen: Callable[[Any], bool], change: Callable[[Any], Any]
 ) -> Equation:
-    """Changes the chosen values among its parameters, those in tuples too."""
+    """Applies `change` to the chosen values among an equation's parameters, also inside tuples."""
 
     def changed(value: Any) -> Any:
         if chosen(value):
@@ -127,12 +127,12 @@ def with_params(
 
 
 def template(operation: Callable[[Any], Any]) -> Equation:
-    """The equation that an operation on one array is traced as."""
+    """Returns the equation that a unary operation is traced as."""
     return jax.make_jaxpr(lambda x: operation(x))(jax.ShapeDtypeStruct((2,), jnp.int32)).eqns[-1]
 
 
 def instance(like: Equation, near: Equation, source: Any, target: Any, **params: Any) -> Equation:
-    """A template's operation from one variable to another, on the line of `near`."""
+    """Instantiates the template `like` from `source` to `target`, on the source line of `near`."""
     return near.replace(
         primitive=like.primitive,
         params={**like.params, **params},
@@ -148,7 +148,7 @@ def surrounded(
     inner_type: Callable[[Any], Any | None],
     inside: Callable[[Equation], list[Equation]] = lambda equation: [equation],
 ) -> list[Equation]:
-    """Each operand and result passes through `step`, unless its variable has no `inner_type`.
+    """Passes each operand and result through `step`, unless its variable has no `inner_type`.
 
     `inside` rewrites the equation between those steps.
     """

@@ -1,4 +1,4 @@
-"""The mesh and the shardings, from the forms in which users give them."""
+"""Builds the mesh and the shardings from the forms in which users give them."""
 
 import contextlib
 import math
@@ -22,7 +22,7 @@ class TooFewDevices(UsageError):
 
 @dataclass(frozen=True)
 class Layout:
-    """Where a program's inputs and outputs lie. None leaves one to JAX."""
+    """The shardings of a program's inputs and outputs. None lets JAX choose."""
 
     mesh: Mesh | None
     inputs: tuple[Sharding | None, ...]
@@ -32,7 +32,7 @@ class Layout:
         return compat.under_mesh(self.mesh) if self.mesh else compat.without_mesh()
 
     def moved(self, move: Any) -> "Layout":
-        """`move` gives a mesh for a mesh."""
+        """Returns the layout with every mesh replaced by `move(mesh)`."""
         return replace(
             self,
             mesh=self.mesh and move(self.mesh),
@@ -50,7 +50,7 @@ def on_other_mesh(sharding: Any, move: Any) -> Any:
 def mesh_for(
     given: Mesh | Mapping[str, int] | None, shardings: Any, leaves: Sequence[Any]
 ) -> Mesh | None:
-    """Without one, the largest that the shardings or the arguments have."""
+    """Returns the given mesh, or else the largest that the shardings or the arguments have."""
     if given is not None:
         return given if isinstance(given, Mesh) else mesh_of(given)
     named = [*jax.tree.leaves(shardings), *(getattr(leaf, "sharding", None) for leaf in leaves)]
@@ -70,7 +70,7 @@ def mesh_of(axes: Mapping[str, int]) -> Mesh:
 
 
 def shardings_of(what: str, specs: Any, tree: Any, mesh: Mesh | None) -> list[Sharding | None]:
-    """One for each leaf. A spec may stand for a whole subtree, and may be a plain tuple."""
+    """Returns a sharding for each leaf. A spec may cover a subtree, and may be a plain tuple."""
     count = len(jax.tree.leaves(tree))
     is_leaf = jax.tree_util.treedef_is_leaf(jax.tree.structure(tree)) and count == 1
     if specs is None or isinstance(specs, Sharding):
@@ -89,7 +89,7 @@ def shardings_of(what: str, specs: Any, tree: Any, mesh: Mesh | None) -> list[Sh
 
 
 def _is_plain_spec(specs: Any, for_a_leaf: bool) -> bool:
-    """Above a leaf, a tuple is a container unless it is empty or names an axis itself."""
+    """For a subtree, a tuple is a container of specs unless it is empty or names an axis itself."""
     if type(specs) not in (tuple, list):
         return False
     return for_a_leaf or not specs or any(isinstance(entry, str) for entry in specs)

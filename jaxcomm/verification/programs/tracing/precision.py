@@ -1,4 +1,4 @@
-"""The same program in a wider floating type, whose smaller noise hides less."""
+"""Lifts a program to a wider floating type, whose smaller rounding noise hides less."""
 
 import functools
 from dataclasses import replace
@@ -25,13 +25,13 @@ def may_use_tf32(equation: Equation) -> bool:
 
 
 def is_coarse(jaxpr: Jaxpr) -> bool:
-    """Whether anything in it rounds more than float32 does."""
+    """Returns whether anything in the jaxpr rounds more coarsely than float32."""
     narrow = any(_is_narrower(aval.dtype, np.float32) for aval in jaxprs.types_in(jaxpr))
     return narrow or any(may_use_tf32(site.equation) for site in jaxprs.sites(jaxpr))
 
 
 def lifted(program: Program, dtype: Any = np.float32) -> Program:
-    """All narrower floats become `dtype`, and products get the highest precision."""
+    """Converts all narrower floats to `dtype`, and gives products the highest precision."""
     inputs = [
         value.astype(dtype) if _is_narrower(getattr(value, "dtype", None), dtype) else value
         for value in program.inputs

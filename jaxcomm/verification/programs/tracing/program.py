@@ -18,9 +18,9 @@ from jaxcomm.verification.programs.tracing.layout import Layout
 
 
 class Callbacks:
-    """One that returns something runs in the first run, and later runs get what it returned.
+    """Runs each callback once. Later runs get the results that an io_callback first returned.
 
-    The others run in the first sharded run only.
+    Callbacks without results run in the first sharded run only.
     """
 
     def __init__(self, jaxpr: Jaxpr) -> None:
@@ -53,7 +53,7 @@ def without_effects(jaxpr: Jaxpr) -> Jaxpr:
 
 
 class _Recording:
-    """Devices call in no fixed order, so inside a shard_map calls are told by their arguments."""
+    """Replays a callback's results. In a shard_map, calls have no order and match by arguments."""
 
     def __init__(self, callback: Callable[..., Any], in_order: bool) -> None:
         self._callback, self._in_order = callback, in_order
@@ -80,7 +80,7 @@ class _Recording:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Its inputs are copies on the host, so the user's own arrays are never donated."""
+    """A traced function with its inputs on the host, so the user's own arrays are never donated."""
 
     jaxpr: Jaxpr  # it has no side effect, and may run any number of times
     inputs: list[Any]
@@ -91,23 +91,23 @@ class Program:
 
     @functools.cached_property
     def is_manual(self) -> bool:
-        """Whether the user has written what each device does."""
+        """A program is manual if it contains a shard_map or a pmap."""
         return jaxprs.holds(self.jaxpr, *primitives.MANUAL)
 
     def with_jaxpr(self, jaxpr: Jaxpr) -> "Program":
         return self if jaxpr is self.jaxpr else replace(self, jaxpr=jaxpr)
 
     def on_host(self) -> list[Any]:
-        """The inputs for one run."""
+        """Rewinds the callbacks, and returns the inputs for one run."""
         self.callbacks.rewind()
         return self.inputs
 
     def placed(self) -> list[Any]:
-        """Likewise, laid out as asked."""
+        """Rewinds the callbacks, and returns the inputs on their devices."""
         return placed(self.on_host(), self.layout)
 
     def lower(self, placed: Sequence[Any]) -> jax.stages.Lowered:
-        """From the same trace as the reference, as a function may differ from call to call."""
+        """Lowers the same jaxpr as the reference uses, as a second trace could differ."""
         return self.lower_variant(
             internals.as_function(self.jaxpr),
             placed,
@@ -123,7 +123,7 @@ class Program:
             return jax.jit(function, **options).lower(*placed)
 
     def _donated(self) -> tuple[int, ...]:
-        """JAX ignores what an inner jit donates, so the outer one has to."""
+        """Returns the inputs that an inner jit donates, as JAX honours only the outer jit's."""
         jaxpr = self.jaxpr.jaxpr
         donated = {
             id(variable)

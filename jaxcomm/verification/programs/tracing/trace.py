@@ -1,4 +1,4 @@
-"""Traces a user's function into a program whose outputs are all of its effects."""
+"""Traces a user's function into a program whose outputs include its in-place updates."""
 
 import itertools
 import math
@@ -26,7 +26,7 @@ from jaxcomm.verification.programs.tracing.program import Callbacks, Program, pl
 
 @dataclass(frozen=True)
 class VerifyRequest:
-    """What the user gave."""
+    """The function, arguments and options that the user gave."""
 
     fn: Callable[..., Any]
     args: tuple[Any, ...]
@@ -50,13 +50,13 @@ class FlatFunction:
             if arguments.is_array(leaf) or (traces_numbers and type(leaf) in NUMBERS)
         ]
         self.input_names = tuple(given.names[n] for n in self.slots)
-        # Of the last trace: the outputs' names, the result's shape, and which leaves of it count.
+        # From the last trace: output names, the result's tree, and which of its leaves are outputs.
         self.names: list[str] = []
         self.result: Any = None
         self.returned: list[int] = []
 
     def trace(self, inputs: Sequence[Any], laid_out: Layout, variant: str = "") -> Jaxpr:
-        """JAX's caches keep the traces of each `variant` apart."""
+        """Traces the function. Each `variant` name gets its own entries in JAX's trace caches."""
         axis_env = [(variant, 1)] if variant else None
         on_devices = placed(inputs, laid_out)
         with laid_out.context():
@@ -90,7 +90,7 @@ class FlatFunction:
         return [arguments.plain(leaf) for _, leaf in outputs]
 
     def _with_own_refs(self, jaxpr: Jaxpr, inputs: Sequence[Any]) -> list[Any]:
-        """Copies stand for the Refs that the function has closed over."""
+        """Runs the jaxpr on copies of the Refs in its closure, and returns their values too."""
         with jax.ensure_compile_time_eval():
             values = [each[...] if compat.is_ref(each) else None for each in jaxpr.consts]
         pairs = zip(jaxpr.consts, values, strict=True)
@@ -102,7 +102,7 @@ class FlatFunction:
 
 
 def comparable_leaves(tree: Any, root: str) -> list[tuple[str, Any]]:
-    """A model may also hold functions and names, as Equinox's do."""
+    """Returns the arrays and numbers in a tree. Equinox models also hold functions and names."""
     leaves = named_leaves(tree, root)
     return [(name, x) for name, x in leaves if arguments.is_array(x) or isinstance(x, NUMBERS)]
 
@@ -112,7 +112,7 @@ def _state_of(args: Any, kwargs: Any) -> Iterator[tuple[str, Any]]:
 
 
 def trace(request: VerifyRequest) -> tuple[Program, FlatFunction]:
-    """Of the ways to call the function, the first that it accepts. Else its first error."""
+    """Traces the function in the first way that it accepts, or else raises its first error."""
     given = Arguments(request.args, request.kwargs)
     mesh = layout.mesh_for(
         request.mesh, (request.in_shardings, request.out_shardings), given.leaves
@@ -160,7 +160,7 @@ def _left_to_the_function(given: Layout) -> Layout:
 
 
 def _own_sharding(leaf: Any, mesh: Mesh | None) -> Sharding | None:
-    """An argument that is already sharded stays as it is. Others are replicated."""
+    """Returns an argument's sharding if it spans several devices, or else replicates it."""
     if hasattr(leaf, "sharding") and len(leaf.sharding.device_set) > 1:
         return arguments.plain(leaf).sharding  # type: ignore[no-any-return]
     return NamedSharding(mesh, PartitionSpec()) if mesh else None

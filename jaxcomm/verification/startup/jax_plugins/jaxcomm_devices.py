@@ -1,4 +1,4 @@
-"""JAX calls this just before it makes its devices, when a script has had its say on them."""
+"""A JAX plugin, which JAX calls after the script's own settings and before it creates devices."""
 
 import os
 import sys
