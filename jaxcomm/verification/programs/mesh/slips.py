@@ -18,8 +18,8 @@ _TOO_LARGE = (
 )
 _TOO_SMALL = "a mean where a sum is meant: pmean for psum, or a second division by the axis's size"
 _PER_SHARD = (
-    "a value meant for all shards is computed per shard (a mean, a count, a variance, a maximum, "
-    "the norm for clipping, a position), or a collective is missing or over the wrong axis"
+    "a value meant for all shards is computed over one shard (a mean, a count, a variance, a "
+    "maximum, the norm for clipping, a position), or a collective is missing or over the wrong axis"
 )
 
 
