@@ -31,7 +31,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """Before any conftest.py can start JAX."""
+    """Applies the plugin's options before any conftest.py can start JAX."""
     asked = early_config.known_args_namespace
     if asked.jaxcomm_devices is not None:
         _use_virtual_devices(asked.jaxcomm_devices)
@@ -67,7 +67,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 
 @pytest.fixture
 def jaxcomm_mesh(request: pytest.FixtureRequest) -> "Mesh":
-    """A mesh of all devices with the axes "data" and "model", or of the sizes in its parameter."""
+    """Returns a "data" x "model" mesh of all devices, or one with the sizes in its parameter."""
     import jax
 
     from jaxcomm.checks.programs.layouts import LAYOUTS

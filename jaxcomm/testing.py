@@ -22,7 +22,7 @@ Batch = Mapping[str, jax.Array]
 
 
 def assert_allclose(x: Any, y: Any, rtol: float = 1e-4, atol: float = 1e-4) -> None:
-    """Alpa's helper: two pytrees have the same leaves, and each is close to its counterpart.
+    """Asserts that two pytrees have the same leaves with close values, like Alpa's helper.
 
     Unlike Alpa's, it names the leaf that differs, and refuses NaN and trees without leaves.
     """
@@ -48,7 +48,7 @@ def assert_sharding_invariant(
     expected: Callable[..., Any] | None = None,
     **kwargs: Any,
 ) -> None:
-    """Like jaxcomm.verify, but it raises AssertionError on a failure and warns of a warning."""
+    """Runs jaxcomm.verify. Raises AssertionError if it fails or has no verdict; relays warnings."""
     __tracebackhide__ = True
     report = verify(
         fn,
@@ -69,7 +69,7 @@ def assert_sharding_invariant(
 def get_mlp_train_state_and_step(
     batch_size: int, hidden_size: int, num_layers: int = 4
 ) -> tuple[TrainState, dict[str, jax.Array], Callable[[TrainState, Batch], tuple[TrainState, Any]]]:
-    """Alpa's helper: returns `state, batch, train_step`, for an MLP under SGD with momentum.
+    """Returns `state, batch, train_step` for an MLP under SGD with momentum, like Alpa's helper.
 
     `batch` holds "x" and "y". `train_step(state, batch)` returns the new state and the loss.
     """

@@ -8,13 +8,13 @@ import numpy as np
 from jaxcomm.models import reference
 from jaxcomm.models.problem import Array, Data, Problem, Tree, layer_name
 
-# Permutations summed into each kernel, by attempt. With 6 layers, every other draw is refused.
+# Permutations summed into each kernel, by attempt. With 6 layers, half of the draws would round.
 _DENSITIES = (3,) * 16 + (2,) * 4
 
 
 @functools.lru_cache(maxsize=4)
 def solved(problem: Problem, seed: int) -> tuple[Data, reference.Step]:
-    """Data for the problem, with the reference's answer. Callers must not change either."""
+    """Returns the problem's data and the reference's answer. Callers must not modify either."""
     rng = np.random.default_rng([seed, problem.layers, problem.exact])
     if not problem.exact:
         data = _gaussian(problem, rng)

@@ -83,7 +83,7 @@ def train_step(
     y: jax.Array,
     sum_over: str | None = None,
 ) -> Tree:
-    """One step over all micro-batches. Under shard_map, `sum_over` names the batch's mesh axis."""
+    """Runs one step over all micro-batches. Under shard_map, `sum_over` names the batch axis."""
     model = Stage(problem, tuple(range(problem.layers)))
 
     def accumulate(total: Tree, batch: tuple[jax.Array, jax.Array]) -> tuple[Tree, None]:

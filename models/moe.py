@@ -1,7 +1,7 @@
 """A mixture-of-experts layer, its data, and its gradients by hand in float64 NumPy.
 
-The routes are part of the data, and give each expert as many tokens from each group. With learned
-routes, a near tie could rightly send a token elsewhere on other hardware.
+The routes are part of the data, and give each expert equally many tokens from each group. With
+learned routes, a near tie could validly send a token elsewhere on other hardware.
 """
 
 import jax
@@ -15,7 +15,7 @@ _TOKENS_PER_GROUP = 64
 
 
 def make_data(seed: int, experts: int) -> Tree:
-    """There are as many groups of tokens as experts. `routes` lists each group's by expert."""
+    """Makes as many token groups as experts. `routes` orders each group's tokens by expert."""
     random, tokens = (
         np.random.default_rng([seed, experts]),
         -(-_TOKENS_PER_GROUP // experts) * experts,
@@ -35,7 +35,7 @@ def make_data(seed: int, experts: int) -> Tree:
 
 
 def layer(params: Tree, x: jax.Array, routes: jax.Array, axis: str | None = None) -> jax.Array:
-    """Under shard_map over `axis`, each device holds one group of tokens and one expert."""
+    """Applies the layer. Under shard_map over `axis`, a device has one group and one expert."""
     experts = len(params["up"]) * (jax.lax.psum(1, axis) if axis else 1)
     sent = jnp.take_along_axis(x, routes[..., None], 1).reshape(len(x), experts, -1, WIDTH)
     tokens = jax.lax.all_to_all(sent, axis, 1, 0, tiled=True) if axis else sent

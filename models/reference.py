@@ -39,7 +39,7 @@ class WouldRound(ArithmeticError):
 
 
 def train_step(problem: Problem, data: Data) -> Step:
-    """One step. For an exact problem it also proves that no order of summation can round."""
+    """Runs one step. For an exact problem it also proves that no order of summation can round."""
     product = _exact_product if problem.exact else np.matmul
     params = as_float64(data.params)
     layers = [params[layer_name(layer)] for layer in range(problem.layers)]

@@ -1,1 +1,1 @@
-"""jaxcomm check and jaxcomm bandwidth, on one node."""
+"""The commands check, burn and bandwidth, on one node."""

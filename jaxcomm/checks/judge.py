@@ -1,4 +1,4 @@
-"""From the trials of a run to its findings, and to what it leaves untested. All of it is pure."""
+"""Pure functions that turn the trials of a run into findings and a list of untested parts."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +22,7 @@ def findings_of(
     results: Sequence[Result],
     rerun_command: Callable[[str, int], str],
 ) -> list[Finding]:
-    """One for each cause and culprit, and for each slow link."""
+    """Returns a finding for each cause and culprit, each busy card and each slow link."""
     found = [
         findings.of_attribution(attribution, history, machine, results, rerun_command)
         for attribution in history.attributions()

@@ -78,7 +78,7 @@ class CheckRun:
         self._burnt = Burnt()
 
     async def execute(self, machine: Machine, judged: HostResults, runner: Runner | None) -> None:
-        """Without a runner no program can run, and only the host's results are reported."""
+        """Runs the checks. Without a runner, only the host's results are reported."""
         options, self._machine = self._options, machine
         topology = replace(topology_of(machine), level=options.level, timing=options.timing)
         self._begin(judged, topology if runner else None)
@@ -143,7 +143,7 @@ class CheckRun:
         return self.journal.close(report)
 
     def _begin(self, judged: HostResults, topology: Topology | None) -> None:
-        """Settles which checks have a result here, and hands out those of the host."""
+        """Decides which checks get a result on this node, and reports the host's results."""
         if topology and len(topology.models) <= 1:
             judged.add(catalog.ONE_MODEL)
         chosen = self._chosen(judged, topology)
@@ -178,7 +178,7 @@ class CheckRun:
                 for check in catalog.CHECKS
                 if check.of_mixed_models and not (check.splits and self._is_skipped(check.id))
             }
-            # A refused mesh tries no link, so nothing else would show a bad one.
+            # A mesh that XLA refuses exercises no link, so only pair checks can show a bad one.
             if any(each.startswith("mixed-gpu-models") for each in options.allow):
                 chosen |= {check for check in catalog.PAIR_CHECKS if not self._is_skipped(check)}
         for result in (each for each in judged.results if each.status not in ("pass", "skip")):

@@ -1,4 +1,4 @@
-"""Which workers a task needs, and whether it can run beside those that are running."""
+"""Decides which workers a task needs, and whether it can run beside the running tasks."""
 
 import asyncio
 import math
@@ -31,7 +31,7 @@ class TaskRunner:
     """Runs tasks in the workers of a pool that has discovered its devices."""
 
     def __init__(self, pool: WorkerPool, topology: Topology, ordinals: tuple[int, ...]) -> None:
-        """`ordinals` has one for each device of the machine, be it in the topology or not."""
+        """`ordinals` covers every device of the machine, even those outside the topology."""
         self._pool, self._topology = pool, topology
         self._gpus = topology.devices if topology.platform.has_cards else ()
         self._running: list[tuple[Task, list[WorkerSpec]]] = []
@@ -72,15 +72,15 @@ class TaskRunner:
             return [WorkerSpec((self._held(task) if self._gpus else (),), changes)]
         # Each process has all the virtual devices, so the same processes serve any groups of them.
         ranks = tuple(tuple(sorted(group)) if self._gpus else () for group in task.groups)
-        # NCCL connects workers as they are, so they serve one pair after another.
+        # NCCL can connect running workers, so the same ones serve one pair after another.
         if self._gpus and between == "transport":
             return [WorkerSpec((rank,), changes) for rank in self._widened(task, ranks)]
         return [WorkerSpec(ranks, changes)]
 
     def _widened(self, task: Task, ranks: Groups) -> Groups:
-        """At the quick level, the workers of the two pipeline stages serve the pairs too.
+        """Reuses the two pipeline stages' workers for the p2p pairs at the quick level.
 
-        Not after a hang or a crash, as a bad card would take healthy pairs with it.
+        It stops doing so after a hang or a crash, as a bad card would also fail healthy pairs.
         """
         is_planned = (task.check, task.level, task.purpose) == (catalog.P2P_PAIRS, "quick", "check")
         if is_planned and not self._has_broken_down:
@@ -91,9 +91,10 @@ class TaskRunner:
         return ranks
 
     def _held(self, task: Task) -> Devices:
-        """A check holds every GPU that a job could. So do repeats, to spare restarts.
+        """Returns the GPUs that the task's worker opens.
 
-        Other experiments hold few, to run side by side.
+        Checks and repeats open all that a job could, to avoid restarts. Other experiments open only
+        their own, so that they can run side by side.
         """
         if task.purpose != "check" and not task.repeat:
             return tuple(sorted(task.devices))
@@ -106,7 +107,7 @@ class TaskRunner:
 
 
 class SharedCardRunner:
-    """Keeps the breakdowns that such a job causes from the diagnosis."""
+    """A runner that keeps breakdowns caused by other jobs on the GPUs out of the diagnosis."""
 
     def __init__(self, runner: Runner, node: Node, survey: Callable[[], Awaitable[Node]]) -> None:
         self._runner, self._node, self._survey = runner, node, survey

@@ -69,7 +69,7 @@ class Schedule:
             await self._follow_up(diagnosis)
 
     async def run_also(self, tasks: list[Task], topology: Topology) -> None:
-        """For tasks that a verdict needs, whatever was chosen. Those already done are left out."""
+        """Runs tasks that a verdict needs even if they were not selected, unless already done."""
         known = self.history.hazards()
         done = {(trial.task.check, trial.task.groups) for trial in self.history.trials}
         await self.experiment(
@@ -80,7 +80,7 @@ class Schedule:
     async def soak(self, checks: list[Check], topology: Topology, seed: int, until: float) -> None:
         """Repeats the checks with fresh seeds. Only failures of a new kind are kept.
 
-        The time that their diagnosis takes is made up for.
+        The time spent diagnosing them does not count towards the soak's duration.
         """
         done = [trial for trial in self.history.trials if trial.task.purpose == "check"]
         tries = Counter({trial.task.check for trial in done})
@@ -118,7 +118,7 @@ class Schedule:
             self.finish(replace(result, tries=tries[check], failures=failures[check]))
 
     async def experiment(self, tasks: list[Task], until: float = math.inf) -> list[Trial]:
-        """Returns the trials that finished. Those of cures stay out of the history."""
+        """Runs tasks and returns the trials that finished. Cure trials stay out of the history."""
         trials = []
         workers = EXPERIMENT_WORKERS
         async for trial in dispatch(
@@ -138,9 +138,9 @@ class Schedule:
         return math.isfinite(self.cancellation.remaining)
 
     def _is_urgent(self, trial: Trial) -> bool:
-        """A hang or crash is diagnosed at once, so that later checks need not meet it again.
+        """A hang or crash is diagnosed at once, so that later checks can avoid it.
 
-        Under a deadline any failure is, as its culprit says more than further failures would.
+        Under a deadline every failure is, as a culprit is more useful than further failures.
         """
         return bool(trial.breakdowns or (self._has_deadline and failures_in(trial)))
 
@@ -150,7 +150,7 @@ class Schedule:
             self.history.add(trial)
 
     def _diagnosis(self, topology: Topology) -> FaultLocator:
-        """It remembers what it has tried, and how long it has spent on repeats."""
+        """Returns the topology's one locator, which remembers its experiments and their time."""
         if topology not in self._locators:
             locator = FaultLocator(topology, self.history, self.cancellation, self.experiment)
             self._locators[topology] = locator
@@ -204,7 +204,7 @@ async def dispatch(
     kept: int,
     pause_on: Callable[[Trial], object] = lambda _: False,
 ) -> AsyncIterator[Trial]:
-    """Takes tasks off the queue and yields their trials. After a pause it starts no more.
+    """Runs queued tasks and yields their trials. It starts no more once `pause_on` is true.
 
     On virtual devices, at most `busy` processes work at once, and at most `kept` stay alive.
     """
@@ -229,11 +229,11 @@ async def run_programs(
     schedule: Schedule,
     rerun_on_cpu: Callable[[Task], Awaitable[Trial | None]],
 ) -> None:
-    """All that they show goes into the schedule's history."""
+    """Runs the checks, any soak and the cure search, and records all in the schedule's history."""
     history, soak_until = schedule.history, time.monotonic() + (options.soak or 0)
     mesh = [check for check in checks if check.id == catalog.MIXED_MESH]
     await schedule.run(mesh, topology, options.seed)
-    # Where the chosen checks did not ask XLA, their experiments must not meet its refusal.
+    # If mixed.mesh did not run, assume that XLA refuses mixed models, and keep them apart.
     apart = history.refusal is not None if mesh else len(topology.models) > 1
     topology, checks = replace(topology, apart=apart), [c for c in checks if c not in mesh]
     await schedule.run(checks, topology, options.seed)
@@ -246,7 +246,7 @@ async def run_programs(
         await schedule.soak(checks, topology, options.seed, soak_until)
     if not options.diagnose:
         return
-    # A planted fault may yield to any setting, even one that means nothing to this platform.
+    # Any setting may cure a planted fault, even one that has no effect on this platform.
     search = CureSearch(
         topology, machine, history, os.environ, schedule.experiment, bool(options.inject)
     )
@@ -269,7 +269,7 @@ def _on_every_link(topology: Topology, seed: int) -> list[Task]:
 
 
 def _may_be_the_backend(attribution: Attribution, machine: Machine) -> bool:
-    """Where no card is to blame, a rerun on virtual devices tells which backend has the bug."""
+    """Tells whether a rerun on virtual devices could show which backend has the bug."""
     blameless = causes.of(attribution.cause).wrong_values and not attribution.culprits
     computes = not catalog.BY_ID[attribution.failures[0].task.check].moves_only
     return blameless and computes and not machine.platform.virtual

@@ -35,15 +35,14 @@ class Check:
     splits: bool = False  # likewise, but only for groups of different compute capabilities
     timed: bool = False  # it runs alone
     always_tuned: bool = False  # XLA tunes its products for the GPU at the quick level too
-    nccl: Literal["all", "some", "none"] = "all"  # of its transfers on GPUs; the rest is device_put
+    nccl: Literal["all", "some", "none"] = "all"  # its use on GPUs; other transfers use device_put
     by_pairs: bool = False  # its result has a status for each pair
     essential: bool = False  # no other result holds without it, so --only and --skip cannot hide it
     of_gpus: bool = False  # a host rule that means nothing where the user wants no GPU
-    question: str = ""  # that it answers about mixed models
-    nodes: Literal["pairs", "neighbours", "all"] | None = None  # that run it together
-    only_where: Callable[[topology.Topology], bool] = lambda topology: (
-        True
-    )  # elsewhere it has no result
+    question: str = ""  # what it answers about mixed GPU models
+    nodes: Literal["pairs", "neighbours", "all"] | None = None  # which nodes run it together
+    # Where this is false, the check has no result.
+    only_where: Callable[[topology.Topology], bool] = lambda topology: True
 
     @property
     def family(self) -> str:
@@ -51,12 +50,12 @@ class Check:
 
     @property
     def computes(self) -> bool:
-        """As opposed to moving data, or summing it in a bare collective."""
+        """Tells whether it does more than move data or sum it in a bare collective."""
         return not self.moves_only and self.family != "collective"
 
     @property
     def like_work_alone(self) -> str:
-        """The check that gives a single device the most similar work."""
+        """Returns the id of the check that gives a single device the most similar work."""
         if self.reference_alone or self.family == "ordinal":
             return self.id
         return TRAINING_PROBE if self.computes else LARGE_PROBE
@@ -83,7 +82,7 @@ def is_of_the_host(check_id: str) -> bool:
 
 
 def is_program(check_id: str) -> bool:
-    """Tells whether a result is of a program that ran on devices, and not of a rule."""
+    """Tells whether the id names a program that runs on devices, rather than a host rule."""
     if check_id in BY_ID:
         return bool(BY_ID[check_id].function)
     return check_id != COMMAND and not is_of_the_host(check_id)
@@ -107,7 +106,7 @@ def _mixed(
 def _over_transport(
     id_: str, proves: str, function: str, device_plan: topology.DevicePlan, **rest: Any
 ) -> Check:
-    """Each process compiles for its own GPUs, so these work across models."""
+    """Builds a check whose processes each compile for their own GPUs, so models may differ."""
     return Check(
         id_,
         proves,
@@ -166,7 +165,7 @@ CHECKS = (
         of_gpus=True,
     ),
     Check("host.packages", "jax, jaxlib, the CUDA plugin and CuPy fit together"),
-    Check("host.settings", "NCCL's settings are neither idle nor harmful"),
+    Check("host.settings", "no NCCL setting is ineffective or harmful"),
     Check("host.resources", "shared memory, locked memory and the temporary folder suffice"),
     Check("mixed.models", "all devices are of one model; if not, the next four checks run instead"),
     _mixed(
@@ -419,7 +418,7 @@ TIMED = (
         "p2p.timed-transport", "pair", "transport", topology.every_process_pair, moves_only=True
     ),
 )
-# With a launcher. Each process of these holds all devices of one node.
+# The checks that need a launcher. Each of their processes holds all devices of one node.
 ACROSS_NODES = (
     Check("host.nodes", "every node answers"),
     Check("host.nodes-alike", "the nodes have the same software, GPUs and NCCL settings"),
@@ -447,7 +446,7 @@ ACROSS_NODES = (
         between="transport",
     ),
 )
-# Those of jaxcomm bandwidth with a launcher.
+# The checks of jaxcomm bandwidth with a launcher.
 TIMED_ACROSS_NODES = (
     Check(
         "p2p.timed-nodes",
@@ -473,7 +472,7 @@ def _burn(name: str, proves: str, **rest: Any) -> Check:
     return Check(f"burn.{name}", proves, "burn.run.burn", crosses_models=True, **rest)
 
 
-# The checks of jaxcomm burn. One task runs them by turns, for each model.
+# The checks of jaxcomm burn. One task for each GPU model runs them in turn.
 BURN = (
     _burn("products", "large products are exact in each number type, on all devices at once"),
     _burn("steps", "a train step gives the same bits each time, and on each device of a model"),
@@ -492,11 +491,11 @@ BY_ID = {check.id: check for check in (*CHECKS, *TIMED, *BURN, *ACROSS_NODES, *T
 DEVICE_PROBE = "ordinal.executable"
 TRAINING_PROBE, LARGE_PROBE = "ordinal.train-step", "ordinal.large"
 LINK_PROBES = ("copy.pairs", "collective.all-reduce")
-NCCL_PROBE = "collective.large-all-reduce"  # on GPUs, where those may bypass NCCL
+NCCL_PROBE = "collective.large-all-reduce"  # on GPUs, the link probes may bypass NCCL
 COST_PROBE = "p2p.timed-transport"  # measures what a cure costs
 # Under a deadline these go first, in this order: they try every card and link at little cost.
 MOST_TELLING = (DEVICE_PROBE, *LINK_PROBES, LARGE_PROBE, NCCL_PROBE, "shard.data", "p2p.pairs")
-# Checks that have a part of their own in a run.
+# Checks that the code of a run refers to by name.
 JAX_STARTS, DEVICES_FOUND, DRIVER = "host.jax", "host.devices", "host.driver"
 ONE_MODEL, MIXED_MESH = "mixed.models", "mixed.mesh"
 P2P_PAIRS = "p2p.pairs"
@@ -505,7 +504,7 @@ NODES_ANSWER, NODES_ALIKE = "host.nodes", "host.nodes-alike"
 
 
 def between(task: Task) -> Between | None:
-    """How the task's processes talk to each other, if it has several."""
+    """Returns how the task's processes communicate, or None if it has only one."""
     return "transport" if task.split else BY_ID[task.check].between
 
 
@@ -520,7 +519,7 @@ def offered_by_burn(launcher: str) -> Sequence[Check]:
 def select(
     level: Level, only: Sequence[str], skip: Sequence[str], among: Sequence[Check] = CHECKS
 ) -> list[Check]:
-    """The checks that the options ask for. A glob that matches nothing is an error."""
+    """Returns the checks that the options select. A glob that matches nothing is an error."""
 
     def matching(flag: str, glob: str) -> set[str]:
         ids = {check.id for check in among if fnmatchcase(check.id, glob)}
@@ -539,7 +538,7 @@ def select(
     at_level = {check.id for check in among if check.runs_at(level, platforms.UNKNOWN)}
     chosen = set() if only else at_level
     for glob in only:
-        # Whoever names only checks of the full level means them.
+        # A glob that matches only full-level checks selects them at any level.
         matched = matching("--only", glob)
         chosen |= matched & at_level or matched
     for glob in skip:

@@ -1,4 +1,4 @@
-"""The catalog of causes. A cause is a row here, and a root cause stands before its consequences."""
+"""The catalog of causes. Each is a row here, and root causes come before their consequences."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,28 +15,28 @@ class Cause:
     symptom: str = ""  # ends a sentence such as "device 3 ..."
     in_a_log: str = ""  # the summary of jaxcomm explain, where the id is not enough
     advice_for_a_case: str = ""  # where jaxcomm verify has other advice
-    advice_for_a_log: str = ""  # and jaxcomm explain
+    advice_for_a_log: str = ""  # where jaxcomm explain has other advice
 
     no_verdict: bool = False  # it says nothing of the machine
     ours: bool = False  # it is a failure or a limit of jaxcomm, and never a regression
-    may_be_meant: bool = False  # so its finding shows how to allow it
+    may_be_meant: bool = False  # it may be intended, so its finding shows how to allow it
     wrong_values: bool = False  # the work finished, with a wrong result
     stall: bool = False  # the work did not finish, and experiments can tell the device or link
-    loses_the_worker: bool = False  # so later checks keep off the culprit
+    loses_the_worker: bool = False  # it ends the worker, so later checks avoid the culprit
     dead_card: bool = False  # the card runs nothing more, and its peers wait for it in vain
     curable_on_the_host: bool = False  # a setting may cure it, although no device is at fault
-    refuses_a_mix: bool = False  # XLA may refuse mixed GPU models in these words
+    refuses_a_mix: bool = False  # XLA's refusal of mixed GPU models may look like this
 
     stops_jax: bool = False  # as a prediction, it is disproved if JAX starts
     matters_on_cpu: bool = False  # even where the user has asked for no GPU
-    ignored_in_workers: bool = False  # check has better evidence than a worker's log
+    ignored_in_workers: bool = False  # jaxcomm check has better evidence than a worker's log
     only_if_raised: bool = False  # XLA also logs it when it recovers
     of_the_network: bool = False
     unspecific: bool = False  # between two nodes, the network is its likeliest reason
 
     @property
     def status(self) -> Status:
-        """A result that this cause has broken gets this status."""
+        """Returns the status of a result that failed for this cause."""
         return "error" if self.no_verdict else "fail"
 
 
@@ -391,8 +391,8 @@ CAUSES = (
     Cause(
         "mesh-dependent",
         "No device is at fault, but the same job on another number of devices would compute "
-        "something else. Mend the slip that is named, unless that is meant or the code has the "
-        "mesh's size written into it.",
+        "something else. Fix the mistake that is named, unless it is intended or the code "
+        "hard-codes the mesh's size.",
         may_be_meant=True,
     ),
     Cause(
@@ -667,7 +667,7 @@ CAUSES = (
     ),
     Cause(
         "no-program",
-        "Run the command as it shards its work. Its Python must be 3.10 or later and read "
+        "Run the command so that it shards its work. Its Python must be 3.10 or later and read "
         "PYTHONPATH: so no -I, -E or -S, and no container or other host in between.",
         no_verdict=True,
     ),
@@ -715,7 +715,7 @@ _RANK = {cause.id: rank for rank, cause in enumerate(CAUSES)}
 
 
 def of(cause: str | None) -> Cause:
-    """One that a later release has saved has no traits, and neither has None."""
+    """Looks up a cause. None, or an id from a later release, gives one with default fields."""
     return _BY_ID.get(cause or "") or Cause(cause or "", "")
 
 

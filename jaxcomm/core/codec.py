@@ -1,4 +1,4 @@
-"""Frozen dataclasses to and from JSON values, checked against their type annotations."""
+"""Converts frozen dataclasses to and from JSON values, checking their type annotations."""
 
 import dataclasses
 import functools
@@ -36,7 +36,7 @@ def decode(record: type[T], value: Any) -> T:
 
 @functools.cache
 def _decoder(hint: Any, where: str) -> _Decoder:
-    """Annotations are read once, as a thousand reports hold a million values."""
+    """Builds a decoder once per annotation, as a thousand reports hold a million values."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
 
     def refuse(value: Any) -> NoReturn:

@@ -23,7 +23,7 @@ _REPORTED_NAMES = ("LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH")
 
 @dataclass(frozen=True)
 class Invocation:
-    """What was asked for, and where and when."""
+    """The command and options of a run, and where and when it started."""
 
     command: str
     strict: bool = False

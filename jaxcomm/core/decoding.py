@@ -1,4 +1,4 @@
-"""Turns the bytes of a file that a user gives into text, without the marks of a paste."""
+"""Decodes a user's file, and normalises the typographic characters that pasting introduces."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -19,7 +19,7 @@ _CONTROL = re.compile("[\x01-\x06\x0e-\x1a\x1c-\x1f]")
 
 
 def decoded(chunks: Iterable[bytes]) -> Iterator[str]:
-    """UTF-8, or what a byte order mark says. Bytes that are neither become U+FFFD."""
+    """Decodes as UTF-8, or as a byte order mark says. Invalid bytes become U+FFFD."""
     texts, _ = webencodings.iter_decode(chunks, "utf-8")
     for text in texts:
         # Network file systems leave runs of zeros in logs.
@@ -28,7 +28,7 @@ def decoded(chunks: Iterable[bytes]) -> Iterator[str]:
 
 
 def is_binary(text: str) -> bool:
-    """Judged by its start. A log may hold a few control characters, and some damage."""
+    """Judges by the start of the text, allowing for a log's few control or damaged characters."""
     start = text[: 1 << 14]
     controls = len(_CONTROL.findall(start))
     return controls > max(2, len(start) / 30) and controls + start.count("\ufffd") > len(start) / 4

@@ -17,7 +17,7 @@ class UsageError(ValueError):
 
 
 def is_own_failure(error: BaseException) -> bool:
-    """Tells whether jaxcomm's code has raised it, as when JAX has renamed what that code uses."""
+    """Tells whether jaxcomm's own code failed, as when JAX has renamed something that it uses."""
     frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     if not frames or not frames[-1].co_filename.startswith(_PACKAGE):
         return False
@@ -30,13 +30,13 @@ def is_own_failure(error: BaseException) -> bool:
 
 
 def call_users(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls a function of the user's. If it takes other arguments, that is not our failure."""
+    """Calls a user's function, so that a signature mismatch is not taken for a jaxcomm bug."""
     return function(*args, **kwargs)
 
 
 @contextlib.contextmanager
 def optional(on_error: Callable[[Exception], object] = lambda error: None) -> Iterator[None]:
-    """Surrounds a step that JAX or the user's code may refuse. Our own failures pass through."""
+    """Catches errors from JAX or the user's code in an optional step. jaxcomm's own propagate."""
     try:
         yield
     except Exception as error:

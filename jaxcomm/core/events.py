@@ -1,4 +1,4 @@
-"""What workers tell the supervisor, and its record of that. The judges see nothing else."""
+"""The events that workers send, and the supervisor's records of them: all that verdicts use."""
 
 import contextlib
 from dataclasses import dataclass, field
@@ -43,7 +43,7 @@ Ending = Literal[
 
 @dataclass(frozen=True)
 class Phase(Event):
-    """Announced before each operation that can block."""
+    """The step that a worker is about to take, sent before each operation that can block."""
 
     name: str
     kind: PhaseKind
@@ -53,7 +53,7 @@ class Phase(Event):
 
 @dataclass(frozen=True)
 class Mismatch:
-    """The wrong values in one device's share of one leaf."""
+    """The wrong values in one device's shard of one leaf."""
 
     leaf: str
     device: int
@@ -69,11 +69,11 @@ class Mismatch:
 
 @dataclass(frozen=True)
 class Comparison(Event):
-    """Values held against what they should be."""
+    """The outcome of comparing values with the expected ones."""
 
     what: str
     method: Method
-    devices: Devices  # all that had a hand in the values, in mesh order
+    devices: Devices  # all that contributed to the values, in mesh order
     mismatches: tuple[Mismatch, ...] = ()  # at most one for each device
     error: float | None = None  # calibrated only; None also where it is not finite
     bound: float | None = None
@@ -98,7 +98,7 @@ class Measurement(Event):
 
     @property
     def busbw(self) -> float:
-        """What the busiest link carries, so that it compares with the hardware's peak."""
+        """Returns the GB/s over the busiest link, which is comparable with the hardware's peak."""
         if self.operation in ("send", "broadcast"):
             return self.algbw
         passes = 2 if self.operation == "all-reduce" else 1
@@ -107,7 +107,7 @@ class Measurement(Event):
 
 @dataclass(frozen=True)
 class Sample(Event):
-    """A speed is in percent of the usual one for that model, and a temperature in Celsius."""
+    """A reading during a burn: a speed in percent of the model's usual, or degrees Celsius."""
 
     quantity: Literal["speed", "temperature"] = "speed"
     device: int = 0
@@ -124,7 +124,7 @@ class AllGatherRequest(Event):
 
 @dataclass(frozen=True)
 class Note(Event):
-    """A report shows this among a result's facts. No decision depends on it."""
+    """A detail that a report shows among a result's facts. No decision depends on it."""
 
     key: str
     value: Any
@@ -132,16 +132,16 @@ class Note(Event):
 
 @dataclass(frozen=True)
 class Facts(Event):
-    """Decisions depend on these. A report keeps them beside the notes, under their saved keys."""
+    """Details that decisions depend on. A report stores them beside the notes."""
 
     program: str = ""  # the digest of a generated program's text
     refused: bool = False  # JAX refused it with an error
-    lacks_api: bool = False  # that error is of a function that this JAX does not have
+    lacks_api: bool = False  # the error is about a function that this JAX lacks
     wrong_on_one_device: bool = False
     differs_from_expected: bool = False  # on one device too
     wrong_leaves: tuple[str, ...] = ()
     draws_random_numbers: bool = False
-    settings: dict[str, str] = field(default_factory=dict)  # those of JAX that change values
+    settings: dict[str, str] = field(default_factory=dict)  # JAX settings that change values
     collectives: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by program
     memory: dict[str, int] = field(default_factory=dict)  # scratch bytes, by program
     speeds: dict[str, dict[str, float]] = field(default_factory=dict)  # by type and device
@@ -151,7 +151,7 @@ class Facts(Event):
 
     @classmethod
     def read(cls, saved: dict[str, Any]) -> "Facts":
-        """Reads them from a result's facts. One that is damaged counts as absent."""
+        """Reads the fields from a result's saved facts. A damaged field counts as absent."""
         known: dict[str, Any] = {}
         for name in (name for name in cls.__dataclass_fields__ if _saved_key(name) in saved):
             with contextlib.suppress(codec.DecodeError):
@@ -188,19 +188,19 @@ class Operation:
 
 @dataclass(frozen=True)
 class NotTested(Event):
-    """A pass does not cover this."""
+    """Something that a pass does not cover."""
 
     text: str
 
     @staticmethod
     def if_refused(what: str, emit: Emit) -> contextlib.AbstractContextManager[None]:
-        """Surrounds an optional step, and reports it as not tested if it raises."""
+        """Wraps an optional step, and reports it as not tested if it raises."""
         return optional(lambda error: emit(NotTested(f"{what} ({first_line(error)})")))
 
 
 @dataclass(frozen=True)
 class Failed(Event):
-    """The worker cannot go on with what it was asked to do."""
+    """An error that keeps the worker from finishing its request."""
 
     message: str
     traceback: str = ""
@@ -249,14 +249,14 @@ class Backend(Event):
 
 @dataclass(frozen=True)
 class Started(Event):
-    """A process names its folder in /proc, which need not be of its own PID namespace."""
+    """A new process's id in /proc, which may belong to another PID namespace than its own."""
 
     proc_id: str
 
 
 @dataclass(frozen=True)
 class Exited(Event):
-    """The fork server reports the end of a worker that it forked."""
+    """The fork server's report that one of its workers has ended."""
 
     worker: int
     status: int  # negative for a signal
@@ -284,7 +284,7 @@ class Breakdown:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What one worker made of one request."""
+    """The events, log and any breakdown of one worker during one request."""
 
     events: tuple[Event, ...] = ()
     breakdown: Breakdown | None = None

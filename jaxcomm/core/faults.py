@@ -22,7 +22,7 @@ class Fault:
     kind: str
     target: tuple[int, ...]  # one device, or the two ends of a link
     unless: tuple[str, str] | None = None
-    rate: float = 1.0  # the share of the operations that it acts on
+    rate: float = 1.0  # the fraction of the operations that it acts on
     min_size: int = 0  # it spares operations whose operands on a device all have fewer bytes
 
     def __str__(self) -> str:

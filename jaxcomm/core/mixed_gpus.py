@@ -21,10 +21,10 @@ _SAME_MEMORY = 1.2  # ECC and the driver take up to an eighth of a card's memory
 
 
 def like_groups(gpus: Sequence[Gpu]) -> Groups:
-    """Positions of cards of one model, the largest group first."""
+    """Groups the cards' positions by model, the largest group first."""
     known = [(n, gpu) for n, gpu in enumerate(gpus) if gpu.name != Gpu.name and not gpu.lost]
     known = [(n, gpu) for n, gpu in known if not _may_be_another(gpu, gpus)]
-    # One name is one capability, so a card that does not tell its own takes its twin's.
+    # Cards of one name have one capability, so an unknown one is taken from another such card.
     capabilities = {gpu.name: gpu.capability for _, gpu in known if gpu.capability}
     groups: dict[object, list[int]] = {}
     for position, gpu in known:
@@ -34,13 +34,13 @@ def like_groups(gpus: Sequence[Gpu]) -> Groups:
 
 
 def _may_be_another(gpu: Gpu, gpus: Sequence[Gpu]) -> bool:
-    """Whether its name is cut short, and is the start of another card's."""
+    """Tells whether its name is truncated and is a prefix of another card's name."""
     start = gpu.name.removesuffix(CUT)
     return start != gpu.name and any(o.name != gpu.name and o.name.startswith(start) for o in gpus)
 
 
 def _size(gpu: Gpu, gpus: Sequence[Gpu]) -> int:
-    """Among names that are cut short alike, far more memory tells another model."""
+    """Returns a memory size class, which separates models whose truncated names are equal."""
     if not gpu.name.endswith(CUT):
         return 0
     sizes = sorted(filter(None, (o.memory_total_mib for o in gpus if o.name == gpu.name)))
@@ -49,7 +49,7 @@ def _size(gpu: Gpu, gpus: Sequence[Gpu]) -> int:
 
 
 def capability_groups(gpus: Sequence[Gpu]) -> Groups:
-    """Positions of cards of one compute capability. A card that does not tell its own is alone."""
+    """Groups the cards' positions by compute capability. A model with none known stays apart."""
     groups: dict[object, list[int]] = {}
     for group in like_groups(gpus):
         known = next(filter(None, (gpus[position].capability for position in group)), group)
@@ -58,7 +58,7 @@ def capability_groups(gpus: Sequence[Gpu]) -> Groups:
 
 
 def separately(gpus: Sequence[Gpu]) -> str:
-    """The condition on which the models work side by side, if there is one."""
+    """Returns a clause with the condition for using the models side by side, or an empty string."""
     return ", with a process for each compute capability" if _capabilities_differ(gpus) else ""
 
 
@@ -67,7 +67,7 @@ def _capabilities_differ(gpus: Sequence[Gpu]) -> bool:
 
 
 def advice_for(gpus: Sequence[Gpu], user_mask: str | None) -> str:
-    """It ends in a ready device mask for each model."""
+    """Returns the advice for mixed models, ending in a ready-made device mask for each model."""
     lines = [causes.of("mixed-gpu-models").advice]
     if _capabilities_differ(gpus):
         lines.append(ONE_CAPABILITY_PER_PROCESS)

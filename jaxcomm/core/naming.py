@@ -10,7 +10,7 @@ from jaxcomm.core.text import assignment
 
 
 def name_card(gpu: Gpu) -> str:
-    """For example "GPU 1 (NVIDIA A100, GPU-1f3c..., PCI 0000:3b:00.0)"."""
+    """Returns a name such as "GPU 1 (NVIDIA A100, GPU-1f3c..., PCI 0000:3b:00.0)"."""
     facts = [gpu.name] if gpu.name != Gpu.name else []
     facts += [gpu.uuid] if gpu.uuid else []
     facts += [f"PCI {gpu.pci_address}"] if gpu.pci_address else []
@@ -28,7 +28,7 @@ def about_card(
 
 
 def mask_of(gpus: Iterable[Gpu], user_mask: str | None = None) -> str:
-    """The setting that shows just these. UUIDs mean the same under any order of devices."""
+    """Returns the setting that exposes only these GPUs. It prefers UUIDs, which ignore order."""
     gpus = list(gpus)
     if all(gpu.uuid for gpu in gpus):
         return _mask(gpu.uuid for gpu in gpus)

@@ -69,10 +69,10 @@ class Gpu:
     fabric: FabricState | None = None
     mig_enabled: bool | None = None
     mig_slices: tuple[MigSlice, ...] = ()
-    unknown: dict[str, str] = field(default_factory=dict)  # why, by the question that failed
+    unknown: dict[str, str] = field(default_factory=dict)  # the reason, for each query that failed
     fabric_problems: tuple[str, ...] = ()  # of a fabric that is up
-    numa_node: int | None = None  # where the card's memory is one, as on GH200
-    remapped_uncorrectable: int | None = None  # of those rows
+    numa_node: int | None = None  # if the card's memory is a NUMA node, as on GH200
+    remapped_uncorrectable: int | None = None  # how many of remapped_rows
     nvlink_errors: int | None = None  # replays, recoveries and bad checksums, on all its links
     temperature: int | None = None  # in Celsius
     failed_readings: tuple[str, ...] = ()  # where saved output has ERR! or Unknown Error
@@ -141,7 +141,7 @@ class Nccl:
 
 @dataclass(frozen=True)
 class SavedOutput:
-    """What a file says beside the facts of its cards."""
+    """What a file of saved output says, apart from the facts of its cards."""
 
     warnings: tuple[str, ...] = ()  # about infoROMs, in nvidia-smi's words
     chosen: bool = False  # -i left out some of the attached cards
@@ -149,9 +149,9 @@ class SavedOutput:
     open_ended: bool = False  # a table is cut off, and no other output lists the cards
     versions: dict[str, str] = field(default_factory=dict)
     jax_gpus: int = 0
-    jax_fell_back: bool = False  # to the CPU, unasked as far as the file shows
+    jax_fell_back: bool = False  # to the CPU, with no sign in the file that this was asked for
     notes: tuple[str, ...] = ()
-    unread: tuple[str, ...] = field(default=(), compare=False)  # lines
+    unread: tuple[str, ...] = field(default=(), compare=False)  # lines that were not understood
 
 
 @dataclass(frozen=True)
@@ -177,7 +177,7 @@ class Machine:
 
     @property
     def models(self) -> list[Gpu]:
-        """The devices under the names that XLA compares. An unusable one has none."""
+        """Returns the devices with the names that XLA compares. An unusable one has no name."""
         return [
             Gpu()
             if n in self.unusable
@@ -186,7 +186,7 @@ class Machine:
         ]
 
     def pair_of(self, ends: Devices) -> GpuPair | None:
-        """What NVML knows of the link between two devices."""
+        """Returns what NVML knows about the link between two devices."""
         gpus = self.node.gpus
         known = self.platform.has_cards and ends and max(ends) < len(gpus)
         indices = {gpus[end].index for end in ends} if known else None
@@ -194,6 +194,6 @@ class Machine:
 
 
 def pci_address(bus_id: str) -> str | None:
-    """NVML's 00000000:3B:00.0 as sysfs spells it: 0000:3b:00.0."""
+    """Converts NVML's 00000000:3B:00.0 to the form in sysfs: 0000:3b:00.0."""
     match = re.fullmatch(r"([0-9a-f]{4,8}):([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])", bus_id.lower())
     return f"{int(match[1], 16):04x}:{match[2]}" if match else None

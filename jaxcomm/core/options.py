@@ -95,7 +95,7 @@ class Options:
         return "bandwidth" if self.timing else "burn" if self.burn else "check"
 
     def invocation(self, command: str | None = None, **asked: typing.Any) -> Invocation:
-        """Describes a run with these options that starts now. By default it is one of checks."""
+        """Describes a run with these options that starts now. `command` defaults to their own."""
         if command is None:
             asked = {"level": self.level, "seed": self.seed}
         asked |= {"strict": self.strict, "allow": self.allow}
@@ -110,7 +110,7 @@ class Options:
         return replace(self, **{name: getattr(Options, name) for name in (*shared, *kept)})
 
     def rerun_command(self, check: str, seed: int) -> str:
-        """The command line that repeats one check under the same conditions."""
+        """Returns the command line that repeats one check under the same conditions."""
         words = ["jaxcomm", self.command, *([f"{self.burn:g}s"] if self.burn else [])]
         words += ["--only", check, *self.flags("min_busbw")]
         for flag, value, usual in zip(
@@ -125,7 +125,7 @@ class Options:
         return shlex.join([*words, *self.flags("allow", "inject")])
 
     def flags(self, *names: str) -> list[str]:
-        """The words that give these options, where they differ from their defaults."""
+        """Returns command-line arguments for those of these options that are not at default."""
         words = []
         for name in names:
             if (given := getattr(self, name)) != getattr(Options, name):

@@ -29,9 +29,9 @@ def make_plan(checks: Iterable[Check], topology: Topology, seed: int) -> Plan:
 
 
 def in_running_order(tasks: Iterable[Task], telling_first: bool = False) -> list[Task]:
-    """Tasks that need the same workers go together, the largest workers first.
+    """Sorts tasks so that those needing the same workers are adjacent, largest workers first.
 
-    Putting the most telling checks first costs one more start of workers.
+    `telling_first` puts the most informative checks first, at the cost of one more worker start.
     """
     first = catalog.MOST_TELLING if telling_first else ()
 
@@ -67,7 +67,7 @@ def tasks_for(
 
 
 def narrowed(task: Task, bad_parts: Collection[Devices], topology: Topology) -> list[Task]:
-    """The same check on the task's devices, less those bad parts."""
+    """Returns tasks that run the same check on the task's devices, avoiding the bad parts."""
     check = catalog.BY_ID[task.check]
     return [
         smaller
@@ -77,7 +77,7 @@ def narrowed(task: Task, bad_parts: Collection[Devices], topology: Topology) -> 
 
 
 def rotated(task: Task) -> Task:
-    """The same task with every device at another place in the mesh."""
+    """Returns the same task with its devices rotated by one place in the mesh."""
     if catalog.BY_ID[task.check].crosses_models:  # a group must keep to its model
         groups = tuple(group[1:] + group[:1] for group in task.groups)
         return replace(task, groups=groups, purpose="probe")

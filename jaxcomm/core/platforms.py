@@ -20,15 +20,15 @@ class Platform:
     # Transfers go through NCCL, which first creates a communicator, and has settings.
     uses_nccl: bool = False
     rounds_products: bool = False  # to TF32, unless the highest precision is asked for
-    sums_in_one_order: bool = True  # atomic additions do not
+    sums_in_one_order: bool = True  # false where atomic additions reorder sums
     slow_share: float = 0.5  # of the usual speed, below which a link is slow
     straggler_share: float = 0.8  # likewise for a device; healthy cards differ by under a tenth
     timed_bytes: int = 32 * _MIB  # the largest message of jaxcomm bandwidth
-    remedies_at_once: int = 1  # that the search for a cure tries
+    remedies_at_once: int = 1  # how many the search for a cure tries in parallel
     most_processes: int | None = None  # in one task; None is one for each device
 
     def large_bytes(self, devices: int) -> int:
-        """The size of a large message. Virtual devices share that much of the host's memory."""
+        """Returns the size of a large message. Virtual devices divide that size among them."""
         return 64 * _MIB // (max(devices, 8) if self.virtual else 1)
 
 
@@ -50,5 +50,5 @@ UNKNOWN = Platform(None)  # another accelerator; or JAX did not start
 
 
 def named(name: str | None, is_nvidias: bool = True) -> Platform:
-    """By its name in a report, or by that of JAX's backend."""
+    """Looks up a platform by its name in a report, or by the name of JAX's backend."""
     return {"cpu": CPU, "gpu": CUDA if is_nvidias else OTHER_GPU}.get(name or "", UNKNOWN)

@@ -16,7 +16,7 @@ _SECRET_WORD = re.compile(
     r"(.*(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL)|(API|ACCESS|AUTH|PRIVATE|SECRET)?KEY)"
     r"S?[0-9]*|PASS|O?AUTH|AUTHORIZATION"
 )
-# Logs of training and of compilers are full of keys, passes and tokens, so this asks for more.
+# Training and compiler logs are full of keys, passes and tokens, so this pattern is stricter.
 _SECRET_IN_LOWER_CASE = re.compile(
     r"(token|secret|passw(or)?d|passphrase|credentials?|(api|access|auth|private|secret|account)_?key"
     r"|authorization|(amz|goog)_signature)[0-9]*$"
@@ -64,7 +64,7 @@ _IDENTIFIERS = frozenset(("id", "checks", "cause", "digest", "values"))
 
 
 def is_secret(variable: str) -> bool:
-    """By the words of its name: NCCL_API_KEY is a secret, and NCCL_IB_PKEY is not."""
+    """Judges a variable by the words in its name: NCCL_API_KEY is secret, NCCL_IB_PKEY is not."""
     words = variable.upper().split("_")
     return any(map(_SECRET_WORD.fullmatch, words)) and not _HARMLESS_NAME.search(variable.lower())
 
@@ -74,14 +74,14 @@ def redact(text: str) -> str:
 
 
 def excerpt(text: str, start: int, end: int) -> str:
-    """`text[start:end]`, without a secret even where the cut leaves only a piece of one."""
+    """Returns `text[start:end]` with secrets masked, even those that the slice cuts through."""
     first = max(start - _AROUND_AN_EXCERPT, 0)
     around = text[first : end + _AROUND_AN_EXCERPT]
     return _masked(around, _own_secrets(), start - first, end - first)
 
 
 def redacted(record: T) -> T:
-    """A report, or any other tree of records and JSON values, without its secrets."""
+    """Returns a report, or any tree of records and JSON values, with its secrets masked."""
     own = _own_secrets()
     return cast(T, _walk(record, functools.cache(lambda text: _masked(text, own, 0, len(text)))))
 
@@ -108,7 +108,7 @@ def _walk(value: Any, clean: Callable[[str], str]) -> Any:
 
 
 def _command(line: str, clean: Callable[[str], str]) -> str:
-    """Word by word, as there a secret may hold spaces and quotes, or be a word of its own."""
+    """Redacts word by word, as a secret may contain spaces or quotes, or be a word of its own."""
     with contextlib.suppress(ValueError):
         words = shlex.split(line)
         cleaned = [clean(word) for word in _launcher_words(words)]
@@ -152,7 +152,7 @@ def _holds_a_secret(name: str, value: object) -> bool:
 
 
 def _own_secrets() -> list[str]:
-    """A log may print a secret of this environment with nothing around it to tell by."""
+    """Returns the secrets in this environment, which a log may print without their names."""
     values = (os.environ[name] for name in os.environ if _names_a_secret(name))
     return [value for value in values if _DISTINCTIVE.fullmatch(value)]
 
@@ -173,7 +173,7 @@ def _spans(text: str, own: Sequence[str]) -> Iterator[tuple[int, int]]:
 
 
 def _is_a_setting(name: str, quote: str | None, sign: str) -> bool:
-    """As opposed to a sentence, such as "unexpected token: x" or "set HF_TOKEN first"."""
+    """Tells a setting from prose such as "unexpected token: x" or "set HF_TOKEN first"."""
     if sign == " ":
         return name.startswith("--") and not quote
     return "=" in sign or bool(quote or re.search("(?i)[_-]|passw|authorization|apikey", name))

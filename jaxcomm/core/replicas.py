@@ -6,8 +6,8 @@ from typing import NamedTuple
 class Leeway(NamedTuple):
     """How far apart two replicas of floating-point values may be. Integers have no leeway."""
 
-    overall: float  # as a share of their norm
-    anywhere: float  # as a share of their largest element
+    overall: float  # as a fraction of their norm
+    anywhere: float  # as a fraction of their largest element
 
     def allows(self, overall: float, anywhere: float = 0.0) -> bool:
         return any(self) and overall <= self.overall and anywhere <= self.anywhere

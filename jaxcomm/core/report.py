@@ -29,7 +29,7 @@ WORST_FIRST: tuple[Status, ...] = ("fail", "error", "warn", "pass", "skip")
 Verdict = Literal["pass", "warn", "fail", "error"]
 Severity = Literal["fail", "warn", "info"]
 Decision = Literal["upgrade", "pin", "workaround"]
-# Part of the format, and not wording.
+# These strings are part of the report format, so they must not be reworded.
 NoteTopic = Literal[
     "other values", "not compared", "now warns", "collectives changed", "slower", "bigger"
 ]
@@ -52,7 +52,7 @@ class Timeline:
     """What one rank did before a breakdown: its last phases, each with the run's seconds."""
 
     devices: Devices
-    phases: tuple[tuple[float, str], ...]  # the last of them is how it ended
+    phases: tuple[tuple[float, str], ...]  # the last entry says how it ended
 
 
 @dataclass(frozen=True)
@@ -93,12 +93,12 @@ class Cure:
     verified: bool
     unset: tuple[str, ...] = ()
     still_broken: tuple[str, ...] = ()  # checks
-    change: str | None = None  # to the user's code: a line of words, and then code
+    change: str | None = None  # to the user's code: a line of description, then code
 
 
 @dataclass(frozen=True)
 class Place:
-    """Who printed a message, in a log's own numbers and names."""
+    """The ranks, hosts and GPUs that printed a message, as the log itself names them."""
 
     ranks: tuple[int, ...] = ()
     hosts: tuple[str, ...] = ()
@@ -203,7 +203,7 @@ class Report:
     bisection: Bisection | None = None
     decision: Decision | None = None  # from gate
     nodes: tuple[NodeSummary, ...] = ()
-    rounds: int = 0  # of checks between nodes, each of which runs side by side
+    rounds: int = 0  # of checks between nodes; the tasks of one round run side by side
     samples: tuple[Sample, ...] = ()  # from burn
     allow: tuple[str, ...] = ()
 
@@ -214,14 +214,14 @@ class Report:
 
     @property
     def machine(self) -> Machine:
-        """What the run knew of its machine."""
+        """Rebuilds what the run knew about its machine."""
         node = Node(self.driver, self.gpus, self.gpu_pairs, self.host, self.nccl)
         mask = self.environment.get("CUDA_VISIBLE_DEVICES")
         return Machine(platforms.named(self.platform), self.devices, node, self.versions, mask=mask)
 
     @property
     def exit_code(self) -> int:
-        """The status is 0 if all was proved, 1 if something is wrong, and 2 without a verdict."""
+        """Returns 0 for a pass or a warning, 1 for a failure, and 2 if there is no verdict."""
         return {"pass": 0, "warn": 0, "fail": 1, "error": 2}[self.verdict]
 
     def to_dict(self) -> dict[str, Any]:
@@ -235,10 +235,10 @@ class Report:
 
 
 class Progress:
-    """Shows nothing. The terminal's observer overrides these."""
+    """An observer of a run that shows nothing. The terminal's observer overrides its methods."""
 
     def working(self, task: Task | None, phase: Phase) -> None:
-        """A worker entered a new phase."""
+        """Reports that a worker has entered a new phase."""
 
     def begin(
         self,
@@ -247,16 +247,16 @@ class Progress:
         planted: Sequence[str] = (),
         nodes: Sequence[str] = (),
     ) -> None:
-        """The devices are known, and so are the checks that will have a result."""
+        """Reports the devices, and the checks that will have a result."""
 
     def notice(self, text: str) -> None:
-        """A long task says how far it has come."""
+        """Reports the progress of a long task."""
 
     def found(self, cause: str, summary: str) -> None:
-        """Diagnosis has named a culprit. The run goes on."""
+        """Reports a culprit that the diagnosis has named while the run goes on."""
 
     def finished(self, result: Result) -> None:
-        """One of those checks has its result."""
+        """Reports the result of a check that `begin` announced."""
 
     def tried(self, result: Result) -> None:
-        """A step of a search, which could not be announced beforehand, has its result."""
+        """Reports the result of a search step, which `begin` could not announce."""

@@ -10,10 +10,10 @@ K = TypeVar("K")
 def shares_of_usual(
     speeds: Mapping[K, float], ends: Callable[[K], Iterable[Hashable]] = lambda part: (part,)
 ) -> dict[K, float]:
-    """Compares the speeds of like devices, nodes or links. One alone has nothing to go by.
+    """Returns each speed as a fraction of the usual one, or nothing if there is only one.
 
     The usual speed is the upper quartile, as several may be slow. For links it is taken over each
-    end's best link, as one slow end has a part in many.
+    end's best link, as one slow end slows many links.
     """
     best = {
         end: speeds[part] for part in sorted(speeds, key=speeds.__getitem__) for end in ends(part)
@@ -25,5 +25,5 @@ def shares_of_usual(
 
 
 def share_of_speed(suspect: Sequence[float], other: Sequence[float]) -> float:
-    """The suspect's best run against the other's median, so that one lucky run accuses nobody."""
+    """Divides the suspect's best speed by the other's median, so one outlier accuses nobody."""
     return max(suspect) / statistics.median_low(other)

@@ -14,9 +14,9 @@ Purpose = Literal[
     "check",  # planned; only these decide the status of a check
     "narrowed",  # a check again, without the parts known to be bad
     "probe",  # an experiment to find the culprit of a failure
-    "cure",  # an experiment with a remedy; it has no part in blame
+    "cure",  # an experiment with a remedy; it does not count towards blame
 ]
-# To a worker's environment: a variable and its new value, or None to unset it.
+# Changes to a worker's environment: a variable and its new value, or None to unset it.
 EnvOverrides = tuple[tuple[str, str | None], ...]
 
 
@@ -52,7 +52,7 @@ class Task:
     split: bool = False  # each group gets a process, as their compute capabilities differ
     repeat: bool = False  # one of a series of experiments, which one worker serves
     seconds: float = 0.0  # of a burn
-    parts: tuple[str, ...] = ()  # the checks that a burn runs by turns
+    parts: tuple[str, ...] = ()  # the checks that a burn runs in turn
 
     @property
     def devices(self) -> Devices:

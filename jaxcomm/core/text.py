@@ -14,17 +14,17 @@ _UNITS = {"G": 1 << 30, "M": 1 << 20, "K": 1 << 10, "": 1}
 
 
 def printable(line: str) -> str:
-    """Spells out control characters, so that foreign text cannot steer a terminal."""
+    """Escapes control characters, so that untrusted text cannot control a terminal."""
     return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], line)
 
 
 def clip(text: str, limit: int = 300) -> str:
-    """A secret goes first, as what a cut leaves of it could not be recognised later."""
+    """Shortens text. Secrets are masked first, as a truncated one could not be recognised later."""
     return text if len(text) <= limit else excerpt(text, 0, limit - 3)[: limit - 3] + "..."
 
 
 def assignment(name: str, value: str) -> str:
-    """NAME=value, fit to paste into a shell."""
+    """Returns NAME=value, quoted for pasting into a shell."""
     return f"{shlex.quote(name)}={shlex.quote(value)}"
 
 
@@ -33,14 +33,14 @@ def count(number: int, noun: str) -> str:
 
 
 def some(items: Iterable[str], most: int = 6) -> str:
-    """A comma-separated list that ends in "and 3 more" where it would be long."""
+    """Joins items with commas, ending in "and 3 more" if there are too many."""
     items = list(items)
     rest = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + rest
 
 
 def name_devices(devices: Iterable[int]) -> str:
-    """For example "device 3" or "devices 0-2, 5"."""
+    """Returns a name such as "device 3" or "devices 0-2, 5"."""
     ordered = sorted(set(devices))
     runs: list[list[int]] = []
     for device in ordered:
@@ -59,7 +59,7 @@ def name_links(links: Iterable[tuple[int, int]]) -> str:
 
 
 def name_parts(parts: Collection[tuple[int, ...]]) -> str:
-    """A part is one device, the two ends of a link, or a larger group."""
+    """Names parts, each of which is one device, the two ends of a link, or a larger group."""
     devices = [device for part in parts if len(part) != 2 for device in part]
     links = [(part[0], part[1]) for part in parts if len(part) == 2]
     names = [name_devices(devices)] if devices else []
@@ -72,11 +72,11 @@ def first_line(error: BaseException) -> str:
 
 
 def parse_size(text: str) -> int | None:
-    """Of a text such as 512K, 1.5M or 8MiB."""
+    """Returns the bytes in a size such as 512K, 1.5M or 8MiB, or None if it is not a size."""
     match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)([KMG]?)(?:I?B)?", text.upper())
     return int(float(match[1]) * _UNITS[match[2]]) if match else None
 
 
 def size_text(size: int) -> str:
-    """The shortest text that `parse_size` reads back exactly."""
+    """Writes the size in the largest unit that divides it, for `parse_size` to read back."""
     return next(f"{size // factor}{unit}" for unit, factor in _UNITS.items() if not size % factor)

@@ -46,7 +46,7 @@ def split_evenly(items: tuple[int, ...], parts: int) -> Groups:
 
 
 def pair_rounds(devices: Devices) -> list[list[Link]]:
-    """Every pair once, in rounds of disjoint pairs, as in a round-robin tournament."""
+    """Returns every pair once, in rounds of disjoint pairs, as in a round-robin tournament."""
     circle: list[int | None] = [*devices, *[None] * (len(devices) % 2)]
     rounds = []
     for _ in range(len(circle) - 1):
@@ -65,7 +65,7 @@ def each_model(topology: Topology) -> list[Groups]:
 
 
 def first_or_each_device(topology: Topology) -> list[Groups]:
-    """At the quick level, one device of each model."""
+    """Picks one device of each model at the quick level, and every device at the full level."""
     return (
         [(group[:1],) for group in topology.like_groups]
         if topology.level == "quick"
@@ -78,7 +78,7 @@ def every_pair(topology: Topology) -> list[Groups]:
 
 
 def costly_pairs(topology: Topology) -> list[Groups]:
-    """Every pair of GPUs. Virtual devices share one memory, so neighbours are enough."""
+    """Picks every pair of GPUs. Virtual devices share one memory, so neighbours are enough."""
     if not topology.platform.virtual:
         return every_pair(topology)
     return [(pair,) for pair in pairwise(topology.devices)]
@@ -89,7 +89,7 @@ def one_mesh(topology: Topology) -> list[Groups]:
 
 
 def grid(axes: int) -> DevicePlan:
-    """One mesh with that many real axes, or two that overlap where the count does not factor."""
+    """Plans one mesh with `axes` axes above size 1, or two overlapping ones if none fits all."""
 
     def device_plan(topology: Topology) -> list[Groups]:
         total = len(topology.devices)
@@ -111,13 +111,13 @@ def stages(number: int) -> DevicePlan:
 
 
 def across_models(topology: Topology) -> list[Groups]:
-    """The largest group of like devices with each other one."""
+    """Pairs the largest group of same-model devices with each of the other groups."""
     first, *others = topology.like_groups
     return [(first, other) for other in others]
 
 
 def process_pairs(topology: Topology) -> list[Groups]:
-    """The quick level has each GPU in a pair, or one pair of virtual devices."""
+    """Picks all pairs or, at the quick level, enough to cover each GPU, or one virtual pair."""
     if topology.level == "full":
         pairs = [pair for pairs in pair_rounds(topology.devices) for pair in pairs]
     else:
@@ -133,12 +133,12 @@ def every_process_pair(topology: Topology) -> list[Groups]:
 
 
 def two_meshes(topology: Topology) -> list[Groups]:
-    """The groups of like GPUs on a mixed box, and otherwise two halves."""
+    """Pairs the groups of GPU models on a mixed machine, and otherwise the two halves."""
     return across_models(topology) or [split_evenly(topology.devices, 2)]
 
 
 def unequal_meshes(topology: Topology) -> list[Groups]:
-    """At the full level, also a small mesh with a large one, both of one model."""
+    """Extends `two_meshes` at the full level with a small and a large mesh of one model."""
     alike = max(topology.like_groups, key=len)
     small = max(len(alike) // 4, 1)
     unequal = (
@@ -148,13 +148,13 @@ def unequal_meshes(topology: Topology) -> list[Groups]:
 
 
 def many_processes(topology: Topology) -> list[Groups]:
-    """A process for each GPU. Virtual devices share a few."""
+    """Gives each GPU its own process. Virtual devices are divided among a few."""
     most = topology.platform.most_processes or len(topology.devices)
     return [split_evenly(topology.devices, min(len(topology.devices), most))]
 
 
 def avoiding(devices: Devices, bad_parts: Collection[Devices]) -> list[Devices]:
-    """Large subsets that hold no bad part whole. Together they hold every usable device."""
+    """Returns large subsets that contain no whole bad part, and cover all usable devices."""
     parts = [set(part) for part in bad_parts]
     subsets: list[Devices] = []
     for first in devices:

@@ -1,4 +1,4 @@
-"""What a report keeps of an array, so that a later run can be held against it."""
+"""What a report keeps of an array, so that a later run can be compared with it."""
 
 import base64
 import math
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from jaxcomm.core.wire import Event
 
 BUCKETS = 32
-KEPT_STEPS = 5  # calls of each program of a command
-IN_FLOAT32 = " (in float32)"  # ends the names of the leaves of a half-precision program's twin
+KEPT_STEPS = 5  # how many calls are kept for each program of a user's command
+IN_FLOAT32 = " (in float32)"  # suffix for leaves from a half-precision program's float32 rerun
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class KeptLeaf(Event):
     not_finite: str = ""  # such as "3 nan, 1 -inf"
     measured: bool = True  # otherwise the noise is a guess
     is_input: bool = False
-    step: int = 0  # of a command: which call of the function
-    order: int = 0  # and which of all its calls on several devices
+    step: int = 0  # in a user's command: the call's number among those of its function
+    order: int = 0  # and its number among all multi-device calls
 
 
 def packed(numbers: Sequence[float]) -> str:
@@ -39,7 +39,7 @@ def packed(numbers: Sequence[float]) -> str:
 
 
 def unpacked(text: str, unit: float) -> list[float]:
-    """Raises ValueError if the text is damaged."""
+    """Decodes `packed` numbers and scales them by `unit`. Raises ValueError if damaged."""
     data = base64.b64decode(text, validate=True)
     if len(data) % 4:
         raise ValueError("a sketch is cut short")
@@ -47,6 +47,6 @@ def unpacked(text: str, unit: float) -> list[float]:
 
 
 def relative_gap(old: KeptLeaf, new: KeptLeaf) -> float:
-    """Returns the distance between two sketches, as a share of the first array's norm."""
+    """Returns the distance between two sketches, as a fraction of the first array's norm."""
     before, after = unpacked(old.sketch, old.norm), unpacked(new.sketch, new.norm)
     return math.dist(before, after) / (old.norm or 1.0) if len(before) == len(after) else 1.0

@@ -69,18 +69,18 @@ def is_ours(found: Finding) -> bool:
 
 
 def has_reference(result: Result) -> bool:
-    """Replicas that agree prove nothing, since they may all be wrong."""
+    """Tells whether it was compared with a reference. Replicas that agree may all be wrong."""
     return any(method != "replicas" for method in result.comparisons)
 
 
 def require_allowance(text: str) -> None:
     """Raises UsageError unless the text has the form CAUSE[:NAME[:AXIS]]."""
     if not causes.of(cause := text.partition(":")[0]).advice:
-        raise UsageError(f"{cause!r} is no cause; a finding gives its cause in square brackets")
+        raise UsageError(f"{cause!r} is not a cause; findings give theirs in square brackets")
 
 
 def is_allowed(found: Finding, allowances: Sequence[str]) -> bool:
-    """A finding of several checks is allowed only if each of them is."""
+    """Tells whether the allowances cover the finding, for every check that it broke."""
 
     def covers(allowance: str, check: str) -> bool:
         cause, name, axis = (*allowance.split(":", 2), "", "")[:3]
@@ -92,7 +92,7 @@ def is_allowed(found: Finding, allowances: Sequence[str]) -> bool:
 
 
 def with_allowances(report: Report, more: Sequence[str] = ()) -> Report:
-    """Marks the findings that are allowed. A result that only those broke becomes a warning."""
+    """Marks allowed findings. A result that failed only because of them becomes a warning."""
     allow = tuple(dict.fromkeys((*report.allow, *more)))
     findings = tuple(_marked(found, allow) for found in report.findings)
     excused = {check for found in findings if found.allowed for check in found.checks}
@@ -117,14 +117,14 @@ def _marked(found: Finding, allowances: Sequence[str]) -> Finding:
 
 
 def _counted(report: Report) -> list[Result]:
-    """Against a baseline only regressions fail. The results of a bisection are its releases."""
+    """Returns the results that count: none in a bisection; of failures, only regressions."""
     failed = {result.id for result in report.results if result.status == "fail"}
     excused = failed & report.changed("wrong in both", "new")
     return [] if report.command == "bisect" else [r for r in report.results if r.id not in excused]
 
 
 def _has_evidence(report: Report) -> bool:
-    """The host's rules alone are no answer to someone who asked for programs to be run."""
+    """Tells whether anything was proved. Host rules are not enough if programs were selected."""
     programs = [result for result in report.results if catalog.is_program(result.id)]
     if not programs and report.command in ("check", "inventory"):
         return any(result.status != "skip" for result in report.results)

@@ -20,7 +20,7 @@ _KINDS: dict[str, type["Message"]] = {}
 
 
 class Message:
-    """A feature defines its own messages, as frozen dataclasses that derive from this."""
+    """The base of all messages. Each feature defines its own as frozen dataclasses."""
 
     def __init_subclass__(cls) -> None:
         if _KINDS.setdefault(cls.__name__, cls) is not cls:
@@ -28,20 +28,20 @@ class Message:
 
 
 class Request(Message):
-    """The supervisor sends this to a worker."""
+    """A message from the supervisor to a worker."""
 
 
 class FromWorker(Message):
-    """A worker sends this to the supervisor."""
+    """A message from a worker to the supervisor."""
 
 
 class Event(FromWorker):
-    """The supervisor records this. Its judges see nothing else."""
+    """A message that the supervisor records. Verdicts are based on nothing else."""
 
 
 @dataclass(frozen=True)
 class FaultActed(FromWorker):
-    """A planted fault has taken effect. This is no Event, so no judge can learn of it."""
+    """Says that a planted fault took effect. It is not an Event, so the diagnosis cannot see it."""
 
     fault: str
 

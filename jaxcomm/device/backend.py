@@ -71,7 +71,7 @@ def describe() -> Backend:
 
 
 def _foreign_backend() -> str | None:
-    """JAX calls AMD's cards "gpu" too."""
+    """Returns the backend's name unless it is CUDA. JAX calls AMD's cards "gpu" too."""
     name = jax.default_backend()
     if name != "gpu":
         return name
@@ -95,7 +95,7 @@ def _describe(device: JaxDevice, ordinal: int) -> Device:
 
 
 def _why_no_gpu() -> tuple[str | None, str | None]:
-    """The user's setting that asks for the CPU, or else JAX's own error."""
+    """Returns the user's setting that selects the CPU, or else JAX's own error about CUDA."""
     for name in ("JAX_PLATFORMS", "JAX_PLATFORM_NAME"):
         if os.environ.get(name, "").startswith("cpu"):
             return f"{name}={os.environ[name]}", None

@@ -29,7 +29,7 @@ class Collective:
 
 @dataclass(frozen=True)
 class Payloads:
-    """The data of one collective. It is made rank by rank, as all of it may not fit the host."""
+    """The data of one collective, made rank by rank as all of it may not fit in host memory."""
 
     collective: Collective
     seed: int
@@ -77,7 +77,7 @@ def _from_each(data: Payloads, rank: int) -> Array:
 
 
 def _broadcast(x: jax.Array, root: int) -> jax.Array:
-    """XLA has no broadcast on every backend, so JAX programs sum the root's array with zeros."""
+    """Sums the root's array with zeros, as JAX programs do: some XLA backends lack broadcast."""
     total: jax.Array = lax.psum(jnp.where(lax.axis_index(AXIS) == root, x, 0), AXIS)
     return total
 

@@ -35,7 +35,7 @@ _programs: dict[Hashable, CompiledProgram] = {}  # the least recently used first
 
 
 class CheckContext:
-    """One task, inside one worker. Planted faults act on all that goes through it."""
+    """A check's access to its devices in one worker. Planted faults act on all that it runs."""
 
     def __init__(
         self, machine: WorkerDevices, task: Task, supervisor: Supervisor, rank: int = 0
@@ -56,14 +56,14 @@ class CheckContext:
 
     @property
     def thorough(self) -> bool:
-        """Whether to judge every train step by calibration as well as exactly."""
+        """Tells whether to judge every train step by calibration as well as exactly."""
         return self.task.level == "full" or not self.platform.virtual
 
     def phase(self, name: str, kind: PhaseKind, devices: Devices = ()) -> None:
         self.emit(Phase(name, kind, devices))
 
     def gather(self, purpose: str, text: str) -> tuple[str, ...]:
-        """Swaps texts with the other processes of the task, by way of the supervisor."""
+        """Exchanges texts with the task's other processes, through the supervisor."""
         self.phase(f"wait for the other ranks, to {purpose}", "wait")
         return self._supervisor.gather(text)
 
@@ -91,7 +91,7 @@ class CheckContext:
         return jax.block_until_ready(jax.tree.map(_own_part, tree, shardings))
 
     def place_by_device(self, what: str, make: Callable[[int], Any], by_rows: NamedSharding) -> Any:
-        """Uploads each device's row, from `make(its number)`, before it makes the next."""
+        """Builds row n with `make(n)` and uploads it to the nth device, one row at a time."""
         devices, rows = self.devices_of(by_rows), []
         for number, device in enumerate(devices):
             self.phase(f"make {what}", "host")
@@ -117,14 +117,14 @@ class CheckContext:
         optimised: bool = False,
         tuned: bool = True,
     ) -> CompiledProgram:
-        """Builds `function` for arguments laid out like these, and checks its collectives.
+        """Compiles `function` for arguments sharded like these, and checks its collectives.
 
-        A worker builds each program once. Unless the run is thorough, only an `optimised`
-        program gets the machine code that a job would. Products that are not `tuned` go to the
-        GPU's library as they are; at the quick level, few checks have any that are.
+        A worker caches its programs. Unless the run is thorough, only an `optimised` program gets
+        the machine code that a job would. Unless `tuned`, matmuls go straight to the GPU's library
+        without autotuning; at the quick level, only `always_tuned` checks are ever tuned.
         """
         devices = self.devices_of(out_shardings)
-        tuned &= self._tunes and not self.platform.virtual  # where both would be one program
+        tuned &= self._tunes and not self.platform.virtual  # CPUs do no autotuning
         effort: compat.Effort = "full" if optimised or self.thorough else "least"
         key = (name, effort, tuned, donate, program_key(function, arguments, out_shardings))
         program = _programs.pop(key, None)
@@ -152,7 +152,7 @@ class CheckContext:
         return program
 
     def run(self, program: CompiledProgram, *arguments: Any) -> Any:
-        """Runs to the end: queuing programs without waiting can deadlock virtual devices."""
+        """Runs the program and waits for it, as queuing programs can deadlock virtual devices."""
         peers = program.devices if program.collectives else ()
         senders = dict.fromkeys(program.devices, peers)
         strike = self.faults.strike(program.name, senders, lambda: largest_share(arguments))
@@ -171,7 +171,7 @@ class CheckContext:
         return strike.after(results)
 
     def run_eagerly(self, what: str, operations: Callable[[], Any], device: int) -> Any:
-        """JAX compiles each of them as it comes, so only the wait for the results is a run."""
+        """Runs operations outside jit. Dispatch compiles them, so only the wait is a run phase."""
         self.phase(f"dispatch {what}", "trace", (device,))
         with jax.default_device(self.devices[device]):
             results = operations()
@@ -182,7 +182,7 @@ class CheckContext:
         return strike.after(results)
 
     def copy(self, what: str, array: Any, target: NamedSharding) -> jax.Array:
-        """jax.device_put from the host, or from other devices."""
+        """Copies an array with jax.device_put, from the host or from other devices."""
         sources = self.devices_of(array.sharding) if isinstance(array, jax.Array) else ()
         senders = {**dict.fromkeys(sources, ()), **self._senders(array, target)}
         strike = self.faults.strike(what, senders, lambda: largest_share(array))
@@ -200,7 +200,7 @@ class CheckContext:
         return held
 
     def read_by_device(self, what: str, results: Any) -> Iterator[ShardsByLeaf]:
-        """In mesh order. It uses the results up, as each would keep its copy on the host."""
+        """Yields each device's shards in mesh order, then deletes them to free host memory."""
         arrays = shards.named_leaves(results)
         devices = self.devices_of(jax.tree.leaves(results)[0].sharding)
         held = {
@@ -262,7 +262,7 @@ def _overlap(first: Any, second: Any, shape: tuple[int, ...]) -> bool:
 
 
 def program_key(function: Callable[..., Any], arguments: Any, out_shardings: Any) -> Hashable:
-    """Equal only for the same code with the same captured values, shapes, types and layouts."""
+    """Returns a cache key made of the code, its captured values, shapes, dtypes and shardings."""
     inputs, in_tree = jax.tree.flatten(arguments)
     outputs, out_tree = jax.tree.flatten(out_shardings)
     types = tuple((each.shape, each.dtype, each.sharding) for each in inputs)
@@ -270,7 +270,7 @@ def program_key(function: Callable[..., Any], arguments: Any, out_shardings: Any
 
 
 def _by_value(value: Any, within: tuple[int, ...]) -> Any:
-    """Checks make their functions anew each time, so those are compared by their parts."""
+    """Keys a function by its code and captured values, as checks create new closures each time."""
     if id(value) in within:  # a function that refers to itself
         return within.index(id(value))
     parts: Any

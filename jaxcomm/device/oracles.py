@@ -27,14 +27,14 @@ _CEILING_EPSILONS = {"float32": 64, "bfloat16": 6, "float16": 6}
 _SINGLE_DEVICE_MULTIPLE = 4
 STALE = "stale: these are the values of the round before"
 _SAMPLE = 64
-# A few values could match by chance.
+# Fewer values could match by coincidence.
 _FEWEST_TO_TRACE = 4
 
 
 def exact(
     got: ShardsByLeaf, want: Expected, trace: OriginFinder | None = None
 ) -> tuple[Mismatch, ...]:
-    """Equal in value. The sign of a zero may depend on the order of a sum, so it is free."""
+    """Compares by value. A zero's sign is ignored, as it may depend on the order of a sum."""
     return _judge(got, want, lambda _, share, right: share.values != right, trace)
 
 
@@ -45,7 +45,7 @@ def bitwise(
 
 
 def within(got: ShardsByLeaf, want: Expected, bound: float) -> tuple[Mismatch, ...]:
-    """No element is off by more than `bound` times the largest value of its leaf."""
+    """Finds elements that are off by more than `bound` times their leaf's largest magnitude."""
     allowed = {name: bound * np.abs(values).max() for name, values in want.items()}
     return _judge(got, want, lambda name, s, right: ~(abs(s.values - right) <= allowed[name]))
 
@@ -58,7 +58,7 @@ def marked(
 
 
 def relative_error(got: ShardsByLeaf, want: Expected) -> float:
-    """The least bound that `within` would accept; infinite where there is a NaN."""
+    """Returns the smallest bound that `within` would accept, or infinity if there is a NaN."""
     errors = [
         np.abs(share.values - right).max() / np.abs(want[name]).max()
         for name, share, right in _paired(got, want)
@@ -68,7 +68,7 @@ def relative_error(got: ShardsByLeaf, want: Expected) -> float:
 
 
 def replicas(got: ShardsByLeaf, leeway: Leeway = NONE) -> tuple[Mismatch, ...]:
-    """Finds the replicas of a shard that disagree. The majority is right; in a tie, nobody is."""
+    """Finds replicas of a shard that differ from the majority. In a tie, all count as wrong."""
     found = []
     for name, shares in got.items():
         by_shard: dict[tuple[int, ...], list[list[HostShard]]] = defaultdict(list)
@@ -185,7 +185,7 @@ def single_device_bound(dtype: str) -> float:
 
 
 def sharded_bound(dtype: str, single_device_error: float, devices: int) -> float:
-    """A multiple of one device's error, plus room for ring sums that round at every hop.
+    """Returns a multiple of one device's error, plus room for ring sums that round at each hop.
 
     The ceiling keeps a bad reference device from widening the bound.
     """
@@ -198,7 +198,7 @@ def _epsilon(dtype: str) -> float:
 
 
 def origin_finder(want: Expected, lookalikes: Mapping[str, Expected] | None = None) -> OriginFinder:
-    """`lookalikes` maps a description to the values that such a slip would give."""
+    """Builds an OriginFinder. `lookalikes` maps a fault's description to the values it gives."""
 
     def trace(leaf: str, share: HostShard, wrong: Array) -> str:
         values = share.values[wrong][:_SAMPLE]

@@ -11,13 +11,13 @@ SMALL_WORDS = 1024
 
 
 def bits(seed: int, sender: int, round_: int, words: int) -> Array:
-    """32-bit words in which every bit depends on all four arguments and on the position."""
+    """Returns pseudorandom uint32s that depend on the seed, sender, round and position."""
     raw = np.random.PCG64([seed, sender, round_]).random_raw((words + 1) // 2)
     return np.asarray(raw).view(np.uint32)[:words]
 
 
 def addends(seed: int, sender: int, round_: int, words: int, senders: int) -> Array:
-    """Float32 integers as large as they can be while any sum of `senders` of them is exact."""
+    """Returns float32 integers as large as possible while any sum of `senders` of them is exact."""
     spare_bits = 7 + max(senders - 1, 1).bit_length()
     whole = bits(seed, sender, round_, words).view(np.int32)
     whole >>= spare_bits

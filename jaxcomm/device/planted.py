@@ -25,7 +25,7 @@ _FIRST_RUN_SECONDS = 0.001
 _LONGEST_DELAY = 1.0  # so that a slow part does not read as a hung one
 # Rounding, as to TF32, would erase a flip in an operand's lower bits.
 _BITS_OF_AN_OPERAND = range(16, 32)
-# Not from the task's seed: a fault that comes and goes does not return with the same data.
+# Not from the task's seed: an intermittent fault must not recur whenever the data does.
 _chance = random.SystemRandom()
 SCALE_ERROR = 1e-4
 
@@ -46,7 +46,7 @@ class PlantedFaults:
         self.previous: dict[Hashable, Array] = {}
 
     def strike(self, operation: Hashable, senders: Senders, size: Callable[[], int]) -> "Strike":
-        """Draws the faults of one operation. `size` is that of its largest operand on a device."""
+        """Draws the faults of one operation. `size` gives the bytes of its largest input shard."""
         drawn = [f for f in self._faults if size() >= f.min_size and _chance.random() < f.rate]
         return Strike(self, drawn, operation, senders)
 
@@ -62,9 +62,9 @@ class Strike:
         self._spent: set[int] = set()  # devices whose operands were spoiled
 
     def before_collectives(self, operands: Any, reduces: bool) -> Any:
-        """Spoils what a faulty part brings to the collectives, which then spread the damage.
+        """Corrupts a faulty part's inputs to the collectives, which then spread the damage.
 
-        Replicated operands are spared, as copies that differ would give the culprit away.
+        Replicated operands are spared, as replicas that differ would give the culprit away.
         """
 
         def spoiled(leaf: str, device: int, values: Array) -> Array:
@@ -86,13 +86,13 @@ class Strike:
 
     @contextlib.contextmanager
     def running(self, began: float | None = None) -> Iterator[Stopwatch]:
-        """Surrounds the operation or the wait for it, and times it with any planted slowness."""
+        """Wraps the operation or the wait for it, and times it, including any planted delay."""
         self.disturb()
         is_slow, watch, quickest = self._hit(("slow",)), Stopwatch(), self._planted.quickest
         start = began or time.perf_counter()
         yield watch
         if is_slow:
-            # The quickest run is the measure. Others include connecting, or a peer's own delay.
+            # The delay scales with the quickest run, as others may include connecting or waiting.
             took, before = time.perf_counter() - start, quickest.get(self._operation)
             quickest[self._operation] = min(took, before or took)
             measure = min(took, before or _FIRST_RUN_SECONDS)
@@ -100,7 +100,7 @@ class Strike:
         watch.seconds = time.perf_counter() - start
 
     def after(self, results: Any) -> Any:
-        """Spoils a faulty part's results, unless the fault has acted on its operands."""
+        """Corrupts a faulty part's results, unless the fault has already acted on its operands."""
         return self._rebuild(results, self._hit(VALUE_KINDS) - self._spent, self._damaged)
 
     def _damaged(self, leaf: str, device: int, values: Array, bits: range = range(32)) -> Array:
@@ -121,7 +121,7 @@ class Strike:
         ]
 
     def _hit(self, kinds: Collection[str], of_links: bool = True) -> set[int]:
-        """The devices on which faults of these kinds are about to act."""
+        """Reports the faults of these kinds that are about to act, and returns their devices."""
         acting = {d: self._at(d, kinds, of_links) for d in self._senders} if self._faults else {}
         for fault in {fault for faults in acting.values() for fault in faults}:
             self._planted.emit(FaultActed(str(fault)))
@@ -150,7 +150,7 @@ class Strike:
 
 
 def largest_share(arrays: Any) -> int:
-    """The most bytes that one of the arrays has on one device, or on the host."""
+    """Returns the bytes of the largest shard, or host array, among these arrays."""
     leaves = jax.tree.leaves(arrays)
     shares = (x.addressable_shards[0].data if isinstance(x, jax.Array) else x for x in leaves)
     return max(int(share.nbytes) for share in shares)
@@ -172,7 +172,7 @@ def put_nan(values: Array, rng: np.random.Generator) -> Array:
 
 
 def swap_halves(values: Array) -> Array:
-    """Within each row, as a sum over examples would not notice rows that change places."""
+    """Swaps the halves of each row, as a sum over examples would hide swapped rows."""
     rows = values if values.ndim and values.shape[-1] > 1 else values.reshape(-1)
     return np.roll(rows, rows.shape[-1] // 2, axis=-1).reshape(values.shape)
 
@@ -190,7 +190,7 @@ def round_to_bfloat16(values: Array) -> Array:
 def damage_values(
     kind: str, values: Array, previous: Array, rng: np.random.Generator, bits: range = range(32)
 ) -> Array:
-    """`previous` is what the same buffer held one round earlier. `bits` are those that may flip."""
+    """Applies a fault. `previous` is the buffer's last content; `bits` are those that may flip."""
     match kind:
         case "bitflip":
             return flip_bit(values, rng, bits)

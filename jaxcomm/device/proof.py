@@ -27,7 +27,7 @@ def collectives_in(hlo: str | None) -> frozenset[str]:
 def require_collectives(
     program: str, found: frozenset[str], needs: Iterable[Collection[str]]
 ) -> None:
-    """Each need is a set of collectives, of which the compiler may pick any."""
+    """Raises NotSharded unless the program has at least one collective from each set in `needs`."""
     for need in needs:
         if found.isdisjoint(need):
             raise NotSharded(
@@ -37,7 +37,7 @@ def require_collectives(
 
 
 def require_placement(what: str, results: Any, shardings: Any) -> None:
-    """Each local device holds just the slice that the sharding gives it."""
+    """Raises NotSharded unless each local device holds exactly the shard that it should."""
     wanted = named_leaves(shardings)
     for name, array in named_leaves(results).items():
         sharding: jax.sharding.Sharding = wanted[name]
@@ -49,7 +49,7 @@ def require_placement(what: str, results: Any, shardings: Any) -> None:
 
 
 def scratch_bytes(executable: jax.stages.Compiled) -> int:
-    """Returns the scratch memory that it needs on each device, or 0 if the backend does not say."""
+    """Returns the executable's scratch bytes per device, or 0 if the backend does not say."""
     return int(getattr(executable.memory_analysis(), "temp_size_in_bytes", 0))
 
 

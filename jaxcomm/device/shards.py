@@ -1,4 +1,4 @@
-"""Reads device arrays back, one device's share at a time."""
+"""Reads device arrays back to the host, one shard at a time."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ class HostShard:
     device: int
     index: tuple[slice, ...]
     values: Array
-    flaw: str = ""  # why the values only stand for those that it holds
+    flaw: str = ""  # if set, why `values` is only a stand-in for the shard's content
 
     @property
     def origin(self) -> tuple[int, ...]:
@@ -27,7 +27,7 @@ class HostShard:
 
     @property
     def label(self) -> str:
-        """Such as "[0:4, :]", or nothing where the device holds the whole array."""
+        """Returns the slice, such as "[0:4, :]", or an empty string for the whole array."""
         spans = [":" if p.stop is None else f"{p.start or 0}:{p.stop}" for p in self.index]
         return f"[{', '.join(spans)}]" if set(spans) - {":"} else ""
 
@@ -36,7 +36,7 @@ ShardsByLeaf = dict[str, list[HostShard]]
 
 
 def joined(shares: Sequence[HostShard]) -> Array:
-    """The part of the array that they span, with zeros in its gaps. Of copies, the first counts."""
+    """Assembles the region that the shards span. Gaps are zeros, and the first replica wins."""
     starts = np.min([share.origin for share in shares], 0).astype(int)
     ends = np.max([np.add(share.origin, share.values.shape) for share in shares], 0).astype(int)
     if tuple(ends - starts) == shares[0].values.shape:
@@ -49,13 +49,13 @@ def joined(shares: Sequence[HostShard]) -> Array:
 
 
 def named_leaves(tree: Any) -> dict[str, Any]:
-    """The leaves of nested dictionaries under names like "grads/layer0/kernel"."""
+    """Returns the leaves of nested dictionaries under names like "grads/layer0/kernel"."""
     flat, _ = jax.tree_util.tree_flatten_with_path(tree)
     return {"/".join(str(entry.key) for entry in path): leaf for path, leaf in flat}
 
 
 def read(tree: Any, positions: Mapping[JaxDevice, int]) -> ShardsByLeaf:
-    """Every replica is read from its own device: np.asarray on a whole array reads only one."""
+    """Reads every replica from its own device, as np.asarray on a whole array reads only one."""
     return {
         name: [
             HostShard(positions[shard.device], shard.index, np.asarray(shard.data))

@@ -1,4 +1,4 @@
-"""Boils an array down to what a report keeps of it."""
+"""Reduces an array to the sketch that a report keeps of it."""
 
 import functools
 import hashlib
@@ -21,7 +21,7 @@ _LARGEST = 1e38
 
 
 def kept(name: str, values: Array, noise: Any = 0.0, **more: Any) -> KeptLeaf:
-    """`noise` says how far rounding moves each element."""
+    """Sketches an array for a report. `noise` says how far rounding moves each element."""
     rounds = bool(jnp.issubdtype(values.dtype, jnp.inexact))
     flat, spread = np.ravel(values), np.broadcast_to(noise, values.shape).reshape(-1)
     if values.dtype.kind == "c":
@@ -43,13 +43,13 @@ def kept(name: str, values: Array, noise: Any = 0.0, **more: Any) -> KeptLeaf:
 
 
 def digest(values: Array) -> str:
-    """An integer's width is no part of its value."""
+    """Hashes the values. Integers hash the same whatever their width."""
     flat = np.ravel(values.astype(np.int64) if values.dtype.kind in "iub" else values)
     return hashlib.sha1(flat.view(np.uint8).data, usedforsecurity=False).hexdigest()[:16]
 
 
 def _least_noise(dtype: Any) -> tuple[float, float]:
-    """As a share of each element, which the sketch's own float32 limits; and outright."""
+    """Returns the relative and absolute noise floors, given that sketches are in float32."""
     kind, single = jnp.finfo(dtype), np.finfo(np.float32)
     share = max(float(kind.eps), _LEAST_EPSILONS * float(single.eps))
     return share, max(float(kind.smallest_subnormal), float(single.tiny))
@@ -91,14 +91,14 @@ def _in_rows(values: Array, columns: int) -> Array:
 
 @functools.cache
 def _of_columns() -> tuple[Array, Array]:
-    """Each run of columns fills every bucket once, in an order of its own."""
+    """Returns each column's weight and bucket. Every BUCKETS columns fill each bucket once."""
     columns = np.arange(_COLUMNS)
     shifts = (_hashed(columns // BUCKETS) % np.uint64(BUCKETS)).astype(np.int64)
     return _weights(columns), (columns + shifts) % BUCKETS
 
 
 def _weights(numbers: Array) -> Array:
-    """Of either sign, and from 0.5 to 1.5 in size. NumPy's generators may change; this cannot."""
+    """Returns weights of either sign, 0.5 to 1.5 in size. NumPy's RNG could change over time."""
     uniform = (_hashed(numbers) >> np.uint64(11)) * 2.0**-52 - 1
     return np.asarray(uniform + np.copysign(0.5, uniform))
 

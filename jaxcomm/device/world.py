@@ -51,7 +51,7 @@ def join(request: StartBackend, supervisor: Supervisor) -> None:
         Phase("join the other processes with jax.distributed", "start", request.ranks[rank])
     )
     with socket.socket() as holder:
-        # Bound but not listening, it keeps other runs off the port and lets the coordinator on.
+        # A bound socket that does not listen reserves the port, yet lets the coordinator bind it.
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((own, 0))
         host, port = _of_first_rank(holder, rank, supervisor)
@@ -75,7 +75,7 @@ def _of_first_rank(bound: socket.socket, rank: int, supervisor: Supervisor) -> t
 
 
 def _reach_first_rank(request: StartBackend, own: str, supervisor: Supervisor) -> None:
-    """Over a dead link this fails in one time-out, where JAX would take minutes."""
+    """Tests TCP to rank 0. A dead link fails in one time-out, where JAX would take minutes."""
 
     def accept_all() -> None:
         with contextlib.suppress(OSError):
@@ -94,7 +94,7 @@ def _reach_first_rank(request: StartBackend, own: str, supervisor: Supervisor) -
 
 
 def _await_listener(host: str, port: int, seconds: float = 5.0) -> None:
-    """gRPC backs off for a second after a refused connection."""
+    """Waits for the coordinator to listen, as gRPC backs off for a second if it is refused."""
     give_up = time.monotonic() + seconds
     while time.monotonic() < give_up:
         with socket.socket() as probe:

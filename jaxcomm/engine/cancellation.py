@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 
 class Cancellation:
-    """Every wait polls this. Setting it is safe in a signal handler and from another thread."""
+    """A stop request that every wait polls. A signal handler or another thread may set it."""
 
     def __init__(self, deadline: float | None = None) -> None:
         self._reason: str | None = None
@@ -26,7 +26,7 @@ class Cancellation:
 
     @property
     def remaining(self) -> float:
-        """Seconds until the deadline: 0 after it, and infinite without one."""
+        """Returns the seconds until the deadline: 0 after it, and infinity without one."""
         return math.inf if self._deadline is None else max(self._deadline - self.elapsed, 0.0)
 
     @property

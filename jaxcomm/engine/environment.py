@@ -26,7 +26,7 @@ _FIXED = {
 
 @dataclass(frozen=True)
 class Interpreter:
-    """It need not have jaxcomm installed."""
+    """A Python interpreter and its environment. It need not have jaxcomm installed."""
 
     path: str = sys.executable
     prefix: str = sys.prefix
@@ -67,8 +67,7 @@ def with_virtual_devices(
 
 
 def for_large_arrays() -> dict[str, str]:
-    """By default glibc lets every thread of XLA keep what it has freed. Here it is given back,
-    and huge pages make it cheap to take again."""
+    """Makes glibc release what XLA's threads have freed. Huge pages make reallocating cheap."""
     return {
         "MALLOC_ARENA_MAX": str(usable_cores()),
         "MALLOC_MMAP_THRESHOLD_": str(4 << 20),
@@ -87,7 +86,7 @@ def sets_virtual_devices(user: Mapping[str, str]) -> bool:
 
 
 def for_experiment(changes: EnvOverrides, workers: Mapping[str, str]) -> EnvOverrides:
-    """Changes to the user's environment as changes to the workers', which keep their devices."""
+    """Adapts an experiment's changes so that workers keep their device count in XLA_FLAGS."""
     own_flag = workers.get("XLA_FLAGS", "").rpartition(" ")[2]
     return tuple(
         (name, f"{value or ''} {own_flag}".strip() if name == "XLA_FLAGS" else value)

@@ -16,7 +16,7 @@ from jaxcomm.core.task import Task
 
 
 class Journal:
-    """Without a folder it keeps nothing."""
+    """Saves workers' logs and events. Without a folder it does nothing."""
 
     def __init__(self, parent: str | None) -> None:
         self.folder: Path | None = None
@@ -42,7 +42,7 @@ class Journal:
                 self._append(f"{name}.stack", redact(outcome.breakdown.stack))
 
     def close(self, report: Report) -> Report:
-        """Keeps the report too, and returns it with the place of the logs."""
+        """Saves the report too, and returns it with the path of the logs."""
         if self.folder is None:
             return report
         self._append("report.json", report.to_json())
@@ -50,7 +50,7 @@ class Journal:
         return replace(report, logs=f"{self.folder}{problem}")
 
     def _append(self, name: str, text: str) -> None:
-        """A full disk must not cost the verdict."""
+        """Appends to a file. Errors are only noted, so a full disk does not lose the verdict."""
         if self.folder and text:
             try:
                 with open(self.folder / name, "a", encoding="utf-8", errors="replace") as file:

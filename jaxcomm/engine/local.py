@@ -1,4 +1,4 @@
-"""Starts workers on this machine: each tree of processes under a reaper, most by a fork."""
+"""Starts workers on this machine, most by forking. Each process tree runs under a reaper."""
 
 import asyncio
 import contextlib
@@ -71,7 +71,7 @@ async def ask_once(
 
 
 class _ForkedProcess(Process):
-    """Its parent signals it, as only a parent knows that an id still means the same process."""
+    """A forked worker. The fork server signals it, as only a parent knows its pid is not reused."""
 
     def __init__(self, server: socket.socket, number: int, gpus: Devices | None) -> None:
         super().__init__()
@@ -113,7 +113,7 @@ class LocalWorkers:
         self._forked = 0
 
     async def prepare(self) -> Outcome:
-        """Sees that there is a fork server, and returns how its imports went. No GPU is used."""
+        """Starts a fork server if needed, and returns how its imports went. No GPU is used."""
         async with self._lock:
             if self._server and (self._server.gone or self._server.is_stopped()):
                 self.close()
@@ -130,7 +130,7 @@ class LocalWorkers:
             return self._imported
 
     async def fork(self, gpus: Devices | None) -> Process | Outcome:
-        """A new worker for these GPUs (None: for any), or else why there can be none."""
+        """Returns a new worker for these GPUs (None means any), or else the failed outcome."""
         give_up = time.monotonic() + _EXIT_SECONDS
         while self._are_held(gpus) and time.monotonic() < give_up:
             if self._watcher.cancellation.reason or not self._server or self._server.is_stopped():
@@ -153,7 +153,7 @@ class LocalWorkers:
         self._server, self._workers = None, {}
 
     def _are_held(self, gpus: Devices | None) -> bool:
-        """By a worker that was killed, and has not ended yet."""
+        """Tells whether a worker that was killed but has not yet exited holds any of these GPUs."""
         held = [w.gpus for w in self._workers.values() if w.is_doomed and w.is_running()]
         return gpus != () and any(
             own != () and (own is None or gpus is None or not set(own).isdisjoint(gpus))

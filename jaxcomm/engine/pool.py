@@ -1,4 +1,4 @@
-"""The life of every command's workers, local or remote: start, serve, reuse or replace, end."""
+"""Starts, reuses, replaces and ends the workers of every command, local or remote."""
 
 import asyncio
 import math
@@ -20,7 +20,7 @@ Outcomes = tuple[Outcome, ...]  # one for each worker
 
 
 class WorkerSource(Protocol):
-    """This machine, or the agent on another."""
+    """Something that forks workers: this machine, or the agent on another."""
 
     async def fork(self, gpus: Devices | None) -> Worker | Outcome: ...
 
@@ -40,7 +40,7 @@ class WorkerSpec:
         return tuple(gpu for rank in self.ranks for gpu in rank)
 
     def excludes(self, other: "WorkerSpec") -> bool:
-        """A GPU has one live worker at a time, as exclusive-process mode demands."""
+        """Tells whether both need the same GPU, which exclusive-process mode would forbid."""
         return self.takes_all or other.takes_all or not set(self.gpus).isdisjoint(other.gpus)
 
 
@@ -62,7 +62,7 @@ class Reuse:
     """Which workers may serve a request, and whether they are kept afterwards."""
 
     keep_if: Callable[[Outcomes], bool] = none_broke_down
-    most_requests: float = math.inf  # that one worker serves; with 1, each request gets a new one
+    most_requests: float = math.inf  # per worker; with 1, each request gets a new one
     most_workers: float = math.inf  # alive at once: idle ones are ended to make room
 
 
@@ -89,7 +89,7 @@ class WorkerPool:
         return replace(outcome, log=imported.log + outcome.log)
 
     async def start_each_alone(self, ordinals: tuple[int, ...]) -> list[Outcome]:
-        """After `discover` has failed: a worker for each of these GPUs, side by side."""
+        """Tries a separate worker on each of these GPUs at once, after `discover` has failed."""
         self._ordinals = ordinals
         specs = (WorkerSpec(((position,),)) for position in range(len(ordinals)))
         started = await asyncio.gather(*map(self._start, specs))
@@ -98,7 +98,7 @@ class WorkerPool:
         return [outcome for _, (outcome,) in started]
 
     def adopt(self, spec: WorkerSpec | None, ordinals: tuple[int, ...] = ()) -> None:
-        """The first worker goes on under this spec, or is ended. Each device has an ordinal."""
+        """Records each device's ordinal, and keeps the first worker under `spec`, or ends it."""
         (first,), self._ordinals = self._idle, ordinals
         if spec:
             first.spec = spec
@@ -113,7 +113,7 @@ class WorkerPool:
         task: Task | None = None,
         hear: Callable[[Event], None] = Watcher.hear,
     ) -> tuple[Outcomes, float]:
-        """Sends each worker `request(its rank)`. The seconds leave out the workers' start."""
+        """Sends each worker `request(rank)`. Returns outcomes, and seconds excluding start-up."""
         acquired = await asyncio.gather(*(self._acquire(spec, reuse, task) for spec in specs))
         groups = [group for group, _ in acquired if group]
         outcomes = tuple(outcome for _, of_group in acquired for outcome in of_group)

@@ -23,13 +23,13 @@ _READ_BYTES = 1 << 16
 Activity = Literal["idle", "computing", "loading"]
 SAMPLE_SECONDS = 0.5
 _BUSY_SHARE = 0.05  # of one core; low, for overloaded machines
-# In one sample. Threads that only wake each other stay below these.
+# Thresholds for "loading", per sample. Threads that only wake each other stay below these.
 _LEAST_BYTES, _LEAST_NEW_PAGES = 1024, 256
 
 
 @dataclass(frozen=True)
 class _Totals:
-    """With those of finished children, such as ptxas."""
+    """A process's counters from /proc, including those of finished children such as ptxas."""
 
     ticks: int = 0  # in user mode and in the kernel
     new_pages: int = 0
@@ -38,7 +38,7 @@ class _Totals:
 
 
 def stat_of(proc_id: str | None) -> list[bytes]:
-    """The fields of proc_pid_stat(5) from the state on; none if the process is gone."""
+    """Returns the fields of proc_pid_stat(5) from the state on, or none if the process is gone."""
     return _read(proc_id, "stat").rpartition(b")")[2].split()
 
 
@@ -62,7 +62,7 @@ class ActivityMeter:
         ):
             self._activity = "loading"
         else:
-            starved = stat[:1] == [b"R"]  # it wants a processor, be it given one or not
+            starved = stat[:1] == [b"R"]  # runnable, even if it gets no CPU time
             self._activity = "computing" if share > _BUSY_SHARE or starved else "idle"
         self._sampled_at, self._totals = now, new
         return self._activity
@@ -103,7 +103,7 @@ class Excerpt:
 
 
 class Worker(abc.ABC):
-    """What has been heard from a worker, be it on this node or on another."""
+    """The supervisor's view of a worker, on this node or another."""
 
     def __init__(self) -> None:
         self.proc_id: str | None = None
@@ -124,7 +124,7 @@ class Worker(abc.ABC):
 
     @abc.abstractmethod
     def drain(self) -> None:
-        """Takes in what can be read without waiting."""
+        """Reads whatever is available without waiting."""
 
     @abc.abstractmethod
     def ask_for_stack(self) -> None: ...
@@ -149,7 +149,7 @@ class Worker(abc.ABC):
         self.send_line(wire.dump(request))
 
     def take_log(self) -> str:
-        """What it wrote since the last call."""
+        """Returns what the worker has written since the last call."""
         self.drain()
         text, self.log, self.bytes_written = self.log.text(), Excerpt(), 0
         return text
@@ -180,7 +180,7 @@ class Worker(abc.ABC):
 
 
 class Process(Worker):
-    """A worker on this node. It is made before the process, which is started with `child_fds`."""
+    """A worker on this node. Create it first, then start the process with `child_fds`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -198,7 +198,7 @@ class Process(Worker):
             self._loop.add_reader(fd, self._read, fd)
 
     def started(self) -> None:
-        """The process has its descriptors now."""
+        """Closes this side's copies of `child_fds`, once the process has them."""
         for fd in self.child_fds:
             os.close(fd)
 
@@ -213,7 +213,7 @@ class Process(Worker):
             self._read(fd)
 
     def is_running(self) -> bool:
-        """A zombie counts: its other threads may still hold a GPU."""
+        """Tells whether the process exists. A zombie counts, as its threads may hold a GPU."""
         return bool(self._state())
 
     def kill(self) -> None:

@@ -1,4 +1,4 @@
-"""Sees that no process outlives the supervisor: reaper.py [--stdin=FD] COMMAND...
+"""Ensures that no process outlives the supervisor: reaper.py [--stdin=FD] COMMAND...
 
 It runs the command and adopts all its descendants. When the command ends, or when standard input
 closes because the supervisor is gone, it kills them all. It runs with `python -I -S` and only
@@ -72,7 +72,7 @@ def _wait(child: int, signalled: int) -> int:
 
 
 def _kill_descendants() -> None:
-    """Each round kills the children, whose own children then become the reaper's."""
+    """Kills children in rounds, as the children of each then become the reaper's."""
     give_up = time.monotonic() + _GIVE_UP_SECONDS
     while time.monotonic() < give_up:
         for pid in _children():
@@ -87,7 +87,7 @@ def _kill_descendants() -> None:
 
 
 def _children() -> list[int]:
-    """By their ids in this PID namespace. /proc may be that of an outer one, with other ids."""
+    """Returns the children's ids in this PID namespace. /proc may belong to an outer one."""
     own_ids = _status("self").get(b"NSpid") or [b"%d" % os.getpid()]
     found = []
     for name in filter(str.isdigit, os.listdir("/proc")):

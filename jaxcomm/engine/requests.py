@@ -17,7 +17,7 @@ class Preload(Request):
 
 @dataclass(frozen=True)
 class Network:
-    """For a worker whose peers are on other nodes."""
+    """The network settings of a worker whose peers are on other nodes."""
 
     address: str  # of its own node
     interface: str | None

@@ -1,4 +1,4 @@
-"""Starts every other program, under a reaper, so that nothing of it outlives the supervisor."""
+"""Starts external programs under a reaper, so that none of them outlives the supervisor."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ _REAPER_SECONDS = 1.0  # to wait for a reaper's end
 
 
 class Reaped:
-    """A running program, which is ended with all that it has started. `options` are Popen's."""
+    """A running program that is ended along with all its descendants. `options` go to Popen."""
 
     def __init__(self, command: Sequence[str], **options: Any) -> None:
         # In a session of its own, as Ctrl-C is for the supervisor to handle.
@@ -27,7 +27,7 @@ class Reaped:
 
     @property
     def status(self) -> int | None:
-        """The status is None while it runs, and negative for a signal."""
+        """Returns the exit status: None while the program runs, and negative for a signal."""
         code = self.reaper.poll()
         return 128 - code if code and 128 < code < 128 + signal.NSIG else code
 
@@ -43,14 +43,14 @@ class Reaped:
 
 
 class Tool(Reaped):
-    """The output of a program such as srun or uv is kept in a file."""
+    """A program such as srun or uv, whose output is kept in a temporary file."""
 
     def __init__(self, command: Sequence[str]) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         super().__init__(command, stdout=self._log, stderr=self._log)
 
     def output(self) -> str:
-        """Returns the start of what it has written."""
+        """Returns the first MiB of the program's output."""
         return os.pread(self._log.fileno(), 1 << 20, 0).decode(errors="replace")
 
     def close(self) -> None:
@@ -61,7 +61,7 @@ class Tool(Reaped):
 async def run_tool(
     command: Sequence[str], seconds: float, cancelled: Callable[[], object]
 ) -> tuple[int | None, str]:
-    """Returns the exit status, or None if it had to be ended; and what it wrote."""
+    """Runs a program, and returns its exit status (None if it had to be ended) and its output."""
     give_up = time.monotonic() + seconds
     with contextlib.closing(Tool(command)) as tool:
         while tool.status is None and time.monotonic() < give_up and not cancelled():

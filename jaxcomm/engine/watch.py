@@ -28,7 +28,7 @@ from jaxcomm.engine.requests import AllGatherReply
 from jaxcomm.engine.worker_logs import dooms_the_launch, is_starting_nccl
 
 FLOOD_BYTES = 64 << 20
-# How many time-outs a phase may take: without a sign of work, and at the most.
+# How long a phase may last, in multiples of the time-out: with no sign of work, and at most.
 _PATIENCE: dict[PhaseKind, tuple[float, float]] = {
     "import": (6, 30),
     "start": (6, 6),
@@ -38,8 +38,8 @@ _PATIENCE: dict[PhaseKind, tuple[float, float]] = {
     "connect": (3, 9),
     "run": (1, 1),
     "wait": (1, 1),
-    # Of a user's command: a program that has passed before, the command's own code, and a call
-    # that is followed with deadlines of its own.
+    # Phases of a user's command: a program that has passed before, the command's own code, and a
+    # call that has deadlines of its own.
     "queued": (9, 9),
     "own": (30, 30),
     "watched": (math.inf, math.inf),
@@ -73,7 +73,7 @@ class _WatchedWorker:
         return not self.done and self.ending is None
 
     def is_at_work(self) -> bool:
-        """A busy processor proves nothing while a GPU is awaited, as CUDA and NCCL spin."""
+        """Looks for signs of work. CPU use is none while waiting for a GPU: CUDA and NCCL spin."""
         if self.phase.kind == "connect":
             return self.phase.starts_nccl or is_starting_nccl(
                 "\n".join(self.process.log.milestones)
@@ -82,7 +82,7 @@ class _WatchedWorker:
         return most > usual and self.process.activity() != "idle"
 
     def is_stuck(self) -> bool:
-        """For a verdict before its time is up, it must not even be loading anything."""
+        """Tells whether it neither works nor loads data, as is required to call a hang early."""
         return not self.is_at_work() and self.process.activity() != "loading"
 
     def take_news(self) -> bool:
@@ -140,7 +140,7 @@ class _WatchedWorker:
             self._watcher.hear(event)
 
     async def _last_words(self) -> str:
-        """The stack of a live worker. For one that has ended, also how it did."""
+        """Returns the worker's stack dump. If the worker has ended, it also records how."""
         process, ended = self.process, self.process.gone
         if not ended:
             process.ask_for_stack()
@@ -186,7 +186,7 @@ class Watcher:
     cancellation: Cancellation
     progress: Progress = field(default_factory=Progress)
     faults_acted: set[str] = field(default_factory=set)  # kept out of the outcomes
-    knows_the_work: bool = True  # of a user's program, nobody knows how long it should take
+    knows_the_work: bool = True  # false for a user's program, whose normal duration is unknown
     hear: Callable[[Event], None] = lambda event: None  # gets each event as it comes
 
     @property
@@ -199,7 +199,7 @@ class Watcher:
     async def follow(
         self, processes: Sequence[Worker], first_phase: Phase, task: Task | None = None
     ) -> tuple[Outcome, ...]:
-        """Returns when each worker is done or has broken down. The caller kills the latter."""
+        """Waits until each worker is done or has broken down. The caller kills the broken ones."""
         followers = [_WatchedWorker(process, first_phase, self) for process in processes]
         news, loop = asyncio.Event(), asyncio.get_running_loop()
         for process in processes:
@@ -227,9 +227,10 @@ class Watcher:
     def _end_overdue(
         self, followers: list[_WatchedWorker], idle: float, worked_at: float, stuck: float
     ) -> None:
-        """Seconds since any of them made progress: until now, and until the last sign of work.
+        """Ends the workers that have timed out, were cancelled, or have lost a peer.
 
-        For the last `stuck` seconds, all have been stuck.
+        `idle` is the seconds since any progress, and `worked_at` its value at the last sign of
+        work. All workers have been stuck for the last `stuck` seconds.
         """
         busy = [follower for follower in followers if follower.busy]
         cancelled = self.cancellation.reason
@@ -250,6 +251,6 @@ class Watcher:
                 follower.end("interrupted", f"was interrupted by {cancelled}")
 
     def _took_most_of_the_deadline(self, stuck: float) -> bool:
-        """Never less than a time-out, or a short deadline would fail a healthy machine."""
+        """Requires a full time-out too, or a short deadline would fail a healthy machine."""
         deadline = self.cancellation.expired
         return self.knows_the_work and bool(deadline and stuck > max(deadline / 2, self.timeout))

@@ -1,4 +1,4 @@
-"""What the messages of JAX, XLA, CUDA and NCCL in a worker's log say, by the rules for logs."""
+"""Interprets the messages of JAX, XLA, CUDA and NCCL in a worker's log, using the log rules."""
 
 import functools
 import re
@@ -10,7 +10,7 @@ from jaxcomm.explain.rules import RULES
 
 @functools.lru_cache(maxsize=256)
 def recognise(exception: str, log: str) -> tuple[str, str] | None:
-    """The cause that the exception or the log names, and the words that name it."""
+    """Returns the cause that the exception or the log shows, and the text that shows it."""
     raised, logged = scan_text(exception).proofs, scan_text(log).proofs
     for cause in (rule.cause for rule in RULES if not causes.of(rule.cause).ignored_in_workers):
         if clues := raised.get(cause) or (
@@ -21,7 +21,7 @@ def recognise(exception: str, log: str) -> tuple[str, str] | None:
 
 
 def dooms_the_launch(log: str) -> bool:
-    """After XLA has refused some devices, the others wait for them in the collective for ever."""
+    """Tells whether XLA refused some devices, so that the others will wait for them for ever."""
     return _words("mixed-gpu-models", log) is not None
 
 
@@ -31,7 +31,7 @@ def _words(cause: str, log: str) -> str | None:
 
 
 def speaks_of_memory(log: str) -> bool:
-    """Whether an allocation on a GPU failed, be it with recovery or not."""
+    """Tells whether a GPU allocation failed, even if the program recovered."""
     clues = scan_text(log)
     of_cupy = "OutOfMemoryError: " in log  # without its module, as a worker reports it
     return of_cupy or "out-of-memory" in (*clues.proofs, *clues.hints)
@@ -42,7 +42,7 @@ def nccl_warnings(log: str) -> list[str]:
 
 
 def is_starting_nccl(log: str) -> bool:
-    """Whether NCCL's log or XLA's shows a communicator that is still being created."""
+    """Tells whether NCCL's or XLA's log shows a communicator that is still being created."""
     starting: set[str] = set()
     for communicator, step in re.findall(r" comm (0x\w+) rank .* - Init (START|COMPLETE)", log):
         (starting.add if step == "START" else starting.discard)(communicator)
@@ -59,23 +59,23 @@ def is_starting_nccl(log: str) -> bool:
 
 
 def why_dropped(log: str, ordinal: int) -> str:
-    """XLA's reason for going on without a GPU, if it gave one."""
+    """Returns XLA's reason for going on without a GPU, or an empty string if it gave none."""
     failure = r"(?:Failed to create stream executor for device|unable to create StreamExecutor for)"
     return next(iter(re.findall(rf"{failure} CUDA:{ordinal}:[: ]*(.*)", log)), "")
 
 
 def nccl_paths(log: str) -> list[str]:
-    """How NCCL connected the ranks: P2P, SHM or NET, and by which means."""
+    """Returns how NCCL connected the ranks: P2P, SHM or NET, each with its mechanism."""
     return sorted(set(re.findall(r"NCCL INFO Channel .{0,80} via ((?:P2P|SHM|NET)/\w+)", log)))
 
 
 def takes_sockets(log: str) -> bool:
-    """With NVLink between nodes, NCCL may choose sockets as its network and never use them."""
+    """Tells whether a channel uses sockets. With NVLink, NCCL may pick them but never use them."""
     return "NET/Socket" in nccl_paths(log)
 
 
 def plugin_error(log: str) -> str | None:
-    """Why JAX's CUDA plugin did not start: the last exception in the traceback that JAX logs."""
+    """Returns why JAX's CUDA plugin did not start: a version mismatch, or its last exception."""
     _, found, rest = log.partition("Jax plugin configuration error")
     errors = re.findall(r"^[\w.]*(?:Error|Exception): .*", rest, re.M) if found else []
     return _words("jax-plugin-mismatch", log) or (errors[-1] if errors else None)

@@ -1,1 +1,1 @@
-"""jaxcomm burn, on the supervisor's side. Its programs are in checks/programs/burn."""
+"""The supervisor's side of jaxcomm burn. Its programs are in checks/programs/burn."""

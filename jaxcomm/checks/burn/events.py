@@ -1,4 +1,4 @@
-"""What the workers of a burn report."""
+"""The events that the workers of a burn report."""
 
 from dataclasses import dataclass
 
@@ -9,22 +9,22 @@ MOST_SAMPLES = 200  # of one quantity on one device, however long the burn
 
 @dataclass(frozen=True)
 class Tally(Event):
-    """One kind of work on one device, so far. A later one replaces it."""
+    """Running totals of one kind of work on one device. A later tally replaces an earlier one."""
 
     check: str
     work: str  # such as a number type
     device: int
     runs: int = 0
     wrong: int = 0
-    first: float | None = None  # of the wrong runs, in seconds of load
+    first: float | None = None  # when the first wrong run came, in seconds of load
     last: float | None = None
-    detail: str = ""  # of the first
+    detail: str = ""  # describes the first wrong run
     speed: float = 0.0  # FLOP/s
 
 
 @dataclass(frozen=True)
 class Remeasured(Event):
-    """A device that seemed slow, against the fastest, with each running alone."""
+    """The speed of a device that seemed slow, relative to the fastest, with each running alone."""
 
     device: int
     other: int

@@ -1,4 +1,4 @@
-"""burn.health: what NVML showed during the load, and after it against before."""
+"""burn.health: judges NVML's readings under load, and compares the node before and after."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -19,7 +19,7 @@ from jaxcomm.node.rules.vetting import HostResults
 
 _XID_CAUSES = {xid: rule.cause for rule in RULES for xid in rule.xids}
 _THROTTLED_SHARE = 0.1  # of the readings
-# Counters that grow on healthy cards too: a cause, words, and how many are usual in a minute.
+# Counters that grow on healthy cards too: a cause, a noun, and how many are usual in a minute.
 _COUNTERS = {
     "ecc_corrected": ("ecc-error", "corrected ECC error", 10),
     "remapped_rows": ("ecc-error", "remapped row", 0),
@@ -32,7 +32,7 @@ _LEAST_MINUTES = 10
 def judge(
     before: Node, surveyed: Outcome | None, watched: Outcome, loaded_until: float
 ) -> tuple[Result, list[Finding], list[str]]:
-    """With what was not tested. `surveyed` is None if the node was not surveyed again."""
+    """Returns the result, findings and untested parts. `surveyed` is the later survey, if any."""
     readings = watched.events_of(Reading)
     by_device = [[r for r in readings if r.device == n] for n in range(len(before.gpus))]
     found = [
@@ -65,7 +65,7 @@ def judge(
 
 
 def _of_silence(watched: Outcome | None, surveyed: Outcome | None) -> Iterator[Finding]:
-    """The driver did answer before."""
+    """Reports a driver that answered before the load and has stopped answering."""
     for when, outcome in (("under", watched), ("after", surveyed)):
         broke = outcome and outcome.breakdown
         if broke and broke.ending != "interrupted":
@@ -93,11 +93,11 @@ def _during(readings: Sequence[Reading]) -> Iterator[tuple[str, Severity, str]]:
 def _under_load(
     before: Node, after: Node, by_device: Sequence[Sequence[Reading]], loaded_until: float
 ) -> Node:
-    """In the order of before, and with each link as it last was at work."""
+    """Returns `after` with its GPUs ordered as in `before`, and PCIe links as last seen loaded."""
     by_index, gpus = {gpu.index: gpu for gpu in after.gpus}, []
     for gpu, readings in zip(before.gpus, by_device, strict=True):
         gpu = by_index.get(gpu.index, replace(gpu, lost="it is no longer listed"))
-        # The worker may still hold the card, and the readings know more of its clock.
+        # The worker may still hold the card, and the readings already cover its clock.
         gpu = replace(gpu, processes=(), memory_used_mib=None, slowdowns=(), utilization=0)
         if last := next((r for r in reversed(readings) if r.at <= loaded_until), None):
             gpu = replace(gpu, pcie_width=last.pcie_width, pcie_generation=last.pcie_generation)

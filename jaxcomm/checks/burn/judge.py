@@ -1,4 +1,4 @@
-"""From the tallies and breakdowns of a burn to its results and findings. All of it is pure."""
+"""Pure functions that turn the tallies and breakdowns of a burn into results and findings."""
 
 import statistics
 from collections import defaultdict
@@ -40,7 +40,7 @@ def judge(
     machine: Machine,
     rerun_command: Callable[[str, int], str],
 ) -> tuple[list[Result], list[Finding], list[str]]:
-    """With what was not tested. burn.health is left to its own module."""
+    """Returns the results, findings and untested parts. burn.health has its own module."""
     findings = [
         replace(found, rerun=rerun_command(found.checks[0], trial.task.seed))
         for trial in trials
@@ -55,12 +55,12 @@ def judge(
     if alone := [t.task.devices[0] for t in trials if len(t.task.devices) == 1 and trials[1:]]:
         gaps.append(f"The speed and the links of {name_devices(alone)}: no other is of that model.")
     if BURN_SPEED in checks:
-        gaps.append("Whether all devices are slow alike: hold their speeds against the data sheet.")
+        gaps.append("Whether all devices are slow alike: compare their speeds with the data sheet.")
     return results, [*findings, *other_jobs.findings_of(trials, machine)], gaps
 
 
 def with_experiments(found: Sequence[Finding], experiments: Sequence[Finding]) -> list[Finding]:
-    """An experiment that has named a culprit stands for a finding that had only suspects."""
+    """Replaces findings that have only suspects by those of experiments that named a culprit."""
     named = [each for each in experiments if each.devices or each.links]
     vague = [each for each in found if each.suspects and named]
     checks = tuple(dict.fromkeys(check for each in vague for check in each.checks))
@@ -88,7 +88,7 @@ def _of_wrong_results(trial: Trial, machine: Machine) -> Iterator[Finding]:
     for device, wrong in own.items():
         works = some(dict.fromkeys(tally.work for tally in wrong), 8)
         summary = f"{_name(device, machine)} gives wrong values under load, in {works}"
-        # One bad card also spoils what it shares with the others.
+        # One bad card also corrupts the collectives that it takes part in.
         yield _wrong(summary, [*wrong, *shared], devices=(device,))
     if shared and not own:
         devices = trial.task.devices
@@ -100,7 +100,7 @@ def _of_wrong_results(trial: Trial, machine: Machine) -> Iterator[Finding]:
 
 
 def _accused(tallies: Sequence[Tally]) -> list[Devices]:
-    """Finds the culprits of one kind of work. All devices have a hand in their traffic."""
+    """Finds the culprits of one kind of work. A wrong collective involves every device."""
     seen = []
     for each in tallies:
         devices = tuple(t.device for t in tallies if t is each or each.check == BURN_TRAFFIC)
@@ -128,7 +128,7 @@ def _when(tally: Tally) -> str:
 def _of_stragglers(trial: Trial, machine: Machine) -> Iterator[Finding]:
     for again in trial.events_of(Remeasured):
         is_confirmed = again.share < machine.platform.straggler_share
-        # A limit of power or cooling may hold only while all cards work.
+        # A power or cooling limit may apply only while all cards are busy.
         is_lasting = trial.task.seconds >= _LASTING_SECONDS and machine.platform.has_cards
         timed = (t for t in _tallies(trial) if (t.check, t.work) == (BURN_PRODUCTS, again.work))
         speeds = {tally.device: tally.speed for tally in timed}

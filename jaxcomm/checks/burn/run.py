@@ -1,4 +1,4 @@
-"""One burn: a worker for each model, NVML beside them, and experiments after a breakdown."""
+"""Runs a burn: a worker for each GPU model, an NVML monitor, and experiments after a failure."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ from jaxcomm.engine.watch import Watcher
 from jaxcomm.node.events import Monitor, Reading
 from jaxcomm.node.run import monitoring, survey
 
-# XLA keeps to three quarters of a card. It refuses to have both names of this setting.
+# By default XLA uses only 75% of a card. It refuses to have both of these variables set.
 _ALL_MEMORY = (("XLA_CLIENT_MEM_FRACTION", None), ("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.97"))
 _FOR_A_LAST_XID = 2.0  # seconds
 _RARER = "Corruption that is rarer than this burn could show, or that needs other data or programs."
@@ -41,7 +41,7 @@ async def burn(
     schedule: Schedule,
     watcher: Watcher,
 ) -> Burnt:
-    """The experiments go into the schedule's history."""
+    """Runs and judges the burn. Any follow-up experiments go into the schedule's history."""
     seconds = options.burn or 0.0
     cards = [
         (n, machine.node.gpus[n].index) for n in topology.devices if topology.platform.has_cards
@@ -84,7 +84,7 @@ async def _load(
     checks: Sequence[str], topology: Topology, options: Options, schedule: Schedule
 ) -> list[Trial]:
     changes = _ALL_MEMORY if topology.platform.has_cards else ()
-    # As a task that is narrowed, each holds only its own GPUs, so that all can run at once.
+    # A "narrowed" task holds only its own GPUs, so all models can run at once.
     task = Task(checks[0], (), options.seed, purpose="narrowed", changes=changes)
     task = replace(task, seconds=options.burn or 0.0, parts=tuple(checks))
     groups = topology.like_groups

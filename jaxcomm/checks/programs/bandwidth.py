@@ -13,7 +13,7 @@ from jaxcomm.device.transport.peers import Path, Peers
 
 _WORD = 4
 _MOST_QUEUED, _LONGEST_QUEUE_SECONDS = 10, 0.1
-# Python takes some 0.1 ms to dispatch an operation, which would pace any that is not much longer.
+# Python takes some 0.1 ms to dispatch an operation, which would dominate a short one.
 _LEAST_SECONDS, _GROWTH = 0.5e-3, 8
 
 
@@ -38,7 +38,7 @@ def pair(context: CheckContext, path: Path) -> None:
 
 
 def between_nodes(context: CheckContext) -> None:
-    """Each GPU with its counterpart, as each may have a network adapter of its own."""
+    """Times each GPU with its counterpart, as each may have its own network adapter."""
     near, far = context.task.groups
     with Peers(context, "transport") as peers:
         for rail in range(1 if context.platform.virtual else max(len(near), len(far))):
@@ -58,7 +58,7 @@ def _both_ways(peers: Peers, members: Devices) -> None:
 
 
 def _is_too_quick(context: CheckContext, measured: Measurement) -> bool:
-    """Only where the user has left the largest size to jaxcomm."""
+    """Tells whether to time a larger message. It never does if the user set the largest size."""
     timing = context.task.timing
     if context.platform.virtual or not timing or timing.largest or measured.wrong:
         seconds = math.inf
@@ -68,7 +68,7 @@ def _is_too_quick(context: CheckContext, measured: Measurement) -> bool:
 
 
 def _slowest(context: CheckContext, seconds: float) -> float:
-    """All processes must decide alike."""
+    """Returns the longest time of any process, so that all of them make the same decision."""
     return max(map(float, context.gather("compare their times", repr(seconds))))
 
 
@@ -85,7 +85,7 @@ def _measure(of_size: Callable[[int, int], Exchange], words: int, devices: Devic
         fitting = int(_LONGEST_QUEUE_SECONDS / max(_slowest(context, warm), 1e-6))
         queued = max(min(fitting, _MOST_QUEUED, timing.iterations), 1)
     times = [ready.run(queued) for _ in range(math.ceil(timing.iterations / queued))]
-    # The timed runs share their buffers, so a last one with new ones shows if they stopped working.
+    # Timed runs reuse their buffers, so a last run with new data shows if transfers have stopped.
     wrong = exchange.judge(ready.results()) + of_size(words, 1).run_and_judge()
     typical, best, kind = statistics.median(times), min(times), exchange.operation.kind
     return Measurement(kind, peers.name, devices, words * _WORD, typical, best, wrong)

@@ -22,7 +22,7 @@ Block = Callable[..., jax.Array]
 
 
 def attention_block(context: CheckContext) -> None:
-    """Examples are split over one mesh axis, and heads over the other."""
+    """Checks attention with examples sharded over one mesh axis, and heads over the other."""
     axes = LAYOUTS["2d"].mesh_shape(len(context.task.devices))
     data = attention.make_data(context.task.seed, *(n * -(-8 // n) for n in axes.values()))
     check = _Check(context, "attention block", data, attention.reference)

@@ -61,7 +61,7 @@ def in_one_process(context: CheckContext, operations: Sequence[str], large: bool
         context.record(what, "bitwise", devices, tuple(mismatches))
 
     for round_ in range(_ROUNDS):
-        one_round(round_)  # whose arrays are freed before the next
+        one_round(round_)  # a function, so that its arrays are freed before the next round
 
 
 def _operands(data: dict[str, Payloads], rank: int) -> tuple[Tree, Tree]:
@@ -72,7 +72,7 @@ def _operands(data: dict[str, Payloads], rank: int) -> tuple[Tree, Tree]:
 
 
 def _in_every_row(data: Payloads, rank: int) -> Array:
-    """Stands for the whole result, where only this rank's row is looked at."""
+    """Broadcasts this rank's expected row to the full shape, as only that row is compared."""
     row = data.expected(rank)
     return np.broadcast_to(row, (data.ranks, *row.shape))
 
@@ -87,7 +87,7 @@ def _origin(data: dict[str, Payloads], rank: int, leaf: str, share: HostShard, w
 
 
 def between_processes(context: CheckContext, path: Path, operations: Sequence[str]) -> None:
-    """Over all ranks; then without the first process, where group ranks are not global ranks."""
+    """Runs on all ranks, then without the first process, so group and global ranks differ."""
     everyone = context.task.devices
     subgroup = everyone[len(context.task.groups[0]) :]
     with Peers(context, path) as peers:

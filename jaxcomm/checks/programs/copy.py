@@ -49,5 +49,5 @@ def _arrived(
 
 
 def _poison_free_memory(context: CheckContext, device: int, like: Array) -> None:
-    """device_put picks its own target buffer, most likely the last one freed of that size."""
+    """Poisons the buffer that device_put will likely pick: the last one freed of that size."""
     context.place("poison", payloads.poison(like.shape, like.dtype), context.alone(device)).delete()

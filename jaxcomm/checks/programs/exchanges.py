@@ -39,7 +39,7 @@ class Exchange:
     def message(
         cls, peers: Peers, members: Devices, route: tuple[int, int], words: int, round_: int
     ) -> "Exchange":
-        """`route` holds the ranks of the sender and of the receiver."""
+        """Builds a send. `route` holds the ranks of the sender and of the receiver."""
         peers.context.phase("make payloads", "host")
         (sender, receiver), seed = route, peers.context.task.seed
         payload = payloads.bits(seed, members[sender], round_, words)
@@ -60,7 +60,7 @@ class Exchange:
         return self.peers.prepare(self.operation, uploaded)
 
     def judge(self, received: ByRank) -> int:
-        """Records a comparison where this process received anything; counts the wrong elements."""
+        """Records a comparison if this process received anything, and counts wrong elements."""
         context, members, what = self.peers.context, self.operation.members, str(self.operation)
         mismatches: list[Mismatch] = []
         for rank, array in received.items():

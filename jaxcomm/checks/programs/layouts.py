@@ -26,7 +26,7 @@ class Layout:
     manual: bool = False  # by shard_map, with its collective written out
 
     def mesh_shape(self, devices: int) -> dict[str, int]:
-        """As near to a square or a cube as the count allows, with the longest axis last."""
+        """Returns axis sizes as nearly equal as the device count allows, the longest last."""
         sizes = [1] * len(self.axes)
         for factor in reversed(prime_factors(devices)):
             sizes[sizes.index(min(sizes))] *= factor
@@ -39,7 +39,7 @@ class Layout:
         return math.lcm(self._parts(self.model, devices), self._parts(self.weights, devices))
 
     def state_specs(self, tree: Tree) -> Tree:
-        """Specs for any tree of parameter-shaped leaves and scalars."""
+        """Returns PartitionSpecs for any tree of parameter-shaped leaves and scalars."""
 
         def spec(path: Any, leaf: Any) -> P:
             if leaf.ndim == 0:
@@ -76,7 +76,7 @@ def on_mesh(mesh: Mesh, specs: Any) -> Any:
 
 
 def fitted(meshes: Collection[tuple[Layout, int]], **settings: Any) -> Problem:
-    """The problem with its batch and width rounded up to divide among these meshes."""
+    """Returns a problem whose batch and width are rounded up to shard evenly on these meshes."""
     rows = Problem.micro_batches * math.lcm(*(layout.row_multiple(n) for layout, n in meshes))
     columns = math.lcm(*(layout.width_multiple(n) for layout, n in meshes))
     batch, width = -(-Problem.batch // rows) * rows, -(-Problem.width // columns) * columns

@@ -1,4 +1,4 @@
-"""mixed.*: what groups of like devices can do together, on a box with several GPU models."""
+"""mixed.*: what the GPU models of a machine that has several can do together."""
 
 import base64
 import json
@@ -15,7 +15,7 @@ from jaxcomm.models.problem import Array
 
 
 def mesh(context: CheckContext) -> None:
-    """The launch that XLA refuses, with nothing before it that could fail first."""
+    """Launches one program over all models, with no earlier step that could fail first."""
     devices, layout = context.task.devices, LAYOUTS["data"]
     problem = fitted([(layout, len(devices))], exact=True)
     for results, answer in training.train(context, problem, layout, devices):
@@ -27,7 +27,7 @@ def pipeline(context: CheckContext) -> None:
 
 
 def groups_agree(context: CheckContext) -> None:
-    """Each group takes the same step. Each is held against float64, then against the other."""
+    """Runs one step on each group, and compares each with float64 and then with the other."""
     (first, second), layout = context.task.groups, LAYOUTS["data"]
     for exact in (True, False):
         problem = fitted([(layout, len(first)), (layout, len(second))], exact=exact)
@@ -52,7 +52,7 @@ def groups_agree(context: CheckContext) -> None:
 
 
 def _of_first_process(context: CheckContext, leaves: dict[str, Array]) -> dict[str, Array]:
-    """By way of the supervisor, so that no link has a part in it. A leaf fits in one message."""
+    """Gets the first process's leaves via the supervisor, not over a link. Each is one message."""
 
     def handed_over(text: str) -> str:
         return context.gather("compare the results", text)[0]

@@ -34,7 +34,7 @@ def _compute(a: jax.Array, b: jax.Array, words: jax.Array) -> Tree:
 
 
 def executable(context: CheckContext) -> None:
-    """A matrix product that cannot round, and integer arithmetic that uses every bit."""
+    """Checks an exact matrix product, and integer arithmetic that uses every bit."""
     (device,) = context.task.devices
     rng = np.random.default_rng(context.task.seed)
     a, b = rng.integers(-127, 128, (2, _SIDE, _SIDE)).astype(np.float32)
@@ -58,7 +58,7 @@ def executable(context: CheckContext) -> None:
 
 
 def eager(context: CheckContext) -> None:
-    """One release got these wrong on one GPU model while jitted code was right (jax 40633)."""
+    """Checks eager operations that one release got wrong on one GPU model (JAX issue 40633)."""
     (device,), seed = context.task.devices, context.task.seed
 
     def operations() -> Tree:
@@ -82,7 +82,7 @@ def eager(context: CheckContext) -> None:
 
 
 def large(context: CheckContext) -> None:
-    """Large arrays are stored, and an exact product is large enough to occupy every core.
+    """Stores large arrays, and checks an exact product large enough to occupy every core.
 
     On a GPU the product has 512 tiles of 128 x 256, for some 100 to 200 multiprocessors.
     """

@@ -21,7 +21,7 @@ def both_ways(context: CheckContext) -> None:
 
 
 def between_nodes(context: CheckContext) -> None:
-    """Each GPU with its counterpart, as each may have a network adapter of its own."""
+    """Pairs each GPU with its counterpart, as each may have its own network adapter."""
     near, far = context.task.groups
     with Peers(context, "transport") as peers:
         for rail in range(max(len(near), len(far))):
@@ -29,7 +29,7 @@ def between_nodes(context: CheckContext) -> None:
 
 
 def on_one_gpu(context: CheckContext) -> None:
-    """Real NCCL with no second GPU. One process does it all, so exclusive mode allows it."""
+    """Runs NCCL on a single GPU. It uses one process, so exclusive-process mode allows it."""
     (device,) = context.task.devices
     # NCCL refuses two ranks on one GPU if the user insists on reductions in the NVSwitch.
     os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_NVLS_ENABLE="0")

@@ -38,7 +38,7 @@ _Courier = Callable[[_Hop, jax.Array | None], jax.Array | None]
 
 def in_one_process(context: CheckContext) -> None:
     def send(hop: _Hop, array: jax.Array | None) -> jax.Array:
-        """A damaged array is replaced, to spare the receiving stage."""
+        """Copies an array to the next stage. A damaged one is replaced, so it does not spread."""
         target = sharding_of(context, hop.target)
         arrived = context.copy(hop.what, array, target)
         context.phase(f"read {hop.what}", "run", hop.source.devices)
@@ -72,8 +72,8 @@ def _train(context: CheckContext, layouts: Sequence[Layout], send: _Courier) -> 
     own = tuple(device for device in context.task.devices if device in context.own)
     for exact in (True, False) if context.thorough else (True,):
         problem = fitted(meshes, exact=exact, layers=LAYERS)
-        # Exact values equal those of one device if they equal float64's. Only a thorough run has
-        # each process compile the whole step to see that for itself.
+        # Exact values that match float64 also match a single device. Only a thorough run has each
+        # process compile the whole step to confirm that.
         needs_reference = context.thorough or own == context.task.devices
         bound = training.calibrate(context, problem, own) if needs_reference else None
         stages = {

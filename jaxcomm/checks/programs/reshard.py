@@ -1,4 +1,4 @@
-"""reshard.*: an array moves from its layout on one process's mesh to a layout on another's.
+"""reshard.*: an array is resharded from one process's mesh to another's.
 
 It catches tiles that are lost, damaged or put in the wrong place between meshes.
 """

@@ -32,7 +32,7 @@ def train_step(
 
 
 def across_nodes(context: CheckContext) -> None:
-    """Each process has its own single-device reference, and judges the shares that it holds."""
+    """Each process has its own single-device reference, and judges the shards that it holds."""
     devices, layout = context.task.devices, LAYOUTS["2d"]
     context.note("mesh", layout.mesh_shape(len(devices)))
     for exact in (True, False) if context.thorough else (True,):

@@ -1,4 +1,4 @@
-"""One pipeline stage on its own mesh: its programs, and the judgement of what they return."""
+"""One pipeline stage on its own mesh: its programs, and the checks of their results."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +21,7 @@ from jaxcomm.models.problem import Array, Problem, Tree, layer_name
 
 
 def boundary(layout: Layout, devices: Devices) -> Placement:
-    """How activations and their gradients are laid out as they enter and leave a stage."""
+    """Returns how activations and their gradients are sharded at a stage's boundary."""
     return Placement(devices, layout.mesh_shape(len(devices)), (layout.batch, layout.model))
 
 
@@ -51,7 +51,7 @@ class PlacedStage:
         self._parts: list[Tree] = []
 
     def forward(self, micro_batch: int, x: jax.Array | None) -> jax.Array | None:
-        """The first stage takes None and reads the batch. The last one only keeps its input."""
+        """Runs forward. The first stage gets None and reads the batch; the last only saves `x`."""
         if x is None:
             x = self._context.place("a micro-batch", self._data.x[micro_batch], self._boundary)
         else:
@@ -64,7 +64,7 @@ class PlacedStage:
         return self._judged("activations", self._run("forward pass", x)["x"], want, self._devices)
 
     def backward(self, micro_batch: int, grad: jax.Array | None) -> jax.Array:
-        """The last stage takes None and starts from the loss."""
+        """Runs the backward pass. The last stage gets None and starts from the loss."""
         if grad is None:
             grad = self._context.place("targets", self._data.y[micro_batch], self._boundary)
         else:
@@ -115,7 +115,7 @@ class PlacedStage:
         return results
 
     def _judged(self, leaf: str, array: jax.Array, want: Array, involved: Devices) -> jax.Array:
-        """Judges what crosses the boundary. Wrong values are replaced, to spare what follows."""
+        """Checks an array at the boundary. Wrong values are replaced, so they do not spread."""
         if not self._problem.exact:
             return array
         what = f"{leaf} of stage {self._number}"
@@ -130,7 +130,6 @@ class PlacedStage:
         return shardings
 
     def _own(self, tree: Tree) -> Tree:
-        """The tree without the layers of other stages."""
         layers = set(range(self._problem.layers)) - set(self._model.layers)
         foreign = {layer_name(layer) for layer in layers}
         return {

@@ -33,7 +33,7 @@ def train(
     steps: int = 1,
     tuned: bool = True,
 ) -> Iterator[tuple[Tree, Tree]]:
-    """Yields what the devices computed and what the reference did, after each step."""
+    """Yields the devices' results and the float64 reference's after each step."""
     context.phase("compute the float64 reference", "host")
     data, answer = solved(problem, context.task.seed)
     mesh = context.mesh(devices, layout.mesh_shape(len(devices)))
@@ -73,7 +73,7 @@ def judge(
     answer: Tree,
     bound: float | None,
 ) -> float:
-    """Judges exactly, or within a bound. Returns the error, which is infinite if it is wrong."""
+    """Compares exactly or within `bound`. Returns the error, or infinity if the check fails."""
     got, want = context.read(what, results), named_leaves(answer)
     if bound is None:
         right, error = context.record(what, "exact", devices, oracles.exact(got, want)), 0.0
@@ -89,7 +89,7 @@ def judge(
 
 
 def _summed_once(sharding: NamedSharding) -> bool:
-    """Whether all replicas of a shard have received it from one communicator.
+    """Tells whether all replicas of a shard received it from the same communicator.
 
     Communicators may sum in different orders. A value that is replicated over the model axis too,
     such as the loss, is summed once in each column of the mesh, so its last bits may differ.
@@ -111,7 +111,7 @@ def single_device_error(
 def calibrate(
     context: CheckContext, problem: Problem, candidates: Devices, steps: int = 1
 ) -> float | None:
-    """Runs the single-device reference and returns the bound for sharded runs; None is exact.
+    """Runs the single-device reference and returns the sharded runs' bound, or None if exact.
 
     Where the first device is wrong, the next is tried. That tells a bad device from a bad build.
     """

@@ -1,4 +1,4 @@
-"""The differences between releases of JAX's public interface. What is private is in this folder."""
+"""Hides differences between releases of JAX's public API. The submodules cover private API."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ _unknown_options: set[str] = set()  # of the compiler, in this release
 def shard_map(
     function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_specs: Any
 ) -> Callable[..., Any]:
-    """shard_map without replication checks, so that it adds no collective of its own."""
+    """Applies shard_map without replication checks, so that it adds no collective of its own."""
     transform: Any
     if hasattr(jax, "shard_map"):
         transform, unchecked = jax.shard_map, {"check_vma": False}
@@ -38,7 +38,7 @@ def shard_map(
 
 
 def platform() -> Platform:
-    """That of this process's backend, for what depends only on how XLA computes."""
+    """Returns the platform of this process's backend. Use it only for how XLA computes."""
     return platforms.named(jax.default_backend())
 
 
@@ -74,7 +74,7 @@ def compiled(
     tuned: bool = True,
     extra: Mapping[str, Any] | None = None,
 ) -> jax.stages.Compiled:
-    """On GPUs a `tuned` program is compiled as a job's would be, whatever the effort."""
+    """Compiles `lowered`. `effort` applies only to CPUs, and `tuned` (autotuning) only to GPUs."""
     options: dict[str, Any] = {} if tuned or platform().virtual else dict(_UNTUNED_GPU_OPTIONS)
     for level, own in _CPU_OPTIONS.items() if platform().virtual else ():
         options.update(own)
@@ -91,7 +91,7 @@ def compiled(
 
 
 def quick_jit(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For one operation, whose machine code is not worth optimising. On GPUs it stays eager."""
+    """Jits one operation without optimising its machine code. On GPUs it stays eager."""
     options = _least_effort()
     return jax.jit(function, compiler_options=options) if options else function
 
@@ -100,26 +100,26 @@ def quick_jit(function: Callable[..., Any]) -> Callable[..., Any]:
 def _least_effort() -> dict[str, Any]:
     if not platform().virtual or "compiler_options" not in inspect.signature(jax.jit).parameters:
         return {}
-    compiled(jax.jit(lambda: 0).lower(), "least")  # which finds the options that are unknown
+    compiled(jax.jit(lambda: 0).lower(), "least")  # fills _unknown_options
     options = {name: value for own in _CPU_OPTIONS.values() for name, value in own.items()}
     return {name: value for name, value in options.items() if name not in _unknown_options}
 
 
 def under_mesh(mesh: Mesh) -> contextlib.AbstractContextManager[Any]:
-    """Gives bare PartitionSpecs a meaning."""
+    """Sets the mesh that bare PartitionSpecs refer to."""
     context: Any = jax.set_mesh(mesh) if hasattr(jax, "set_mesh") else mesh
     return context  # type: ignore[no-any-return]
 
 
 def without_mesh() -> contextlib.AbstractContextManager[Any]:
-    """Leaves the mesh that the caller may have set."""
+    """Unsets any mesh that the caller has set with jax.set_mesh."""
     if not hasattr(jax, "set_mesh"):
         return contextlib.nullcontext()
     return under_mesh(Mesh(np.empty((), object), ()))
 
 
 def with_explicit_axes(mesh: Mesh) -> Mesh:
-    """The mesh itself in releases that have no such axes."""
+    """Returns the mesh with explicit axes, or unchanged in releases that have no such axes."""
     if not hasattr(jax, "set_mesh"):
         return mesh
     types = (jax.sharding.AxisType.Explicit,) * len(mesh.axis_names)
@@ -144,7 +144,7 @@ def unreduced_axes(spec: PartitionSpec) -> frozenset[str]:
 
 
 def reduced(array: Any) -> Any:
-    """An unreduced array is a sum that has not been formed yet, and has no shards to read."""
+    """Performs the pending sum of an unreduced array, whose shards cannot be read otherwise."""
     is_typed = hasattr(jax, "typeof") and isinstance(array, jax.Array)
     sharding: Any = jax.typeof(array).sharding if is_typed else None
     if sharding is None or not unreduced_axes(sharding.spec):
@@ -154,7 +154,7 @@ def reduced(array: Any) -> Any:
 
 @contextlib.contextmanager
 def without_debug_checks() -> Iterator[None]:
-    """The user's settings may refuse what only the reference does."""
+    """Turns off the user's debug checks, which may reject what only the reference does."""
     with (
         jax.debug_nans(False),
         jax.debug_infs(False),
@@ -184,7 +184,7 @@ def random_bits_depend_on_sharding() -> bool:
 
 
 def settings_that_change_values() -> dict[str, str]:
-    """As the environment variables that would set them."""
+    """Returns the JAX settings that affect results, as environment variables."""
     names = (
         "threefry_partitionable",
         "default_prng_impl",
@@ -199,8 +199,8 @@ def settings_that_change_values() -> dict[str, str]:
 
 
 def own_copy(array: Any) -> Any:
-    """On its devices. On a CPU, an array that NumPy has read can no longer be donated."""
-    if jax.__version_info__ < (0, 6):  # where device_put shares the memory all the same
+    """Copies an array on its devices. On a CPU, one that NumPy has read cannot be donated."""
+    if jax.__version_info__ < (0, 6):  # there device_put aliases the buffer regardless
         return jax.numpy.copy(array)
     return jax.device_put(array, array.sharding, may_alias=False)
 

@@ -25,7 +25,7 @@ def _find(module: str, name: str) -> Any:
 
 
 def current_mesh() -> Mesh | None:
-    """That which the caller has set, in either way."""
+    """Returns the mesh that the caller has set, by jax.set_mesh or by `with mesh`."""
     home = importlib.import_module("jax._src.mesh")
     newer: Any = getattr(home, "get_concrete_mesh", list)
     meshes = (newer(), home.thread_resources.env.physical_mesh)
@@ -33,7 +33,7 @@ def current_mesh() -> Mesh | None:
 
 
 def without_refs(jaxpr: Jaxpr, has_refs: bool) -> Jaxpr:
-    """The same function over plain arrays and ordinary primitives, as JAX would lower it."""
+    """Rewrites a jaxpr to use plain arrays and ordinary primitives, as JAX would to lower it."""
     if not has_refs and not getattr(jaxpr, "is_high", False):
         return jaxpr
     discharge = _find("jax._src.state.discharge", "discharge_state")
@@ -43,7 +43,7 @@ def without_refs(jaxpr: Jaxpr, has_refs: bool) -> Jaxpr:
 
 
 def opened(jaxpr: Jaxpr) -> Jaxpr:
-    """The part that has the variables. Before JAX 0.12 a closed jaxpr only wraps it."""
+    """Returns the open jaxpr, which has the variables. Before JAX 0.12 a closed one wraps it."""
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
@@ -61,7 +61,7 @@ def variable(aval: Any) -> Any:
 
 
 def with_parts(jaxpr: Jaxpr, consts: Sequence[Any] | None = None, **parts: Any) -> Jaxpr:
-    """Open and closed jaxprs were two classes before JAX 0.12."""
+    """Replaces fields of an open or a closed jaxpr, which were two classes before JAX 0.12."""
     if not hasattr(jaxpr, "consts"):
         return jaxpr.replace(**parts)
     consts = jaxpr.consts if consts is None else consts
@@ -85,7 +85,7 @@ def as_function(jaxpr: Jaxpr) -> Callable[..., list[Any]]:
 
 
 def valid_shards(array: jax.Array) -> list[Any]:
-    """XLA may leave a result, such as a callback's, on one device, and junk on the others."""
+    """Skips junk shards: XLA may leave a result, such as a callback's, on only one device."""
     only = re.search(r"\{maximal device=(\d+)\}", repr(array.sharding))
     shards = list(array.addressable_shards)
     return [shards[int(only[1])]] if only and len(shards) > 1 else shards
@@ -95,7 +95,7 @@ _BODIES = {"custom_vmap_call": "call", "remat_opt": "fwd_jaxpr"}  # other calls 
 
 
 def called_jaxpr(equation: Equation) -> Jaxpr | None:
-    """The body of jit, remat, custom_jvp and their like: equations that only call another."""
+    """Returns the body of an equation that only calls one, such as jit, remat or custom_jvp."""
     name, params = equation.primitive.name, equation.params
     if name in primitives.CALLS:
         return params.get(_BODIES.get(name, "jaxpr"))
@@ -105,7 +105,7 @@ def called_jaxpr(equation: Equation) -> Jaxpr | None:
 
 
 def linear_solver(equation: Equation, inputs: list[Any]) -> tuple[Jaxpr, list[Any]]:
-    """The jaxpr that a custom_linear_solve runs, and its inputs. The rest is for gradients."""
+    """Returns a custom_linear_solve's solver jaxpr and its inputs. The rest is for gradients."""
     counts = equation.params["const_lengths"]
     start = counts.matvec + counts.vecmat
     constants = inputs[start : start + counts.solve]
@@ -113,7 +113,7 @@ def linear_solver(equation: Equation, inputs: list[Any]) -> tuple[Jaxpr, list[An
 
 
 def scan_counts(equation: Equation) -> tuple[int, int]:
-    """How many of a scan's inputs are constants, and how many are carried."""
+    """Returns how many of a scan's inputs are constants, and how many are carried."""
     params = equation.params
     if "num_consts" in params:
         return params["num_consts"], params["num_carry"]
@@ -122,7 +122,7 @@ def scan_counts(equation: Equation) -> tuple[int, int]:
 
 
 def shard_map_specs(equation: Equation) -> tuple[list[PartitionSpec], list[PartitionSpec]]:
-    """Of its inputs and of its outputs."""
+    """Returns the in_specs and out_specs of a shard_map equation."""
     params = equation.params
     if "in_specs" in params:
         return list(params["in_specs"]), list(params["out_specs"])
@@ -134,7 +134,7 @@ def shard_map_specs(equation: Equation) -> tuple[list[PartitionSpec], list[Parti
 
 
 def manual_axes(equation: Equation) -> dict[str, int]:
-    """The axes over which the body of a shard_map or pmap runs once for each position."""
+    """Returns the sizes of the axes that a shard_map or pmap maps its body over."""
     params = equation.params
     if "mesh" not in params:
         return {params["axis_name"]: params["axis_size"]}
@@ -154,9 +154,9 @@ def is_of_a_gradient(equation: Equation) -> bool:
 
 
 def frames_of(equation: Equation) -> Iterator[tuple[str, int]]:
-    """The files and lines that were running when it was traced, innermost first.
+    """Yields the files and lines on the stack when the equation was traced, innermost first.
 
-    They end at its own jaxpr, which JAX may have traced for another caller and kept.
+    It stops at the equation's own jaxpr, which JAX may have traced for another caller and cached.
     """
     traceback = equation.source_info.traceback
     for frame in traceback.frames if traceback else ():
@@ -166,18 +166,18 @@ def frames_of(equation: Equation) -> Iterator[tuple[str, int]]:
 
 
 def context_of(equation: Equation) -> contextlib.AbstractContextManager[Any]:
-    """The mesh and settings under which it was traced."""
+    """Returns a context that restores the mesh and settings under which it was traced."""
     return equation.ctx.manager  # type: ignore[no-any-return]
 
 
 def runs_eagerly() -> bool:
-    """Whether a jitted function that is called now runs as one program, and is not traced."""
+    """Tells whether a jitted function called now would run as one program, and not be traced."""
     settings: Any = jax.config
     return bool(_find("jax._src.core", "trace_state_clean")()) and not settings.jax_disable_jit
 
 
 def trace_context() -> object:
-    """The mesh and the settings, on which a trace depends."""
+    """Returns the current mesh and settings, on which a trace depends."""
     return _find("jax._src.config", "trace_context")()
 
 

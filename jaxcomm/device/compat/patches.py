@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 
 
 def use_gloo_on(address: str) -> None:
-    """Gloo would listen on whatever the host's name resolves to, and JAX has no setting for it."""
+    """Makes gloo listen on this address, not the host name's. JAX has no setting for that."""
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
     native = importlib.import_module("jax._src.lib").xla_client._xla
     make = native.make_gloo_tcp_collectives
@@ -24,7 +24,7 @@ def use_gloo_on(address: str) -> None:
 
 @contextlib.contextmanager
 def axis_of_size_one(axis: str, primitive: Any) -> Iterator[None]:
-    """While this thread traces, shard_map and the user's own code see that size in every mesh.
+    """Makes shard_map and the user's code see `axis` with size 1, in this thread only.
 
     The rest of JAX sees the true meshes, so its types still fit and its caches stay right.
     """
@@ -55,7 +55,7 @@ def axis_of_size_one(axis: str, primitive: Any) -> Iterator[None]:
 
 
 def _shrunk(mesh: Any, axis: str) -> Any:
-    """shard_map takes sizes from `shape`, and types from `abstract_mesh`."""
+    """Fakes a mesh. shard_map reads sizes from `shape`, and types from `abstract_mesh`."""
     sizes = {**mesh.shape, axis: 1}
     members = {
         "shape": property(lambda _: sizes),
@@ -72,7 +72,7 @@ def _shrunk(mesh: Any, axis: str) -> Any:
 def wrap_transforms(wrapper: Callable[[str, Any], Any]) -> None:
     """Replaces jit, pmap and shard_map, under each public name, by `wrapper(name, transform)`."""
     places = [("jax", name) for name in ("jit", "pmap", "shard_map")]
-    found = []  # all before any is replaced, as one of these modules may import from another
+    found = []  # find all before replacing any, as these modules may import from each other
     for home, name in (*places, *((f"jax.experimental.{n}", n) for n in ("pjit", "shard_map"))):
         with contextlib.suppress(ImportError, AttributeError), warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)
@@ -90,7 +90,7 @@ def wrap_stages(next_stage: Callable[[Any], Any], call: Callable[[Any], Any]) ->
 
 
 def wrap_primitive(name: str, wrapper: Callable[[Any], Any]) -> None:
-    """Replaces what runs jit, scan or while outside any trace by `wrapper(primitive)`."""
+    """Replaces the eager implementation of jit, scan or while with `wrapper(primitive)`."""
     public = vars(importlib.import_module("jax.extend.core.primitives"))
     primitive = public.get(f"{name}_p") or public[f"p{name}_p"]  # jit was once called pjit
     primitive.impl = wrapper(primitive)

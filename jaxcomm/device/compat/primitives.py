@@ -3,7 +3,7 @@
 A primitive that is not here is taken to round its result, and to need nothing special.
 """
 
-# By traits, the primitives that have just those. A name with ? is only in some releases.
+# Maps traits to the primitives that have exactly those. A name with ? is only in some releases.
 TABLE = {
     "call": """?jit ?pjit ?remat2 ?checkpoint ?remat ?composite ?xla_metadata_call ?compute_on
         custom_vmap_call remat_opt""",
@@ -51,7 +51,7 @@ HOLDERS = MANUAL | _with("control-flow")
 LAYOUT_ONLY = _with("layout")
 CALLBACKS = _with("callback")
 EXACT = _with("exact")  # they move or choose values, and never round them
-REORDERED = _with("reordered")  # their inner order is free, so their error follows their operands
+REORDERED = _with("reordered")  # they sum in any order, so their error scales with their operands
 SUMS, PRODUCTS, SCATTER_ADDS = _with("sum"), _with("product"), _with("scatter-add")
 PSUMS, PSUM_SCATTERS = _with("psum"), _with("psum-scatter")
 PMAXES, PMINS, ALL_GATHERS = _with("pmax"), _with("pmin"), _with("all-gather")

@@ -27,7 +27,7 @@ class CupyDevice:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """NCCL binds to the current device, and DLPack orders work against the current stream."""
+        """Makes this device current for NCCL, and its stream current for DLPack's ordering."""
         # Leaving `with device` would go back to GPU 0 in a thread that had no device, and create
         # a context there, though it may be another worker's. XLA sets its own device at each call.
         self._device.use()
@@ -35,7 +35,7 @@ class CupyDevice:
             yield
 
     def is_idle(self) -> bool:
-        """Raises if the stream has failed, where CuPy's `done` would only stay false."""
+        """Tells whether the stream is idle. Unlike CuPy's `done`, it raises on a failed one."""
         runtime = self._cupy.cuda.runtime
         self._device.use()
         status: int = runtime.streamQuery(self.stream)
@@ -44,7 +44,7 @@ class CupyDevice:
         return status == 0
 
     def borrow(self, array: jax.Array) -> Buffer:
-        """JAX's own memory, which must never be written to."""
+        """Returns a CuPy view of JAX's own memory, which must never be written to."""
         with self.current():
             return self._cupy.from_dlpack(array.block_until_ready())
 

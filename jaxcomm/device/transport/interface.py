@@ -47,7 +47,7 @@ class Operation:
 
     @property
     def sources(self) -> dict[int, tuple[int, ...]]:
-        """For each rank that gets a result, the ranks that it comes from."""
+        """Maps each rank that gets a result to the ranks that contribute to it."""
         if self.kind == SEND:
             return {receiver: (sender,) for sender, receiver in self.routes}
         ranks = tuple(range(len(self.members)))
@@ -58,14 +58,14 @@ class Launch(Protocol):
     """An operation whose buffers are ready, so that it can be run and timed repeatedly."""
 
     def run(self, times: int) -> None:
-        """Queues the operation so often, and returns when this process's ranks have finished."""
+        """Queues the operation `times` times, and waits for this process's ranks to finish."""
 
     def results(self) -> ByRank: ...
 
 
 class Communicator(Protocol):
     def prepare(self, operation: Operation, sent: ByRank) -> Launch:
-        """Does all that needs no peer. Ranks that contribute nothing are absent from `sent`."""
+        """Does the setup that needs no peer. Ranks that send nothing are absent from `sent`."""
 
     def close(self, failed: bool) -> None: ...
 
@@ -82,7 +82,7 @@ class TransportMissing(Exception):
 
 
 class DevicePutTransport:
-    """It has no connections, and so is its own communicator. It can only send."""
+    """A send-only transport with no connections, which is therefore its own communicator."""
 
     name = "device_put"
 

@@ -38,12 +38,12 @@ def _binding() -> Any:
 
 
 def version() -> int:
-    """Of the library that is loaded: 22707 is 2.27.7."""
+    """Returns the version of the loaded NCCL library: 22707 is 2.27.7."""
     return int(_binding().get_version())
 
 
 def _id_to_text(unique_id: bytes | tuple[int, ...]) -> str:
-    """CuPy 14's id is bytes. CuPy 13's is a tuple of C chars, which may be signed."""
+    """Encodes NCCL's id: bytes in CuPy 14, and a tuple of possibly signed C chars in CuPy 13."""
     return unique_id.hex() if isinstance(unique_id, bytes) else ",".join(map(str, unique_id))
 
 
@@ -53,7 +53,7 @@ def _id_from_text(text: str) -> bytes | tuple[int, ...]:
 
 @contextlib.contextmanager
 def _group() -> Iterator[None]:
-    """After an error the process is spoiled and is not used again, so the group stays open."""
+    """Groups NCCL calls. An error leaves the group open, as the process is not used again."""
     _binding().groupStart()
     yield
     _binding().groupEnd()
@@ -173,12 +173,12 @@ class _Launch:
             raise ValueError(f"NCCL has no {operation.kind}")
 
     def _wait(self) -> None:
-        """Polls, since synchronising would hide an asynchronous error. The supervisor times it."""
+        """Polls, as synchronising would hide asynchronous errors. The supervisor times it out."""
         spin_until = time.monotonic() + _SPIN_SECONDS
         while True:
             finished = True
             for own in self.ranks.values():
-                finished &= own.device.is_idle()  # of every rank: one may wait for one that failed
+                finished &= own.device.is_idle()  # ask every rank: one may wait for a failed one
                 try:
                     own.handle.check_async_error()
                 except KeyError as status:  # CuPy has no name for NCCL's newer statuses

@@ -31,7 +31,7 @@ class RanksDisagree(Exception):
 
 
 class Peers:
-    """All processes of a task make the same calls, even those with no part in an operation."""
+    """A task's processes. All make the same calls, even those with no part in an operation."""
 
     def __init__(self, context: CheckContext, path: Path) -> None:
         self.context = context
@@ -102,7 +102,7 @@ class PreparedOperation:
     has_run: bool = False
 
     def run(self, times: int = 1) -> float:
-        """Returns the seconds that each run took."""
+        """Runs the operation `times` times, and returns the mean seconds per run."""
         if self.launch is None:
             return 0.0
         context = self.context
@@ -132,7 +132,7 @@ def _involved(operation: Operation) -> Devices:
 
 
 def _senders(context: CheckContext, operation: Operation) -> Senders:
-    """For each device of this process, the devices that it exchanges data with."""
+    """Maps each device of this process to the devices that it exchanges data with."""
     members = operation.members
     partners: dict[int, set[int]] = {}
     for receiver, sources in operation.sources.items():

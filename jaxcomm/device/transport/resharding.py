@@ -32,7 +32,7 @@ def reshard(
     target: Placement,
     method: ReshardMethod,
 ) -> jax.Array | None:
-    """The source's process gives the array, and the target's gets it. Others use None."""
+    """Moves an array between meshes. Only the source's process passes it; the target's gets it."""
     context, held, wanted = peers.context, source.boxes(like.shape), target.boxes(like.shape)
     shards = (
         {}
@@ -87,7 +87,7 @@ def _cut(shard: jax.Array, box: Box, tile: Box) -> jax.Array:
 
 
 def _paste(piece: jax.Array, box: Box, arrived: jax.Array, tile: Box) -> jax.Array:
-    """It waits, as the transport may hand out the same memory again."""
+    """Writes a tile into a shard and waits, as the transport may reuse the tile's memory."""
     if tile == box:
         return arrived
     paste = _paster(_like(piece), shape_of(tile))

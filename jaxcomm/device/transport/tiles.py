@@ -55,7 +55,7 @@ def shape_of(box: Box) -> tuple[int, ...]:
 
 
 def plan(source: dict[int, Box], target: dict[int, Box], broadcast: bool) -> list[list[Transfer]]:
-    """Rounds of transfers. Within one the tiles have one shape, and no device appears twice.
+    """Returns rounds of transfers. In a round all tiles have one shape, and no device repeats.
 
     Every process goes through the rounds in this order, so the earliest unfinished round always
     has all its devices: the schedule cannot deadlock.

@@ -27,7 +27,7 @@ class XlaTransport:
 
 
 class _Communicator:
-    """XLA connects the ranks by itself, in their first operation."""
+    """A communicator that is only a mesh, as XLA connects the ranks in their first operation."""
 
     def __init__(self, mesh: Mesh, moves_only: bool) -> None:
         self._mesh, self._moves_only = mesh, moves_only
@@ -64,7 +64,7 @@ class _Launch:
 def _compiled(
     operation: Operation, mesh: Mesh, effort: compat.Effort
 ) -> tuple[jax.ShapeDtypeStruct, Any]:
-    """The ranks' arrays are joined along their first dimension."""
+    """Compiles the operation for the ranks' arrays concatenated along their first dimension."""
 
     def on_device(x: jax.Array) -> Any:
         if operation.kind == SEND:

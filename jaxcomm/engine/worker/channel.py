@@ -22,7 +22,7 @@ class Supervisor(Protocol):
 
 
 class NoSupervisor:
-    """Stands for the supervisor where one process runs a check for itself, as benchmarks do."""
+    """A stand-in for the supervisor when one process runs a check by itself, as benchmarks do."""
 
     def __init__(self) -> None:
         self.events: list[Event] = []
@@ -49,7 +49,7 @@ class Channel:
         self.socket.sendall(wire.dump(event))
 
     def receive(self) -> wire.Request:
-        """Waits for the supervisor, whose end also ends this process."""
+        """Waits for the next request, and exits the process if the supervisor is gone."""
         line = self._lines.readline()
         if not line:
             os._exit(0)

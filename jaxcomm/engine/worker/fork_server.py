@@ -38,7 +38,7 @@ def main(channel: Channel) -> None:
 
 
 def _fork_on_request(channel: Channel, module: str) -> None:
-    """An order to fork comes with the new worker's channel, log and stack descriptors."""
+    """Forks and signals workers on order. A fork order carries the channel, log and stack fds."""
     child_ended, wake = socket.socketpair()
     wake.setblocking(False)
     signal.set_wakeup_fd(wake.fileno())
@@ -71,7 +71,7 @@ def _fork_on_request(channel: Channel, module: str) -> None:
 
 
 def _signal(pid: int, number: int) -> None:
-    """Only for a child that has not been reaped, whose id cannot have passed to another process."""
+    """Signals a child. It must not have been reaped, or its pid could be another process's."""
     os.kill(pid, number)
     if number == signal.SIGKILL:
         with contextlib.suppress(OSError):  # it may not lead a group yet

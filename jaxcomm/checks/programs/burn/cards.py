@@ -1,4 +1,4 @@
-"""Runs one program on all devices of a model at once, and waits for each by itself."""
+"""Runs one program on all devices of a GPU model at once, and waits for each separately."""
 
 import functools
 import time
@@ -25,26 +25,26 @@ _LATE_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class Checked:
-    """Some runs of one kind of work on one device."""
+    """The outcome of a batch of runs of one kind of work on one device."""
 
     device: int
     runs: int
     wrong: int
     detail: str = ""
-    flop: float = 0.0  # where their time tells the device's speed
+    flop: float = 0.0  # set only if the runs measure the device's speed
     seconds: float = 0.0
 
 
 @dataclass(frozen=True)
 class Finished:
-    """What one device has returned, and how long after the start."""
+    """The values that one device returned, and the seconds that it took."""
 
     values: Array
     seconds: float
 
 
 class Cards:
-    """Their programs have no collective, so one device can be late without the others."""
+    """Devices of one model. Programs without collectives let one be late without the others."""
 
     def __init__(self, context: CheckContext, devices: Devices) -> None:
         self.context, self.devices = context, devices
@@ -58,7 +58,7 @@ class Cards:
         return int(self._draws.integers(2**32))
 
     def words(self, *values: int) -> jax.Array:
-        """The same few on each device."""
+        """Returns a sharded array in which every device holds these uint32 values."""
         own = np.array([value % 2**32 for value in values], np.uint32)
         words: jax.Array = jax.device_put(np.tile(own, len(self.devices)), self._split)
         return words
@@ -66,13 +66,13 @@ class Cards:
     def compile(
         self, name: str, function: Callable[..., Any], *arguments: Any, donate: tuple[int, ...] = ()
     ) -> CompiledProgram:
-        """`function` is that of one device. Tuning would only cost time."""
+        """Compiles `function` to run on each device's shard. Autotuning would only cost time."""
         mapped = functools.partial(_on_each, function, self.mesh)
         options: dict[str, Any] = {"donate": donate, "optimised": True, "tuned": False}
         return self.context.compile(name, mapped, arguments, self._split, **options)
 
     def make(self, program: CompiledProgram, *arguments: Any) -> Any:
-        """Data that stays on the devices."""
+        """Runs the program and waits for its results, which stay on the devices."""
         self.context.phase(f"run {program.name}", "run", self.devices)
         made = program.executable(*arguments)
         shards = self.shards(jax.tree.leaves(made)[-1])
@@ -82,7 +82,7 @@ class Cards:
     def repeat(
         self, program: CompiledProgram, arguments: tuple[Any, ...], carry: jax.Array, times: int
     ) -> dict[int, Finished]:
-        """Queues all runs at once. Each takes the last one's small result as its last argument."""
+        """Queues all runs at once. Each takes the previous run's result as its last argument."""
         strikes = {d: self.strike((id(program), times), d, arguments) for d in self.devices}
         self.context.phase(f"run {program.name}", "run", self.devices)
         start = time.perf_counter()
@@ -108,7 +108,7 @@ class Cards:
         return {self.context.positions[each.device]: each.data for each in array.addressable_shards}
 
     def _await(self, name: str, finish: Callable[[int], Any]) -> dict[int, Any]:
-        """The phase names those that are late or have raised, so that they get the blame."""
+        """Waits for all devices. The phase names any that are late or raise, for the diagnosis."""
         waits = {device: self._waiters.submit(finish, device) for device in self.devices}
         named = self.devices
         while True:
@@ -126,11 +126,11 @@ def _on_each(function: Callable[..., Any], mesh: Mesh, *arguments: Any) -> Any:
 
 
 def random_words(seed: jax.Array, side: int) -> jax.Array:
-    """A square of them. JAX's own generator would take longer than the product."""
+    """Returns a square of random uint32s. jax.random would take longer than the matmul."""
     words = (lax.iota(np.uint32, side * side) + seed) * ODD
     return ((words ^ (words >> 15)) * np.uint32(0x85EBCA6B)).reshape(side, side)
 
 
 def missing(runs: int, right: Array) -> int:
-    """Devices count the right runs, since a broken one may well return zeros."""
+    """Counts the wrong runs. Devices count right ones, as a broken one may return zeros."""
     return runs - int(right) if 0 <= int(right) <= runs else 1

@@ -1,4 +1,4 @@
-"""Sums up a burn as it goes, in constant memory, and tells the supervisor."""
+"""Keeps a burn's running totals in constant memory, and reports them to the supervisor."""
 
 import time
 from collections import Counter, defaultdict
@@ -29,7 +29,7 @@ class Ledger:
         self._sampled = self._noticed = 0.0
 
     def begin(self) -> None:
-        """Runs count towards a speed from now on."""
+        """Starts the clock. Only runs from now on count towards a speed."""
         self._start = time.monotonic()
 
     @property

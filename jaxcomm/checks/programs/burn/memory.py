@@ -1,4 +1,4 @@
-"""Fills the memory with words that depend on their place, then with their inverse."""
+"""Fills device memory with words that depend on their position, then with their inverse."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ _ON_VIRTUAL_DEVICES = 4  # large messages' worth
 
 
 def room(cards: Cards) -> int:
-    """The free bytes of the fullest device, with those that XLA holds and does not use."""
+    """Returns the free bytes of the fullest device, including unused ones in XLA's pool."""
     platform = cards.context.platform
     if platform.virtual:
         return _ON_VIRTUAL_DEVICES * platform.large_bytes(len(cards.devices))
@@ -54,7 +54,7 @@ def _locate(block: jax.Array, line: jax.Array) -> jax.Array:
 
 
 class Memory:
-    """It holds its blocks only during a pass, so that the other work has room."""
+    """The memory test. It holds its blocks only during a pass, so that other work has room."""
 
     name = "memory"
 
@@ -70,7 +70,7 @@ class Memory:
         self._rewrite = cards.compile("the inverting of memory", _rewrite, block, line, donate=(0,))
 
     def step(self) -> list[Checked]:
-        """All is written before any is read, so that no cache serves it, and shared cells show."""
+        """Writes all blocks before reading any, to defeat caches and expose aliased cells."""
         cards, start, busy = self._cards, time.monotonic(), self._cards.busy
         seed, odd, words = cards.seed(), int(ODD), self._bytes // _WORD
         # Writing is under a third of the work.

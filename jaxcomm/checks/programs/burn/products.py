@@ -1,4 +1,4 @@
-"""Large products of small whole numbers, which no order of summation can round."""
+"""Large matrix products of small integers, which are exact in any order of summation."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ MOST_QUEUED = 32
 TILE = 128
 LARGEST_SIDE = 16384
 _SMALLEST_SIDE = 64
-# For one product; and for one that is still too small to give each core a tile.
+# Target times for one product. The longer applies while it is too small to give each core a tile.
 _SECONDS, _SECONDS_TO_FILL = 0.025, 0.1
 _MOST_GROWTH, _MOST_SIZINGS = 8, 4
 
@@ -34,8 +34,8 @@ class NumberType:
     name: str
     operands: Any
     result: Any
-    largest: int  # operand; LARGEST_SIDE products of two must sum exactly, also in int32
-    since: tuple[int, int] = (0, 0)  # compute capability
+    largest: int  # operand magnitude; a dot product of LARGEST_SIDE must be exact, also in int32
+    since: tuple[int, int] = (0, 0)  # the lowest compute capability that has it
     precision: str = "highest"
 
     def enabled(self) -> contextlib.AbstractContextManager[Any]:
@@ -66,7 +66,7 @@ def types_of(cards: Cards) -> list[NumberType]:
 
 @contextlib.contextmanager
 def if_supported(cards: Cards, kind: NumberType) -> Iterator[None]:
-    """A library may lack a type that the card has."""
+    """Reports the type as not tested if a library lacks it, even though the card has it."""
     try:
         yield
     except jax.errors.JaxRuntimeError as error:
@@ -80,7 +80,7 @@ def if_supported(cards: Cards, kind: NumberType) -> Iterator[None]:
 def operands(
     kind: NumberType, side: int, seed: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """With the checksum of each row of their product, from integer arithmetic alone."""
+    """Returns two matrices, and row checksums of their product computed in integers."""
     a, b = (
         ((random_words(start, side) >> 16) * (2 * kind.largest + 1) >> 16) - kind.largest
         for start in (seed[0], ~seed[0])
@@ -91,14 +91,14 @@ def operands(
 
 
 def product(kind: NumberType, a: jax.Array, b: jax.Array) -> jax.Array:
-    """With the second transposed, as cuBLAS needs for int8 and float8."""
+    """Returns `a @ b.T`, the layout that cuBLAS needs for int8 and float8."""
     return lax.dot_general(a, b, (((1,), (1,)), ((), ())), kind.precision, kind.result)
 
 
 def count_if_right(
     kind: NumberType, a: jax.Array, b: jax.Array, checksums: jax.Array, right: jax.Array
 ) -> jax.Array:
-    """The weights are odd, so no change to a single element leaves its row's checksum as it was."""
+    """Adds 1 to `right` if all checksums match. Odd weights expose any single wrong element."""
     values = product(kind, a, b)
     whole = values.astype(np.int32)
     terms = whole.astype(np.uint32) * _weights(len(b)) + (whole.astype(kind.result) != values) * ODD
@@ -110,7 +110,7 @@ def _weights(side: int) -> jax.Array:
 
 
 class Products:
-    """In one number type."""
+    """Checked matrix products in one number type."""
 
     def __init__(self, cards: Cards, kind: NumberType, side: int) -> None:
         self.cards, self.kind, self.name, self.times = cards, kind, kind.name, 1

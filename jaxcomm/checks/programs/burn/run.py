@@ -1,4 +1,4 @@
-"""burn.*: gives the devices of one model each kind of work by turns, for the task's time."""
+"""burn.*: runs each kind of work in turn on the devices of one model, for the task's duration."""
 
 import math
 import time
@@ -77,7 +77,7 @@ def _take(turn: _Turn, ledger: Ledger) -> None:
 
 
 def _prepare(cards: Cards, ledger: Ledger) -> list[_Turn]:
-    """Compiles and sizes all work but the memory's, and runs each once."""
+    """Compiles and sizes all work except the memory test, and runs each kind once."""
     parts, kinds, sized = cards.context.task.parts, products.types_of(cards), list[Products]()
     largest = products.LARGEST_SIDE
     if not cards.context.platform.virtual:
@@ -108,7 +108,7 @@ def _prepare(cards: Cards, ledger: Ledger) -> list[_Turn]:
 
 
 def _measure_stragglers(sized: list[Products], ledger: Ledger) -> None:
-    """Each by turns with the fastest device, and nothing else running."""
+    """Times each slow device again, alternating with the fastest while nothing else runs."""
     worst: dict[int, tuple[float, Products]] = {}
     for each in sized:
         for device, share in shares_of_usual(ledger.speeds(BURN_PRODUCTS, each.name)).items():

@@ -1,4 +1,4 @@
-"""ordinal.types and ordinal.memory: a moment of a burn, for the full level."""
+"""ordinal.types and ordinal.memory: brief runs of a burn's work, for the full level."""
 
 import time
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""A train step on data that fills every bit. It rounds, but must round alike each time."""
+"""A train step on full-precision random data. It rounds, but must give the same bits each time."""
 
 import functools
 from collections import Counter
@@ -16,16 +16,16 @@ _ONE = np.uint32(0x3F800000)
 
 
 def _data(dtype: Any, side: int, seed: jax.Array) -> tuple[jax.Array, ...]:
-    """Two layers' weights and a batch, which is its own target."""
+    """Returns two layers' weights and a batch, which is also the target."""
     words = (random_words(seed[0] + np.uint32(n << 30), side) for n in range(3))
     *weights, x = (lax.bitcast_convert_type(w >> 9 | _ONE, np.float32) - 1.5 for w in words)
     return (*((w * (4 / side**0.5)).astype(dtype) for w in weights), x.astype(dtype))
 
 
 def _step(first: jax.Array, second: jax.Array, x: jax.Array, seen: jax.Array) -> jax.Array:
-    """`seen` holds the number of runs, the first one's digest, and how many have had that.
+    """Runs a step and updates `seen`: the run count, the first digest, and the runs matching it.
 
-    Nothing is summed but in products and as integers, so no atomic addition can change a bit.
+    All sums are inside matmuls or over integers, so no atomic addition can change a bit.
     """
 
     def loss(weights: tuple[jax.Array, jax.Array]) -> jax.Array:

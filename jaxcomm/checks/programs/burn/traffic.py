@@ -1,4 +1,4 @@
-"""Collectives in one program with a product, so that links and cores work together."""
+"""Collectives and a matrix product in one program, to load links and cores at the same time."""
 
 import functools
 import time
@@ -27,7 +27,7 @@ def _payload(size: int, seed: jax.Array) -> jax.Array:
 def _exchange(
     kind: products.NumberType, side: int, ranks: int, x: jax.Array, seed: jax.Array
 ) -> jax.Array:
-    """Whether each collective was right; and the product, which is only there for its load."""
+    """Returns a correctness flag for each collective, and one for a matmul that adds load."""
     everyone, own = np.arange(ranks, dtype=np.uint32), lax.axis_index(AXIS).astype(np.uint32)
     words, part = functools.partial(_words, x.size, seed[0]), x.size // ranks
     total = words(everyone.sum(dtype=np.uint32)) + (ranks - 1) * words(np.uint32(0))
@@ -53,7 +53,7 @@ class Traffic:
         exchange = functools.partial(_exchange, load.kind, load.side, ranks)
         given = cards.make(self._payload, self._seed), self._seed
         self._exchange = cards.compile("collectives under load", exchange, *given)
-        self.of_the_load: list[Checked] = []  # in the last step
+        self.of_the_load: list[Checked] = []  # the products of the last step
 
     def step(self) -> list[Checked]:
         cards, start = self._cards, time.monotonic()
