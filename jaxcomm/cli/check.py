@@ -38,7 +38,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
-    """The options of every command that runs checks."""
+    """Adds the options of every command that runs checks."""
     add = parser.add_argument
     add("--only", action="append", metavar="GLOB", help="run only these checks; may repeat")
     add("--skip", action="append", metavar="GLOB", help="leave these checks out; may repeat")
@@ -97,7 +97,7 @@ def add_cluster_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--coordinator", metavar="HOST[:PORT]", help="for env: the node of rank 0")
     add("--nodes", type=int, metavar="N", help="for env: the number of nodes")
-    add("--node-rank", type=int, metavar="N", help="for env: this node's, from 0")
+    add("--node-rank", type=int, metavar="N", help="for env: this node's rank, from 0")
 
 
 def add_device_options(parser: argparse.ArgumentParser, default: str = "auto") -> None:

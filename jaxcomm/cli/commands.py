@@ -38,7 +38,7 @@ COMMANDS = {
 
 
 class _Parser(argparse_flags.ArgumentParser):
-    """Takes --flagfile, inherits no global flag, and refuses bad usage in one line."""
+    """A parser that takes --flagfile, inherits no global flag, and raises UsageError."""
 
     def __init__(self, **settings: Any) -> None:
         settings.update(inherited_absl_flags=flags.FlagValues(), allow_abbrev=False)

@@ -1,4 +1,4 @@
-"""Writes a report's files, each whole or not at all. A stream is written to, and never replaced.
+"""Writes each report file whole or not at all. A stream is written to, and never replaced.
 
 An output replaces only what jaxcomm wrote in the same format, and never a possible input: in
 `explain --html job.log.*`, the shell hands the first log to the option.
@@ -22,7 +22,7 @@ from jaxcomm.core.report import Report
 _DESCRIPTOR = re.compile(r"(?P<process>/proc/\d+)(?:/task/\d+)?/fd/(?P<number>\d{1,9})")
 _MOST_LINKS = 40
 _READER_SECONDS, _STALL_SECONDS = 2.0, 10.0
-# How each output starts and ends. A job's log may hold one, with more after it.
+# How each output starts and ends. The end matters: a job's log may start with such an output.
 _OUTPUTS = {
     "json": rb'\{\n  "format": \d+,\n  "checks": .*\n\}',  # of --list
     "html": rb"<!doctype html>.*<title>jaxcomm .*</html>",
@@ -37,7 +37,7 @@ def unwritable(path: str, reason: str | None) -> UsageError:
 
 
 def identity(path: str) -> object:
-    """Equal for all names of one file, also if it does not exist yet."""
+    """Returns a key that is equal for all names of one file, even if it does not exist yet."""
     try:
         status = os.stat(path)
     except OSError:
@@ -46,7 +46,7 @@ def identity(path: str) -> object:
 
 
 def descriptor(path: str) -> int | None:
-    """Which of this process's descriptors it names: as /dev/stdout does, or after `>>path`."""
+    """Returns this process's descriptor for the path, as for /dev/stdout or after `>>path`."""
     if named := _through_proc(path):
         is_own = named["process"] == os.path.realpath("/proc/self")
         return int(named["number"]) if is_own else None
@@ -58,7 +58,7 @@ def descriptor(path: str) -> int | None:
 
 
 def _through_proc(path: str) -> re.Match[str] | None:
-    """Follows links one by one, since the last would lead on to the file behind a descriptor."""
+    """Follows symlinks only as far as a /proc/PID/fd/N entry; realpath would go past it."""
     for _ in range(_MOST_LINKS):
         folder = os.path.realpath(os.path.dirname(path))
         path = os.path.join(folder, os.path.basename(path))
@@ -95,7 +95,7 @@ def require_writable(path: str) -> None:
 def save(path: str, text: str) -> None:
     data = text.encode()
     if (number := descriptor(path)) is not None:
-        _send(number, data)  # opened anew, it would lose the shell's position in the file
+        _send(number, data)  # reopening it would lose the shell's position in the file
     elif is_stream(path):
         with open(_open_stream(path), "wb") as stream:
             _send(stream.fileno(), data)
@@ -162,13 +162,13 @@ def is_output(path: str, option: str) -> bool:
 def require_replaceable(path: str, option: str, inputs: Iterable[str] = ()) -> None:
     if not os.path.isfile(path) or is_stream(path) or is_output(path, option):
         return
-    # mktemp leaves an empty file, but so does a node that has crashed among those that have not.
+    # An empty file may be from mktemp, or be a crashed node's log that is named like the inputs.
     if os.path.getsize(path) or _unnumbered(path) in map(_unnumbered, inputs):
-        raise _refusal(path, f"it is no output of --{option}, and may be an input")
+        raise _refusal(path, f"it is not an output of --{option}, and may be an input")
 
 
 def spare_report(path: str | None, could_be_an_input: Callable[[Report], bool]) -> None:
-    """The commands that read reports write the same kind of file with --json."""
+    """Refuses a --json path that holds a report which the user may have meant as an input."""
     if path and path != "-" and (old := _report(path)) and could_be_an_input(old):
         raise _refusal(path, "it holds a report that could be an input")
 

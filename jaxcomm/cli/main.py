@@ -1,4 +1,4 @@
-"""The jaxcomm command. It imports the rest late, as even that can run out of memory."""
+"""The entry point. It imports the rest late, since even importing can run out of memory."""
 
 import sys
 from collections.abc import Sequence

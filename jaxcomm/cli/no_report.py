@@ -21,7 +21,7 @@ from jaxcomm.reports.render.terminal import write
 
 
 def tell(error: BaseException) -> None:
-    """In one line, unless it is a bug."""
+    """Prints the error in one line, or with a traceback if it is a bug in jaxcomm."""
     if isinstance(error, UsageError):
         write(sys.stderr, f"jaxcomm: {printable(redact(str(error)))}\n")
     elif isinstance(error, KeyboardInterrupt):
@@ -32,7 +32,7 @@ def tell(error: BaseException) -> None:
 
 
 def withdraw_metrics(error: BaseException, words: Sequence[str]) -> None:
-    """The exporter would go on serving the last run's `jaxcomm_ok 1`."""
+    """Overwrites the last run's metrics, or the exporter would go on serving `jaxcomm_ok 1`."""
     if isinstance(error, NotSaved):  # the metrics are this run's
         return
     words = user_command.split(words)[0]

@@ -20,7 +20,7 @@ from jaxcomm.reports.render.terminal import Terminal, write
 if TYPE_CHECKING:
     from jaxcomm.engine.watch import Watcher
 
-# By option: what it writes, and the module of jaxcomm.reports.render that does.
+# For each option: what it writes, and the module of jaxcomm.reports.render that renders it.
 _FORMATS = {
     "html": ("the report as a page", "html"),
     "junitxml": ("the results as JUnit XML", "junit"),
@@ -85,7 +85,7 @@ class Output:
         self._paths = {option: path for option, path in given.items() if path is not None}
         baseline, named = getattr(arguments, "baseline", None), [path for path in inputs if path]
         self._require_free([*named, *filter(None, [baseline]), *_flagfiles(arguments.words)])
-        # With a report on standard output, words for people go to standard error.
+        # With a report on standard output, human-readable text goes to standard error.
         self.takes_stdout = any(p == "-" or files.descriptor(p) == 1 for p in self._paths.values())
         stream = sys.stderr if self.takes_stdout else sys.stdout
         self.terminal = Terminal(stream, bool(arguments.allow))
@@ -162,7 +162,7 @@ def _flagfiles(words: Sequence[str]) -> Iterator[str]:
 
 
 def _holds_data(path: str) -> bool:
-    """A terminal or a socket may be both the input and the output."""
+    """Returns False for a terminal or a socket, which may be both the input and the output."""
     with contextlib.suppress(OSError):
         return stat.S_IFMT(os.stat(path).st_mode) not in (stat.S_IFCHR, stat.S_IFSOCK)
     return True

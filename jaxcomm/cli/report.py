@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     saved, repeats = standing.without_repeats([(p, read_report(p)) for p in arguments.reports])
     first = saved[arguments.reports[0]]
     allow, inputs = arguments.allow, list(saved.values())
-    # An earlier release may have saved a secret. A merged report is built without any.
+    # An earlier release may have saved a secret. Merging redacts by itself.
     report = _merged(saved, allow) if len(saved) > 1 else standing.alone(redacted(first), allow)
     if repeats:
         summary = report.summary + "; a report was given twice" * (not report.exit_code)
@@ -62,7 +62,7 @@ def _names(text: str) -> list[str]:
 
 
 def _is_merged(report: Report) -> bool:
-    """A cluster's report has nodes too, but was made by a run on some host."""
+    """A cluster run's report has nodes too, but unlike a merged one it has a hostname."""
     return bool(report.nodes) and not report.hostname
 
 

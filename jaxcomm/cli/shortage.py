@@ -17,7 +17,7 @@ _SHORTAGES = {
     errno.EAGAIN: _NO_PROCESSES,
     errno.ENOSPC: "no space is left on a disk; see the temporary folder (TMPDIR)",
 }
-# The loader of libraries, and Python's threads, give no error number.
+# The dynamic loader and Python's threads report these without an errno.
 _IN_WORDS = {
     "too many open files": _SHORTAGES[errno.EMFILE],
     "failed to map segment": _NO_MEMORY,
@@ -27,10 +27,10 @@ _IN_WORDS = {
 
 
 def tell(error: BaseException) -> bool:
-    """Returns whether a shortage is what raised it."""
+    """Prints a message and returns True if a resource shortage caused the error."""
     if isinstance(error, UsageError) or not (shortage := _shortage(error)):
         return False
-    # What was left half made would complain as Python clears it away.
+    # Half-built objects would print errors of their own as Python destroys them.
     sys.unraisablehook = lambda _: None
     warnings.simplefilter("ignore")
     if logging := sys.modules.get("logging"):
@@ -41,7 +41,7 @@ def tell(error: BaseException) -> bool:
 
 
 def _shortage(error: BaseException | None) -> str | None:
-    """The clean-up after a shortage may raise an error of its own."""
+    """Searches the exception chain, since the clean-up after a shortage may itself raise."""
     while error:
         if isinstance(error, MemoryError):
             return _NO_MEMORY

@@ -53,7 +53,7 @@ def require_size(cases: int, least: int) -> None:
 
 
 def save_case(folder: Path, name: str, text: str) -> str:
-    """Never replaces another file. The prefix keeps a case from hiding a module such as random."""
+    """Saves a case without replacing another. Its prefix stops it shadowing, say, `random`."""
     for number in itertools.count(1):
         path = folder / f"case_{name}{f'_{number}' * (number > 1)}.py"
         try:

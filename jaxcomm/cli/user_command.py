@@ -19,7 +19,7 @@ TAKERS = ("verify", "gate", "bisect")
 
 
 def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """jaxcomm's own words, in which the program stands for the command; and the command."""
+    """Returns jaxcomm's arguments, up to the program after `--`, and the user's whole command."""
     if not words or words[0] not in TAKERS or "--" not in words[:-1]:
         return list(words), []
     start = words.index("--") + 1
@@ -48,7 +48,7 @@ def options_from(
 
 
 def inputs(arguments: argparse.Namespace, cases: Sequence[str]) -> list[str]:
-    """The files that no output may replace."""
+    """Returns the input files, which no output may replace."""
     return [word for word in arguments.user_command if os.path.isfile(word)] or list(cases)
 
 
@@ -98,7 +98,7 @@ def base_python(arguments: argparse.Namespace) -> str | None:
 
 
 def packages(arguments: argparse.Namespace) -> list[str]:
-    """A file that is missing must not be taken for a package of that name."""
+    """Returns the --with values. A missing requirements file must not be taken for a package."""
     for wanted in arguments.packages:
         if wanted.endswith((".txt", ".in")) and not os.path.isfile(wanted):
             raise UsageError(f"--with {wanted!r} does not exist")

@@ -42,7 +42,7 @@ _TICK, _TICKS_PER_BEAT = 0.1, 5
 
 
 def main() -> None:
-    """Its arguments are the supervisor's settings, and the names of the nodes of its launch."""
+    """Runs an agent. The arguments are the supervisor's settings and the launch's node names."""
     settings, names = json.loads(sys.argv[1]), sys.argv[2:]
     name = _own_name(names)
     try:
@@ -55,7 +55,7 @@ def main() -> None:
 
 
 def _own_name(names: list[str]) -> str:
-    """MPI need not number its ranks in the order of the hosts, so the rank is the last resort."""
+    """Finds this node's name. The rank comes last, as MPI need not number ranks in host order."""
     if len(names) == 1:
         return names[0]
     if (name := os.environ.get("SLURMD_NODENAME", "")) in names:
@@ -66,9 +66,9 @@ def _own_name(names: list[str]) -> str:
 
 
 async def serve(connection: socket.socket, name: str, settings: dict[str, Any]) -> Report | None:
-    """Until the supervisor hangs up, or sends the report of the run."""
+    """Serves the supervisor until it hangs up or sends the run's report, which is returned."""
     own = settings["interface"] and rendezvous.address_of(settings["interface"])
-    # Its beats then go unanswered when the supervisor's machine is gone, which ends the agent.
+    # If the supervisor's machine dies, unacknowledged heartbeats time out and end the agent.
     patience_ms = min(int(max(settings["patience"], 60) * 1000), 2**31 - 1)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience_ms)
     reader, writer = await asyncio.open_connection(sock=connection, limit=relay.MAX_LINE_BYTES)

@@ -37,7 +37,7 @@ _LAST_REPORT_SECONDS = 1.8  # an agent may wait a second for a worker that is st
 _ANNOUNCING_SECONDS = 5.0
 _ANY_ADDRESS = "0.0.0.0"
 _LOG_LINES_SHOWN = 6
-# The protocol of ray_driver.py: a state, a node, and then words for people.
+# The lines that ray_driver.py prints: a state, a node, and then free text.
 _STATE = re.compile(r"^(reserving|started|ended) (\S+):", re.M)
 
 
@@ -121,12 +121,12 @@ class Fleet:
             await self._look_for_unseen_gpus([host.name for host in hosts if not host.gpus])
 
     async def meet(self, meeting: Rendezvous) -> None:
-        """In place of `start`, where something else has started jaxcomm on every node."""
+        """Replaces `start` for --launcher env, where jaxcomm is already running on every node."""
         interface = self._options.interface
         self._token, self.names = meeting.token, [*meeting.names]
         own = rendezvous.address_of(interface) if interface else rendezvous.LOOPBACK
         own = meeting.host if meeting.is_on_loopback and not interface else own
-        # A host's own name often leads to its loopback, so it cannot say where to listen.
+        # A host's own name often resolves to loopback, so it cannot say where to listen.
         server = await self._listen(own if meeting.is_on_loopback else _ANY_ADDRESS, meeting.port)
         settings = {"address": own, "port": meeting.port, "interface": interface}
         command = launchers.agent_command(
@@ -145,7 +145,7 @@ class Fleet:
         self._watchdog = asyncio.create_task(self._give_up_on_the_silent())
 
     async def announce(self, report: Report) -> None:
-        """An agent hangs up once it has the report."""
+        """Sends every agent the report, and waits briefly for them to hang up."""
         for agent in self._agents.values():
             agent.send(Concluded(report))
         give_up = time.monotonic() + _ANNOUNCING_SECONDS
@@ -153,14 +153,14 @@ class Fleet:
             await asyncio.sleep(_TICK)
 
     async def check_nodes(self, orders: Mapping[str, CheckNode]) -> dict[str, Report]:
-        """Side by side. A node that falls silent has no report."""
+        """Runs each node's own checks, all nodes at once. A node that goes silent has no report."""
         reports = await self._ask({n: o for n, o in orders.items() if n not in self._unfit})
         reports |= self._unfit
         self._reports = {name: reports[name] for name in orders if name in reports}
         return self._reports
 
     async def run(self, task: Task, names: Sequence[str]) -> Trial:
-        """With a fresh worker on each of these nodes, since any may have been left waiting."""
+        """Runs a task on these nodes with fresh workers, since a used one may still be blocked."""
         started, platform = time.monotonic(), self._reports[names[0]].machine.platform
         joins = not platform.uses_nccl or catalog.BY_ID[task.check].between == "xla"
 
@@ -228,7 +228,7 @@ class Fleet:
         return {name: agent.report for name, agent in agents.items() if agent.report}
 
     async def _look_for_unseen_gpus(self, names: list[str]) -> None:
-        """Ray has no GPU on these. Among GPU nodes, those that truly have none are left out."""
+        """Looks for GPUs where Ray sees none. In a GPU cluster, nodes with none are left out."""
         among_gpus = len(names) < len(self.names)
         inventories = await self._ask(dict.fromkeys(names, TakeInventory(self._options.timeout)))
         for name in names:
@@ -244,7 +244,7 @@ class Fleet:
                     agent.give_up("it is left out")
 
     async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """Anything but an agent of this run is turned away."""
+        """Accepts a connection only from an agent of this run, and listens to it."""
         with contextlib.suppress(
             DecodeError, ValueError, OSError, asyncio.TimeoutError, asyncio.CancelledError
         ):
@@ -273,7 +273,7 @@ class Fleet:
     async def _await_agents(
         self, launches: list[launchers.LaunchCommand], patience: float, least: float
     ) -> None:
-        """A run that is ended within `least` seconds has not given a node its chance."""
+        """Starts the agents and waits. A node is not called silent before `least` seconds."""
         for launch in launches:
             self._tools.update(dict.fromkeys(launch.names, Tool(launch.command)))
         give_up = time.monotonic() + patience
@@ -321,7 +321,7 @@ class Fleet:
             await asyncio.sleep(_TICK)
 
     def _said(self, name: str) -> tuple[str, ...]:
-        """The start and the end of what its launcher wrote, less what that says of other nodes."""
+        """Returns the start and end of a node's launcher output, without other nodes' states."""
         output = self._tools[name].output() if name in self._tools else ""
         lines = [line for line in output.splitlines() if line.strip("- ")]
         own = [line for line in lines if not (match := _STATE.match(line)) or match[2] == name]
@@ -331,5 +331,5 @@ class Fleet:
 
 
 def _states(launcher: Tool) -> dict[str, str]:
-    """The last that it has reported of each node."""
+    """Returns the last state that the launcher has reported for each node."""
     return {name: state for state, name in _STATE.findall(launcher.output())}

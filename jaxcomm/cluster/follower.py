@@ -38,7 +38,7 @@ async def follow(meeting: Rendezvous, options: Options, watcher: Watcher) -> Rep
         settings = {"token": meeting.token, "interface": options.interface, "silence": silence}
         own = meeting.names[meeting.rank]
         serving = asyncio.create_task(agent.serve(connection, own, {**settings, "patience": 0}))
-        # The first node keeps the deadline, and may have started that much later.
+        # The first node enforces the deadline, and may have started up to `patience` later.
         give_up = (options.deadline or 0) + meeting.patience + _FOR_THE_REPORT
         while not serving.done() and not _is_over(cancellation, give_up):
             await asyncio.wait([serving], timeout=_TICK)
@@ -69,7 +69,7 @@ def _is_over(cancellation: Cancellation, give_up: float) -> bool:
 async def _connect(
     meeting: Rendezvous, cancellation: Cancellation
 ) -> tuple[socket.socket | None, str]:
-    """The first node may start later, and its name may not be known before that."""
+    """Retries until the first node answers. It may start later, and not resolve before then."""
     give_up, loop = time.monotonic() + meeting.patience, asyncio.get_running_loop()
     why = "the run ended"
     while time.monotonic() < give_up and not cancellation.reason:

@@ -1,4 +1,4 @@
-"""The trials between nodes, and what follows from them. Blame takes each node for one part."""
+"""The trials between nodes, and what they imply. Blame treats each node as a single device."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -34,7 +34,7 @@ class UnresponsiveNode:
 
 
 class NodeHistory:
-    """The trials between nodes so far, and the nodes or links that they accuse."""
+    """The trials between nodes so far, and the nodes or links that they put the blame on."""
 
     def __init__(self, nodes: Sequence[NodeSummary], silent: Callable[[], Collection[str]]) -> None:
         self.nodes, self._silent = nodes, silent
@@ -52,20 +52,20 @@ class NodeHistory:
         for group, trial in trials:
             self.trials.append(trial)
             self._add(group, trial)
-        # What failed for want of a node that has since fallen silent has its culprit.
+        # A failure that involves a node which has since gone silent needs no other explanation.
         lost = self._positions(self._silent())
         telling = [each for each in self._observations if lost.isdisjoint(each.devices)]
         self.attributions = blame(telling, len(self.nodes), rotated=False)
 
     def usable(self) -> NodeGroup:
-        """The nodes that passed their own checks, still answer, and are not accused."""
+        """Returns the nodes that passed their own checks, still answer, and are not blamed."""
         out = {part[0] for each in self.attributions for part in each.culprits if len(part) == 1}
         out |= self._positions(self._silent())
         passed = (n for n, node in enumerate(self.nodes) if node.verdict in ("pass", "warn"))
         return tuple(n for n in passed if n not in out and self.nodes[n].devices)
 
     def connected(self) -> NodeGroup:
-        """Those, less one end of each link that has failed."""
+        """Returns the usable nodes, without one end of each link that has failed."""
         nodes = set(() if self.nothing_works() else self.usable())
         for failure in (f for attribution in self.attributions for f in attribution.failures):
             if len(failure.devices) == 2 and nodes.issuperset(failure.devices):
@@ -73,7 +73,7 @@ class NodeHistory:
         return tuple(sorted(nodes))
 
     def known_good(self) -> NodeGroup:
-        """The usable nodes that have passed with another; until some have, those yet to fail."""
+        """Returns the usable nodes that passed in a pair or, until any has, have not failed."""
         doubted = {node for _, group in self.unexplained() for node in group}
         clear, passed = [n for n in self.usable() if n not in doubted], {n for _, n in self._passed}
         return tuple([node for node in clear if node in passed] or clear)
@@ -82,7 +82,7 @@ class NodeHistory:
         return not self._passed and len(self._tries) > 2
 
     def unexplained(self) -> list[tuple[str, NodeGroup]]:
-        """The failures without a culprit, less those that hold a smaller one."""
+        """Returns the failures without a culprit, except groups that contain a smaller one."""
         failures = [f for each in self.attributions if not each.is_settled for f in each.failures]
         jobs = list(dict.fromkeys((failure.task.check, failure.part) for failure in failures))
         return [
@@ -141,7 +141,7 @@ class NodeHistory:
         if causes.of(cause).no_verdict:
             observation = Observation(task, (), cause, failures[0].evidence)
         else:
-            # One dead link shows as a hang, an error or an abort, as timing has it.
+            # One dead link shows as a hang, an error or an abort, depending on timing.
             kind = cause if cause == "wrong-result" else "hang"
             observation = Observation(task, group, kind, failures[0].evidence)
         self._observations.append(observation)
@@ -207,7 +207,7 @@ class NodeHistory:
         return f"{check} {symptom}"
 
     def _link(self, ends: NodeGroup, attribution: Attribution) -> Link:
-        """By the two devices that were talking, or else by each node's first."""
+        """Names a link by the two devices that were communicating, or by each node's first."""
         seen = next((each.evidence for each in attribution.failures if each.part == ends), None)
         talking = (
             seen.devices if isinstance(seen, Comparison) else seen.phase.devices if seen else ()

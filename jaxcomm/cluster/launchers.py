@@ -19,9 +19,9 @@ from jaxcomm.engine.tool import run_tool
 from jaxcomm.node.rules import driver
 from jaxcomm.reports.merge import without_gpus
 
-# A launcher gives up on all its nodes when one is down, so each node gets its own, up to a point.
+# A launcher gives up on all its nodes when one is down, so each gets its own launch, up to this.
 _MOST_LAUNCHES = 64
-# srun reads these. With a number of CPUs it ignores --whole, and gives the agent one task's share.
+# srun reads these. Given a CPU count it ignores --whole, and gives the agent only one task's CPUs.
 _SHAPE_OF_THE_JOB = (
     "SLURM_GPUS",
     "SLURM_GPUS_PER_TASK",
@@ -49,9 +49,9 @@ _FOR_UNSEEN_GPUS = (
 @dataclass(frozen=True)
 class ClusterNode:
     name: str  # unique in the run
-    address: str  # or a name that leads there
+    address: str  # or a hostname that resolves to it
     id: str  # the launcher's own name for it
-    gpus: int = 0  # that Ray, or a Slurm job, has there
+    gpus: int = 0  # how many Ray, or the Slurm job, has there
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class LaunchCommand:
 async def find_hosts(
     options: Options, seconds: float, cancelled: Callable[[], object]
 ) -> tuple[list[ClusterNode], list[str]]:
-    """The nodes to check; and those that cannot take part, each with the reason."""
+    """Returns the nodes to check, and those that cannot take part, each with the reason."""
     left_out: list[str] = []
 
     async def ask(what: str, *command: str) -> list[str]:
@@ -136,7 +136,7 @@ def launches(
     settings: dict[str, object],
     singly: bool = False,
 ) -> list[LaunchCommand]:
-    """`settings` tells an agent where the supervisor is."""
+    """Returns the commands that start the agents. `settings` says where the supervisor is."""
     if options.launcher == "ray":
         ids = json.dumps({host.name: host.id for host in hosts})
         command = [*_ray_driver(options), "start", ids, _START_AGENT, json.dumps(settings)]
@@ -158,7 +158,7 @@ def agent_command(settings: dict[str, object], names: Sequence[str]) -> list[str
 
 
 def _srun(nodes: str, count: int, gpus: int) -> list[str]:
-    """One task on each node, with all that the job has there, however the job asked for it."""
+    """Returns an srun command for one task per node, with all the job's resources on that node."""
     unset = [word for name in _SHAPE_OF_THE_JOB for word in ("-u", name)]
     shape = [f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1", f"--nodelist={nodes}"]
     shape += [f"--gpus-per-node={gpus}", "--gpu-bind=none"] if gpus else []
@@ -193,13 +193,13 @@ def _named_apart(hosts: list[ClusterNode]) -> list[ClusterNode]:
 
 
 def unseen_gpus(inventory: Report, among_gpus: bool) -> Report | None:
-    """Fails a node on which Ray has no GPU, if it has some. Its checks could pass on the CPU.
+    """Returns a failed report if Ray missed a node's GPUs, since its checks could pass on the CPU.
 
-    `among_gpus` says that Ray has some on other nodes.
+    `among_gpus` says that Ray has GPUs on other nodes.
     """
     node = inventory.machine.node
     present = driver.gpus_present(node)
-    # A container sees its host's PCI bus, also if it is a CPU worker that was given no GPU.
+    # A container sees its host's PCI bus, even if it is a CPU worker that was given no GPU.
     given_none = node.host and node.host.in_container and node.driver.state == "absent"
     if among_gpus and given_none:
         return None

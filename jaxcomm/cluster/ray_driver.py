@@ -1,4 +1,4 @@
-"""All that touches Ray, in a process of its own: ray_driver.py ADDRESS PLATFORM list|start ...
+"""Runs all calls to Ray, in a process of its own: ray_driver.py ADDRESS PLATFORM list|start ...
 
 An actor on each node reserves its GPUs, and runs the agent as its child. Ray says nothing when
 that child ends, so the actors are polled. They end with this process, and their children with them.
@@ -52,7 +52,7 @@ def main(address: str, platform: str, action: str, *rest: str) -> None:
     for row in sorted(rows):
         print("node", json.dumps(row), flush=True)
     for node in (node for node in ray.nodes() if node["NodeID"] not in nodes):
-        print(f"left-out {node['NodeManagerHostname']} (Ray holds it dead)", flush=True)
+        print(f"left-out {node['NodeManagerHostname']} (Ray says it is dead)", flush=True)
 
 
 def _start(ray: Any, ids: dict[str, str], gpus: dict[str, float], arguments: list[str]) -> None:

@@ -31,7 +31,7 @@ class Hello(FromAgent):
 
 @dataclass(frozen=True)
 class Beat(FromAgent, ToAgent):
-    """The sender is alive. Whether workers make progress is for their own events to show."""
+    """A heartbeat. It shows that the sender is alive, not that its workers make progress."""
 
 
 @dataclass(frozen=True)

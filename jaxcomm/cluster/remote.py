@@ -32,7 +32,7 @@ class Agent:
             self._writer.write(wire.dump(message))
 
     async def fork(self, gpus: Devices | None) -> "RemoteWorker":
-        """The agent itself waits until its GPUs are free."""
+        """Asks the agent for a new worker. The agent itself waits until its GPUs are free."""
         number = next(self._numbers)
         self._workers = {n: worker for n, worker in self._workers.items() if not worker.is_doomed}
         worker = self._workers[number] = RemoteWorker(self, number)
@@ -52,7 +52,7 @@ class Agent:
             self.give_up(f"the connection to its agent broke ({error})")
 
     def give_up(self, why: str) -> None:
-        """An agent that finds its connection closed ends its workers and itself."""
+        """Closes the connection, which makes the agent end its workers and itself."""
         self.lost = self.lost or why
         self._writer.transport.abort()
         for worker in self._workers.values():
@@ -86,7 +86,7 @@ class RemoteWorker(Worker):
         self._agent.send(Command(self._number, "send", line.decode()))
 
     def drain(self) -> None:
-        """The agent sends everything as it comes."""
+        """Does nothing, since the agent forwards all output as it comes."""
 
     def is_stopped(self) -> bool:
         return self.stopped

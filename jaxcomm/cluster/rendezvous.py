@@ -17,7 +17,7 @@ from jaxcomm.core.options import Options
 TOKEN = "JAXCOMM_TOKEN"
 _DEFAULT_PORT = 29417
 _MOST_NODES = 100_000
-# Those of nodes come first, as those of processes are right only with one on each node.
+# Node counts come first, since process counts are right only with one process per node.
 _NODES = (
     *("NNODES", "PET_NNODES", "SLURM_STEP_NUM_NODES", "SLURM_NNODES"),
     *("JAX_NUM_PROCESSES", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"),
@@ -38,7 +38,7 @@ class Rendezvous:
     names: tuple[str, ...]  # of all nodes, by rank
     rank: int
     token: str
-    patience: float  # for the last node to come
+    patience: float  # seconds to wait for the last node
 
     @property
     def is_on_loopback(self) -> bool:
@@ -58,7 +58,7 @@ def find(options: Options, environment: Mapping[str, str], patience: float) -> R
     of_slurm = tuple(islice(_slurm_hosts(environment.get("SLURM_STEP_NODELIST", "")), nodes + 1))
     names = options.hosts or (of_slurm if len(of_slurm) == nodes else ())
     host, port = _coordinator(options, environment, names)
-    # The nodes that have come need the rest of the time.
+    # Leave half of the deadline for checking the nodes that did connect.
     patience = min(patience, options.deadline / 2) if options.deadline else patience
     names = names or tuple(f"rank-{n}" for n in range(nodes))
     found = Rendezvous(host, port, names, rank, environment.get(TOKEN, "").strip(), patience)
@@ -95,7 +95,7 @@ def _coordinator(
 
 
 def _slurm_hosts(text: str) -> Iterator[str]:
-    """From a list such as a[01-03,07],b."""
+    """Expands a Slurm host list such as a[01-03,07],b."""
     for item in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", text):
         if not (ranges := re.search(r"\[([\d,-]+)\]", item)):
             yield item
@@ -117,7 +117,7 @@ def address_of(interface: str) -> str:
 
 
 def address_towards(hosts: Iterable[str]) -> str:
-    """That of the route to the first host that is not this machine's loopback."""
+    """Returns the first non-loopback source address of a route to these hosts, or else loopback."""
     for host in hosts:
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
             try:

@@ -1,4 +1,4 @@
-"""Plans the checks between nodes in rounds of disjoint groups, and follows their failures up."""
+"""Plans the checks between nodes in rounds of disjoint groups, and follows up their failures."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
@@ -20,7 +20,7 @@ _MOST_FOLLOW_UPS = 24
 
 
 def link_rounds(nodes: NodeGroup, level: str) -> list[list[NodeGroup]]:
-    """Among many nodes, each meets both its neighbours, and one in each block of 4, 8, 16..."""
+    """Plans every pair or, among many nodes, neighbours and one partner per block of 4, 8, 16..."""
     if len(nodes) <= _EVERY_PAIR_UP_TO[level]:
         return [list(pairs) for pairs in pair_rounds(nodes)]
     steps = (1 << bit for bit in range((len(nodes) - 1).bit_length()))
@@ -59,7 +59,7 @@ class AcrossNodes:
             await self._planned([(check, nodes[start : start + 2]) for start in sorted(starts)])
 
     async def again(self, jobs: Iterable[Job]) -> None:
-        """One at a time, so that none slows another."""
+        """Reruns the jobs one at a time, so that none slows another."""
         for job in jobs:
             await self._in_rounds([job], "narrowed")
 
@@ -84,7 +84,7 @@ class AcrossNodes:
         return Task(check, groups, options.seed, options.level, purpose, options.timing)
 
     def _experiments(self) -> Iterator[Job]:
-        """For each failure without a culprit: its halves, or its ends with known good nodes."""
+        """Splits each unexplained failure in halves, or tries its ends with known good nodes."""
         history, good = self._history, _Turns(self._history.known_good())
         for check, group in history.unexplained():
             if len(group) > 2:
@@ -116,7 +116,7 @@ class _Turns:
 
 
 def _disjoint(jobs: Iterable[Job]) -> Iterator[list[Job]]:
-    """Rounds in which no node has two jobs."""
+    """Yields the jobs in rounds in which no node has two."""
     waiting = list(dict.fromkeys(jobs))
     while waiting:
         busy: set[int] = set()

@@ -106,7 +106,7 @@ class ClusterRun:
                 dict.fromkeys(speeds.on_sockets(trial, {n: reports[n] for n in names}))
             )
             self._journal.keep(task.check, trial.outcomes, task)
-            # The log of a healthy worker is of no more use, and there are thousands.
+            # Drop the logs of healthy workers: they are of no more use, and there are thousands.
             lean = tuple(replace(outcome, log="", phases=()) for outcome in trial.outcomes)
             return trial if trial.breakdowns else replace(trial, outcomes=lean)
 
@@ -206,7 +206,7 @@ class ClusterRun:
 
 
 def _within(faults: Sequence[Fault], positions: range) -> tuple[Fault, ...]:
-    """Those on one node, in its own numbers."""
+    """Returns the faults whose targets are all on one node, renumbered for that node."""
     own = (fault for fault in faults if all(end in positions for end in fault.target))
     return tuple(replace(f, target=tuple(end - positions.start for end in f.target)) for f in own)
 
@@ -214,7 +214,7 @@ def _within(faults: Sequence[Fault], positions: range) -> tuple[Fault, ...]:
 def _judge_answers(
     nodes: tuple[NodeSummary, ...], silent: Mapping[str, UnresponsiveNode], any_reported: bool
 ) -> tuple[tuple[NodeSummary, ...], Result, list[Finding]]:
-    """host.nodes: the nodes with the silent ones marked, the result, and its findings."""
+    """Judges host.nodes. Returns the nodes with silent ones marked, the result, and findings."""
     if not silent:
         undecided = [node.name for node in nodes if node.verdict == "error"]
         detail = f"no verdict from {some(undecided)}" if undecided else ""

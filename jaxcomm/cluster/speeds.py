@@ -1,4 +1,4 @@
-"""How fast the network is between nodes, and which way NCCL takes."""
+"""How fast the network is between nodes, and which transport NCCL uses."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -25,7 +25,7 @@ _ADVICE = (
 def between_nodes(
     trials: Iterable[Trial], nodes: Sequence[NodeSummary], slow_share: float
 ) -> list[LinkSpeed]:
-    """For each pair, the slowest of its rails and directions."""
+    """Returns the speed of each pair of nodes: that of its slowest rail and direction."""
     node_of = {device: n for n, node in enumerate(nodes) for device in node.devices}
     slowest: dict[Link, LinkSpeed] = {}
     for task, each in speed.fastest(trials):
@@ -68,7 +68,7 @@ def of_slow_links(speeds: Sequence[LinkSpeed], nodes: Sequence[NodeSummary]) -> 
 
 
 def on_sockets(trial: Trial, reports: Mapping[str, Report]) -> list[str]:
-    """The nodes that have InfiniBand, and whose NCCL took TCP. `reports` are those of the ranks."""
+    """Returns the nodes with InfiniBand on which NCCL used TCP. `reports` is in rank order."""
     return [
         name
         for (name, report), outcome in zip(reports.items(), trial.outcomes, strict=False)

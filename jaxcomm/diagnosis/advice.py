@@ -1,4 +1,4 @@
-"""The settings that may cure a failure, and how a finding tells what was tried.
+"""The settings that may cure a failure, and the advice that reports which were tried.
 
 The NCCL settings are from the page "Environment Variables" of NCCL's user guide.
 """
@@ -63,7 +63,7 @@ class Remedy:
         return self.changes[0][0] == "NCCL_NVLS_ENABLE"
 
     def __str__(self) -> str:
-        """As a line for a shell."""
+        """Returns the changes as a shell command."""
         return "; ".join(
             f"unset {shlex.quote(name)}" if value is None else f"export {assignment(name, value)}"
             for name, value in self.changes
@@ -71,9 +71,9 @@ class Remedy:
 
 
 def remedies(user: Mapping[str, str], distance: str | None, warnings: str = "") -> list[Remedy]:
-    """`distance` is that of the failing link, if known: "NVLink", or a path such as "SYS".
+    """Returns the settings to try, in order. Those that NCCL's own `warnings` suggest go first.
 
-    A setting that NCCL's own `warnings` suggest goes first.
+    `distance` is the failing link's, if known: "NVLink", or a PCIe path such as "SYS".
     """
 
     def setting(rows: Iterable[tuple[str, str, str]]) -> list[Remedy]:
@@ -178,7 +178,7 @@ def _of_remedies(attempt: CureAttempt) -> Iterator[str]:
 
 
 def _lasting_fix(attribution: Attribution, machine: Machine) -> Iterator[str]:
-    """What the host shows of the usual reasons for traffic between GPUs to fail."""
+    """Yields fixes for the host's usual causes of failed GPU traffic: ACS, IOMMU and /dev/shm."""
     host, parts = machine.node.host, attribution.culprits or attribution.suspects
     if not machine.platform.has_cards or host is None or attribution.cause == "compiler-bug":
         return

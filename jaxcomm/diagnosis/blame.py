@@ -1,7 +1,7 @@
 """Works out the culprit of each failure, from the observations alone.
 
-A part is accused only against a control: another part that did the same work right. Without
-one, a bug in the software would look the same, so the parts involved are only suspects.
+A part (a device or link) is blamed only if a control, another part, did the same work right.
+Without one, a software bug would look the same, so the parts involved are only suspects.
 """
 
 from collections import defaultdict
@@ -18,24 +18,24 @@ from jaxcomm.diagnosis.observations import Observation, Work, grouped
 
 Basis = Literal[
     "alone",  # the device fails by itself
-    "all-its-links",  # every pair that holds the device fails
+    "all-its-links",  # every pair that includes the device fails
     "follows-card",  # the wrong values stay on the device when the mesh is rotated
     "link",  # the pair fails, and both its ends work with others
     "link-class",  # all links between some groups of devices fail, and none within them
-    "counts",  # the failures come and go, and keep to this part beyond all chance
+    "counts",  # the failures are intermittent, and statistically tied to this part
     "every-link",  # all pairs fail, and no device fails alone
-    "follows-place",  # the wrong values stay at their place in the mesh
+    "follows-place",  # the wrong values stay at their mesh position when the mesh is rotated
     "undecided",
     "no-device",  # it failed where no device was at work
 ]
-# With two, the device cannot be told from two bad links.
+# With only two failing links, a bad device cannot be told from two bad links.
 _LINKS_TO_ACCUSE_A_DEVICE = 3
 # Fewer cards might share a flaw, and be wrong in the very same way.
 _DEVICES_TO_ACCUSE_THE_COMPILER = 3
 _MOST_COMPARED = 32
-# Fewer could be two separate faults, or one device.
+# Fewer failing links could be two separate faults, or one bad device.
 _FEWEST_LINKS = 4
-# Any card that goes wrong can turn a result into one of these, from any place in the mesh.
+# Any bad card can turn a result into one of these, from any position in the mesh.
 _VALUES_THAT_ABSORB = frozenset({"nan", "inf", "-inf", "0", "-0", "0x00000000"})
 
 
@@ -45,32 +45,32 @@ class Attribution:
 
     cause: str
     basis: Basis
-    failures: tuple[Observation, ...]  # all that it explains, the most telling first
+    failures: tuple[Observation, ...]  # all that it explains, the most informative first
     culprits: tuple[Devices, ...] = ()  # devices as 1-tuples, links as pairs
     suspects: tuple[Devices, ...] = ()
-    comes_and_goes: bool = False  # one of the failures has also been a pass
+    comes_and_goes: bool = False  # the same attempt has both failed and passed
     tentative: bool = False  # the culprit has failed too seldom for the counts to decide
 
     @property
     def blames_a_card(self) -> bool:
-        """As opposed to its links."""
+        """Returns whether the device itself is at fault, as opposed to its links."""
         return self.basis in ("alone", "follows-card")
 
     @property
     def is_settled(self) -> bool:
-        """Whether more experiments could add nothing."""
+        """Returns whether more experiments could add nothing."""
         return self.basis not in ("undecided", "every-link")
 
     @property
     def needs_counts(self) -> bool:
-        """Whether repeating experiments could name a culprit, or clear one."""
+        """Returns whether repeating experiments could name a culprit, or clear one."""
         return self.comes_and_goes and (self.tentative or not self.is_settled)
 
 
 def blame(
     observations: Sequence[Observation], device_count: int, rotated: bool = True, alike: Groups = ()
 ) -> list[Attribution]:
-    """Without `rotated`, no conclusion is drawn from where in a mesh the wrong values lie.
+    """Attributes all failures. Only with `rotated` does the mesh position of wrong values count.
 
     `alike` groups the devices that run the same machine code, if not all do.
     """
@@ -140,7 +140,7 @@ class _Attributor:
         return replace(attribution, failures=failures, comes_and_goes=flaky)
 
     def _explained_by(self, attribution: Attribution) -> tuple[Observation, ...]:
-        """The open failures that hold a culprit, or that the attribution itself lists."""
+        """Returns the open failures that involve a culprit, or that the attribution lists."""
         culprits, listed = [set(part) for part in attribution.culprits], set(attribution.failures)
         return tuple(
             failure
@@ -149,11 +149,11 @@ class _Attributor:
         )
 
     def _controls(self, work: Work) -> set[Devices]:
-        """The parts that did this work right every time."""
+        """Returns the parts that did this work right every time."""
         return {part for part in self._passed[work] if (work, part) not in self._failed}
 
     def _firm(self, size: int) -> list[Observation]:
-        """Failures of parts of this size. One hang or crash is not enough to accuse a part."""
+        """Returns open failures of `size` devices. A single hang or crash is too weak to count."""
         sized = [failure for failure in self._open if len(failure.devices) == size]
         if not causes.of(self._cause).stall:
             return sized
@@ -164,7 +164,7 @@ class _Attributor:
         return [f for f in sized if len(set.intersection(*map(holding.__getitem__, f.devices))) > 1]
 
     def _flaky_devices(self) -> set[int]:
-        """Those in a failure that comes and goes. On them, one pass or failure proves little."""
+        """Returns the devices in intermittent failures, on which one trial proves little."""
         return {device for each in self._open if each in self._flaky for device in each.devices}
 
     def _bad_alone(self) -> Iterator[Attribution]:
@@ -218,7 +218,7 @@ class _Attributor:
             yield from (Attribution(self._cause, "link", (), (pair,)) for pair in links)
 
     def _by_counts(self) -> Iterator[Attribution]:
-        """Of pairs that fail now and then: is it one device, or the link between two?"""
+        """Decides by statistics whether pairs that fail intermittently share a device or a link."""
         if self._flaky.isdisjoint(self._open):
             return
         small = [failure for failure in self._open if len(failure.devices) <= 2]
@@ -246,11 +246,11 @@ class _Attributor:
         )
 
     def _is_sole_link_at_fault(self, failure: Observation) -> bool:
-        """Two devices have no other link for a control. A plain copy involves no compiler."""
+        """With two devices no other link is a control, so only a plain transfer can blame it."""
         check = catalog.BY_ID[failure.task.check]
         if self._cause == "wrong-result":
             telling = check.moves_only
-        else:  # between processes, it may as well lie in how they find each other
+        else:  # between processes, the fault may just as well be in how they find each other
             telling = not check.computes and not check.between and self._cause != "crash"
         alone = self._controls((check.like_work_alone, 1, 1)) | self._controls((check.id, 2, 1))
         return (
@@ -275,7 +275,7 @@ class _Attributor:
                     break
 
     def _may_be_the_compiler(self, failures: list[Observation]) -> bool:
-        """Every card must be cleared, and the links too: if all fail alike, that stays in place."""
+        """Every card and link must be cleared: links that all fail alike look like the compiler."""
         work, check = failures[0].work, catalog.BY_ID[failures[0].task.check]
         if check.moves_only or check.between or self._passed[work] or self._flaky_devices():
             return False
@@ -292,7 +292,7 @@ class _Attributor:
         )
 
     def _suspects(self) -> tuple[Devices, ...]:
-        """The parts that the smallest open failures have in common, or else all that they hold."""
+        """Returns the devices common to the smallest open failures (or all), and failed links."""
         smallest = [f for f in self._open if len(f.devices) == len(self._open[0].devices)]
         held = [set(failure.devices) for failure in smallest]
         devices = set.intersection(*held) or set.union(*held)
@@ -301,7 +301,7 @@ class _Attributor:
 
 
 def link_sides(links: Sequence[Devices]) -> list[Devices] | None:
-    """The groups of devices between which these are all the links, as across a socket or switch."""
+    """Returns the device groups that exactly these links join, as across a socket, or None."""
     bad = set(links)
     ends = sorted({end for pair in bad for end in pair})
     cut_off: dict[int, set[int]] = {end: set() for end in ends}
@@ -311,13 +311,13 @@ def link_sides(links: Sequence[Devices]) -> list[Devices] | None:
     groups: dict[frozenset[int], Devices] = {}
     for end, others in cut_off.items():
         groups[frozenset(others)] = (*groups.get(frozenset(others), ()), end)
-    # Each group must be cut off from all that is not in it.
+    # Each group must be cut off from every device outside it.
     complete = all(len(group) + len(others) == len(ends) for others, group in groups.items())
     return sorted(groups.values()) if len(bad) >= _FEWEST_LINKS and complete else None
 
 
 def follows_card(first: Observation, second: Observation) -> bool:
-    """Data that was only moved does not count: its receiver may have kept a bad sender."""
+    """Returns whether the error stayed on one device. Moved data may be the sender's fault."""
     moved = first.moved_data or catalog.between(first.task)
     on_one_device = len(first.wrong_devices) == 1 < len(first.devices)
     same = first.part == second.part and first.wrong_devices == second.wrong_devices
@@ -332,7 +332,7 @@ def follows_place(first: Observation, second: Observation) -> bool:
 
 
 def same_damage(first: Observation, second: Observation) -> bool:
-    """The same wrong values at the same places, and not of a kind that any fault would leave."""
+    """Returns whether both have equal wrong values at equal places, not just NaN, inf or 0."""
     here, there = (
         {place: (wrong.leaf, wrong.index, wrong.got) for place, wrong in _by_place(each).items()}
         for each in (first, second)

@@ -1,4 +1,4 @@
-"""Whether failures that come and go keep to one part more than chance would explain."""
+"""Tests whether intermittent failures fall on one part more often than luck would explain."""
 
 import math
 from collections import Counter
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from jaxcomm.core.task import Devices
 from jaxcomm.diagnosis.observations import Observation, Work
 
-# The chance below which the counts decide.
+# The p-value at or below which the counts decide.
 DECIDED = 0.001
 
 Choice = Callable[[Devices], bool]
@@ -21,10 +21,10 @@ class Counts:
         self._tried = self._failed + Counter((each.work, each.part) for each in passes)
 
     def chance(self, accused: Choice, controls: Choice) -> float:
-        """That no failure would fall on the controls, were they as likely to fail as the accused.
+        """Returns the p-value of no control failing, if controls fail as readily as the accused.
 
-        It is Fisher's exact test, for each piece of work by itself. If a control has failed, it
-        is 1.
+        This is Fisher's exact test, applied to each piece of work separately. If a control has
+        failed, the result is 1.
         """
         if _by_work(self._failed, controls):
             return 1.0
@@ -35,14 +35,14 @@ class Counts:
         )
 
     def chance_of_device(self, device: int) -> float:
-        """Pairs that hold it, against pairs that do not."""
+        """Returns the p-value for pairs that include the device, against pairs that do not."""
         return self.chance(
             lambda part: len(part) == 2 and device in part,
             lambda part: len(part) == 2 and device not in part,
         )
 
     def chance_of_link(self, pair: Devices) -> float:
-        """The pair, against each of its ends without the other."""
+        """Returns the larger p-value for the pair, against each end working without the other."""
 
         def against(end: int) -> float:
             return self.chance(pair.__eq__, lambda part: end in part and part != pair)
@@ -50,7 +50,7 @@ class Counts:
         return max(map(against, pair))
 
     def chance_of_sole_link(self, pair: Devices) -> float:
-        """Two devices have no other partner, so all that an end did alone is its control."""
+        """Returns the p-value for the only link. Its control is all that an end did alone."""
         failed, tried = (_by_work(each, pair.__eq__) for each in (self._failed, self._tried))
         own = sum(tried[work] for work in failed)
         alone = min(_by_work(self._tried, (end,).__eq__).total() for end in pair)

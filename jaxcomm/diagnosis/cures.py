@@ -30,7 +30,7 @@ class CureSearch:
         run: Callable[[list[Task]], Awaitable[list[Trial]]],
         try_everything: bool = False,
     ) -> None:
-        """`run` leaves out the tasks that a cancellation kept from finishing.
+        """The `run` callback leaves out the tasks that a cancellation kept from finishing.
 
         With `try_everything`, NCCL's settings are tried even on a platform without NCCL.
         """
@@ -88,7 +88,7 @@ class CureSearch:
     async def _prove(
         self, attempt: CureAttempt, task: Task, attribution: Attribution
     ) -> CureAttempt:
-        """The task must fail again without the remedy, and the failed checks pass with it."""
+        """Verifies a remedy: the task must fail without it, and the failed checks pass with it."""
         remedy = attempt.remedy
         assert remedy is not None
         # The task runs with it once more too, as one pass could be luck.
@@ -113,7 +113,7 @@ class CureSearch:
         )
 
     def _is_cured(self, trial: Trial, attribution: Attribution) -> bool:
-        """Wrong values that another culprit explains are not this remedy's concern."""
+        """Returns whether the trial passed, ignoring wrong values that another culprit explains."""
         others = [
             set(p) for c in self._history.attributions() if c != attribution for p in c.culprits
         ]
@@ -123,7 +123,7 @@ class CureSearch:
         )
 
     def _failed_tasks(self, attribution: Attribution) -> list[Task]:
-        """All tasks that the fault broke, and of each family one that it kept from running."""
+        """Returns all tasks that the fault broke, and per family one that it kept from running."""
         parts = [set(part) for part in (*attribution.culprits, *attribution.suspects)]
         kept_off = {
             catalog.family_of(task.check): task
@@ -135,7 +135,7 @@ class CureSearch:
         return plan.in_running_order(dict.fromkeys(clear))
 
     def _clear_of_others(self, task: Task, attribution: Attribution) -> list[Task]:
-        """The task, steered around the culprits of other failures, but never around its own."""
+        """Narrows the task to avoid the culprits of other failures, but never its own."""
         others = {part for each in self._history.attributions() for part in each.culprits}
         in_the_way = [p for p in others - set(attribution.culprits) if set(p) <= set(task.devices)]
         if not in_the_way:
@@ -149,7 +149,7 @@ class CureSearch:
         ]
 
     async def _cost(self, remedy: Remedy) -> tuple[float, float] | None:
-        """Bandwidth without and with the remedy, on a pair of GPUs that works either way."""
+        """Measures bandwidth without and with the remedy, on a healthy pair of GPUs."""
         bad = [part for c in self._history.attributions() for part in (*c.culprits, *c.suspects)]
         healthy = max(avoiding(self._topology.devices, bad), key=len, default=())[:2]
         if (
@@ -166,7 +166,7 @@ class CureSearch:
 
 
 def _trade(remedy: Remedy, trial: Trial, before: Observation) -> str | None:
-    """A remedy may turn a hang into silent damage, which the user must hear of."""
+    """Returns a warning if the remedy turned a failure such as a hang into wrong values."""
     after = failures_in(trial)[0]
     if before.cause == "wrong-result" or after.cause != "wrong-result" or not after.evidence:
         return None
@@ -176,11 +176,11 @@ def _trade(remedy: Remedy, trial: Trial, before: Observation) -> str | None:
 
 
 def _on_nccl_alone(task: Task) -> bool:
-    """device_put ignores NCCL's settings."""
+    """Returns whether the task uses only NCCL. device_put ignores NCCL's settings."""
     return task.split or catalog.BY_ID[task.check].nccl == "all"
 
 
 def _awkwardness(failure: Observation) -> tuple[bool, int]:
-    """The best task to try cures on is small, and on the path that NCCL's settings control."""
+    """Ranks failures for trying cures: on a path that NCCL's settings control, then small."""
     off_path = len(failure.devices) > 1 and not _on_nccl_alone(failure.task)
     return (off_path, len(failure.task.devices))

@@ -16,7 +16,7 @@ _NATIVE_FRAME = re.compile(r" +@ +0x|\*\*\* Check failure stack trace")
 _PACKAGE = os.path.dirname(jaxcomm.__file__)
 _FOLDERS = "|".join(map(re.escape, (_PACKAGE, os.path.realpath(_PACKAGE))))
 _PLUMBING = r'<frozen |[^"]*/contextlib\.py"'
-# With the lines of source that a traceback quotes under it.
+# This also matches the source lines that a traceback quotes under the frame.
 _OWN_FRAME = re.compile(rf'^  File "(?:(?:{_FOLDERS})/|{_PLUMBING}).*\n?(?:    .*\n?)*', re.M)
 
 
@@ -59,7 +59,7 @@ def _mismatch(wrong: Mismatch) -> str:
 
 
 def _stack(breakdown: Breakdown) -> list[str]:
-    """The innermost frames of the thread that ran the check, less jaxcomm's own.
+    """Returns the innermost frames of the thread that ran the check, without jaxcomm's own.
 
     The report holds the whole stack.
     """

@@ -1,4 +1,4 @@
-"""Follows a failure up with experiments, the cheapest first, until one names its culprit."""
+"""Follows up a failure with experiments, the cheapest first, until one names its culprit."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -37,7 +37,7 @@ class FaultLocator:
         self._narrowed: set[frozenset[Devices]] = set()
 
     async def follow_up(self, announce: Callable[[], None]) -> None:
-        """`announce` is called whenever the culprits so far have been confirmed."""
+        """Runs experiments, and calls `announce` whenever the culprits so far are confirmed."""
         while not self._cancellation.reason:
             if tasks := self._confirm_culprits():
                 await self._run(tasks)
@@ -56,7 +56,7 @@ class FaultLocator:
         return self._examined.setdefault((failure.cause, failure.task.check), set())
 
     def _next_failure(self) -> Observation | None:
-        """The smallest failure that has no culprit and has not been looked into."""
+        """Returns the smallest failure that has no culprit and has not been examined."""
         waiting = [
             failure
             for attribution in self._history.attributions()
@@ -111,7 +111,7 @@ class FaultLocator:
             controls += self._untried(self._probes.alone(alone, failure.part, like))
         elif attribution.basis == "alone" and not cause.dead_card:
             controls += islice(cycle(self._probes.alone(alone, others, like)), _TRIES_OF_CONTROLS)
-        if failure.cause == "hang":  # each costs a time-out, and it has come back once already
+        if failure.cause == "hang":  # each try costs a timeout, and the hang has already recurred
             times = 2 if attribution.basis == "link" else 0
         else:
             times = 3 if controls else 2
@@ -138,7 +138,7 @@ class FaultLocator:
         yield self._probes.alone(alone, everyone, task)
         if is_wrong and len(task.devices) > 1:
             yield [plan.rotated(task)]
-        # What follows is costly, and one try of each tells little of a failure that comes and goes.
+        # What follows is costly, and tells little if the failure is intermittent: retry it first.
         yield [replace(each, repeat=True) for each in _again(failure, 1)]
         if failure.cause not in self._searched_causes:
             self._searched_causes.add(failure.cause)
@@ -147,7 +147,7 @@ class FaultLocator:
                 yield from self._on_pairs(task.check, pairs, task)
 
     def _on_pairs(self, check: str, pairs: list[Link], like: Task) -> Iterator[list[Task]]:
-        """Neighbours go first. If all of those hang, waiting for the others would add nothing."""
+        """Yields neighbouring pairs first, and the other pairs unless all of those stalled."""
         neighbours = sorted((p for p in pairs if p[1] == p[0] + 1), key=lambda p: p[0] % 2)
         if len(neighbours) > 2:
             known = len(self._history.observations)
@@ -180,7 +180,7 @@ class FaultLocator:
         await self._run_until(tasks, math.inf)
 
     async def _run_new(self, tasks: list[Task]) -> None:
-        """Leaves out what has been tried, and what is known to hang or crash."""
+        """Runs the tasks, except those already tried or known to hang or crash."""
         known = self._history.hazards()
         await self._run([task for task in self._untried(tasks) if not known.in_the_way(task)])
 

@@ -1,4 +1,4 @@
-"""Puts each failure that has been attributed into words, as a finding."""
+"""Words each attributed failure as a finding."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ from jaxcomm.diagnosis.speed import LinkSpeed
 
 _BASES = {
     "alone": "it fails by itself",
-    "all-its-links": "every pair that holds it fails, while other pairs pass",
+    "all-its-links": "every pair that includes it fails, while other pairs pass",
     "follows-card": "the wrong values follow it when the order of devices is rotated",
     "link": "this pair fails, while each end works without the other",
     "counts": "it fails now and then, and in many tries nothing fails without it",
@@ -59,7 +59,7 @@ def of_attribution(
 
 
 def of_slow_links(link_speeds: Sequence[LinkSpeed], machine: Machine) -> list[Finding]:
-    """Slow links are blamed like any other failure, with the other links for controls."""
+    """Returns findings for slow links, blamed like any failure with other links as controls."""
     seen = {
         Observation(measured.task, measured.link, "slow" if measured.is_slow else None): measured
         for measured in link_speeds
@@ -112,7 +112,7 @@ def summary_of(attribution: Attribution, machine: Machine) -> str:
 
 
 def _identity(parts: Sequence[Devices], devices: Sequence[Device]) -> str:
-    """What a technician needs to find the cards."""
+    """Returns the ordinal, UUID and PCI address of up to two cards, for a technician."""
     cards = [devices[position] for position in sorted({end for part in parts for end in part})]
     names = [f"CUDA:{c.ordinal}, {c.uuid}, PCI {c.pci_address}" for c in cards if c.uuid]
     return f" ({'; '.join(names)})" if 0 < len(names) <= 2 else ""

@@ -17,7 +17,7 @@ class Hazards:
     """Devices and links that are known to hang or crash, and which later tasks avoid."""
 
     parts: frozenset[Devices]
-    passed: frozenset[tuple[str, Devices]]  # checks that a part got through all the same
+    passed: frozenset[tuple[str, Devices]]  # checks that passed on a part despite that
 
     def in_the_way(self, task: Task) -> list[Devices]:
         held = set(task.devices)
@@ -55,12 +55,12 @@ class TrialHistory:
         return self._attributions
 
     def tries(self, failure: Observation) -> tuple[int, int]:
-        """How often the same devices failed at the same work, and how often they tried it."""
+        """Returns how often the same devices failed at the same work, and how often they tried."""
         same = [s for s in self.observations if (s.work, s.part) == (failure.work, failure.part)]
         return sum(bool(observation.cause) for observation in same), len(same)
 
     def tries_without(self, part: Devices, failure: Observation) -> tuple[int, int]:
-        """The same, for devices that do not include this part."""
+        """Returns the failures and tries of the same work, on devices that exclude this part."""
         same = [s for s in self.observations if s.work == failure.work and set(part) - set(s.part)]
         return sum(bool(observation.cause) for observation in same), len(same)
 
@@ -85,7 +85,7 @@ def hazards(attributions: Iterable[Attribution], observations: Sequence[Observat
 
 
 def _recurring(failures: Iterable[Observation]) -> Iterator[Devices]:
-    """Parts that stalled in a probe of a pair, or in two different checks."""
+    """Yields the parts that stalled in a probe of a pair, or in two different checks."""
     for part, seen in grouped(failures, lambda failure: failure.part).items():
         probed = len(part) == 2 and any(failure.task.purpose == "probe" for failure in seen)
         if probed or len({failure.task.check for failure in seen}) > 1:

@@ -1,4 +1,4 @@
-"""The verdict on a box of mixed models, once real launches have decided."""
+"""The verdict on a machine with mixed GPU models, from the result of launching on them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,12 +25,12 @@ def is_refusal(trial: Trial) -> bool:
 
 
 def may_be_a_bad_link(refusal: Breakdown) -> bool:
-    """Without XLA's own words, a refusal looks just like a link that hangs or fails."""
+    """Without XLA's own message, a refusal looks just like a link that hangs or fails."""
     return not causes.of(cause_of(refusal)).refuses_a_mix
 
 
 def with_masks(found: Finding, machine: Machine) -> Finding:
-    """Where XLA refused a program for its mix of models, says which cards go together."""
+    """Adds advice on which cards go together, if XLA refused a program for mixed GPU models."""
     if found.cause != "mixed-gpu-models" or len(like_groups(machine.models)) < 2:
         return found
     return replace(found, advice=advice_for(machine.models, machine.mask))
@@ -42,7 +42,7 @@ def conclude(
     findings: Sequence[Finding],
     refusal: Breakdown | None,
 ) -> tuple[Sequence[Result], Sequence[Finding]]:
-    """Adds the one finding that stands for all that a refused mesh would have broken."""
+    """Adds one finding on the mixed mesh, in place of all the checks that a refusal would break."""
     by_id = {result.id: result for result in results}
     if MIXED_MESH not in by_id or (refusal is None and by_id[MIXED_MESH].status != "pass"):
         return results, findings

@@ -1,7 +1,7 @@
-"""Boils trials down to observations: these devices did this piece of work right, or did not.
+"""Reduces trials to observations: these devices did this piece of work right, or did not.
 
-Of several ranks that broke down, one stands for the trial. The first to print an error is usually
-a victim.
+If several ranks broke down, one is chosen to represent the trial. The first to print an error is
+usually a victim.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +16,7 @@ from jaxcomm.core.text import name_devices
 from jaxcomm.engine import worker_logs
 
 K = TypeVar("K")
-# A check, the number of devices in its task, and the number that had a hand in the result.
+# A check, the number of devices in its task, and the number that contributed to the result.
 Work = tuple[str, int, int]
 _CAUSE_BY_ENDING = {
     "hang": "hang",
@@ -44,12 +44,12 @@ class Observation:
 
     @cached_property
     def work(self) -> Work:
-        """Equal where the same programs ran, so that one can be the other's control."""
+        """Returns a key that is equal for the same programs, so one can be the other's control."""
         return (self.task.check, len(self.task.devices), len(self.devices))
 
     @property
     def attempt(self) -> tuple[str, Groups, Devices]:
-        """Equal where the same devices did the same work in the same places."""
+        """Returns a key that is equal for the same work on the same devices in the same order."""
         return (self.task.check, self.task.groups, self.part)
 
     @cached_property
@@ -58,12 +58,12 @@ class Observation:
 
     @property
     def moved_data(self) -> bool:
-        """Whether the wrong values had been stored or sent, and not computed."""
+        """Returns whether the wrong values were only stored or sent, and not computed."""
         return isinstance(self.evidence, Comparison) and self.evidence.method == "bitwise"
 
     @property
     def wrong_devices(self) -> Devices:
-        """The devices that ended up with wrong values."""
+        """Returns the devices that ended up with wrong values."""
         wrong = self.evidence.mismatches if isinstance(self.evidence, Comparison) else ()
         return tuple(sorted(mismatch.device for mismatch in wrong))
 
@@ -94,7 +94,7 @@ def grouped(
 
 
 def observations_of(trial: Trial) -> Iterator[Observation]:
-    """For each set of devices: its first wrong comparison, or else that all was right."""
+    """Yields each device set's first mismatch and any breakdown; passes only if nothing broke."""
     root = root_breakdown(trial)
     broken = [_of_breakdown(trial.task, root)] if root else []
     first_wrong: dict[Devices, Observation] = {}
@@ -129,7 +129,7 @@ def _of_breakdown(task: Task, breakdown: Breakdown) -> Observation:
 
 
 def root_breakdown(trial: Trial) -> Breakdown | None:
-    """The one breakdown that stands for the trial, with the part that each rank played in it."""
+    """Returns the breakdown that caused the trial's others, with each rank's role added."""
     broken = {n: o.breakdown for n, o in enumerate(trial.outcomes) if o.breakdown}
     if len(trial.outcomes) == 1 or not broken:
         return broken.get(0)

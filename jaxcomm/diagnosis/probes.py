@@ -1,4 +1,4 @@
-"""Makes the tasks of experiments, and repeats them on a failure that comes and goes."""
+"""Makes the tasks of experiments, and repeats them when a failure is intermittent."""
 
 import time
 from collections import Counter, defaultdict
@@ -14,7 +14,7 @@ from jaxcomm.diagnosis.history import TrialHistory
 from jaxcomm.engine.cancellation import Cancellation
 
 SECONDS = 120.0
-# A part that fails one try in 30 has then failed a dozen times, which decides even between two.
+# By then a part that fails one try in 30 has failed a dozen times, enough even with two devices.
 MOST_ROUNDS = 400
 _SHARE_OF_THE_TIME_LEFT = 0.8
 _FIRST_SECONDS, _FIRST_ROUNDS = 0.5, 4
@@ -31,14 +31,14 @@ class Probes:
 
     @property
     def of_links(self) -> tuple[str, ...]:
-        """The checks that try a link, the cheapest first."""
+        """Returns the checks that test a link, the cheapest first."""
         over_nccl = (catalog.NCCL_PROBE,) if self.topology.platform.uses_nccl else ()
         return (*catalog.LINK_PROBES, *over_nccl)
 
     def alone(
         self, check: str, devices: Iterable[int], like: Task, spared: Collection[Devices] = ()
     ) -> list[Task]:
-        """The check on each device by itself. Culprits that are `spared` take part too."""
+        """Returns the check's task on each device alone, omitting culprits unless `spared`."""
         singles = self._clear([(device,) for device in devices], spared)
         return [Task(check, (each,), like.seed, self.topology.level, "probe") for each in singles]
 
@@ -57,7 +57,7 @@ class Probes:
 
 
 class Repeats:
-    """Shares the time evenly among experiments, as nothing says which one can show the failure."""
+    """Repeats experiments for equal time each, since any of them may show the failure."""
 
     def __init__(
         self, topology: Topology, history: TrialHistory, cancellation: Cancellation, run: RunUntil
@@ -97,7 +97,7 @@ class Repeats:
         return True
 
     def _experiments(self, attribution: Attribution) -> Iterator[list[Task]]:
-        """One round of each. None is larger than the smallest failure so far."""
+        """Yields one round of each experiment. None is larger than the smallest failure so far."""
         size, like = len(attribution.failures[0].devices), attribution.failures[0].task
         smallest = [failure for failure in attribution.failures if len(failure.devices) == size]
         involved = {device for failure in smallest for device in failure.devices}
@@ -108,7 +108,7 @@ class Repeats:
         alone = [catalog.BY_ID[check].like_work_alone for check in checks]
         if size > 1 or not set(alone) <= set(checks):
             alone.insert(0, catalog.DEVICE_PROBE)
-        # A device that is accused for now goes on, while any other culprit is left out.
+        # A tentatively blamed device stays in the experiments; any other culprit is left out.
         spared = attribution.culprits
         for check in dict.fromkeys(alone):
             yield self._probes.alone(check, everyone, like, spared)
@@ -124,6 +124,6 @@ class Repeats:
 
 
 def _may_single_out(pairs: set[Devices]) -> bool:
-    """Whether one device is in all these failing pairs, or one pair shares no end with another."""
+    """Returns whether one device is in all failing pairs, or one pair shares no end with others."""
     ends = Counter(end for pair in pairs for end in pair)
     return len(pairs) in ends.values() or any(ends[a] == ends[b] == 1 for a, b in pairs)

@@ -21,7 +21,7 @@ MOST_PAIRS = 64 * 63 // 2
 def result_of(
     check: str, trials: Iterable[Trial], avoided: str | None = None, unfinished: str | None = None
 ) -> Result:
-    """A check never passes if it `avoided` a bad part, or was left `unfinished`. Both say why."""
+    """Returns a check's result. It never passes if `avoided` or `unfinished` gives a reason."""
     own = [
         trial
         for trial in trials
@@ -58,7 +58,7 @@ def result_of(
 
 
 def _values(trials: list[Trial]) -> tuple[KeptLeaf, ...]:
-    """The first of each, as later trials repeat it on other devices or with other seeds."""
+    """Returns each leaf's first value; later trials repeat it on other devices or seeds."""
     first: dict[object, KeptLeaf] = {}
     for leaf in (leaf for trial in trials for leaf in trial.events_of(KeptLeaf)):
         first.setdefault((leaf.step, leaf.is_input, leaf.name), leaf)
@@ -72,7 +72,7 @@ def _timelines(trial: Trial) -> tuple[Timeline, ...]:
 
 
 def _pairs(check_id: str, trials: list[Trial]) -> dict[str, Status]:
-    """For a check that takes the devices pair by pair."""
+    """Returns the status of each device pair, for a check that runs pair by pair."""
     pairs: dict[str, Status] = {}
     for trial in (trial for trial in trials if len(trial.task.devices) == 2):
         ends, found = _ends(trial), [failure.cause for failure in failures_in(trial)]
@@ -105,7 +105,7 @@ def _status(
 
 
 def _facts(trials: list[Trial]) -> dict[str, Any]:
-    """Later facts replace earlier ones of the same key, but dictionaries merge."""
+    """Merges the trials' facts. A later value replaces an earlier one, but dictionaries merge."""
     facts: dict[str, Any] = {}
     told = [{note.key: note.value} for trial in trials for note in trial.events_of(Note)]
     told += [each.saved() for trial in trials for each in trial.events_of(Facts)]

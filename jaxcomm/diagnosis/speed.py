@@ -1,4 +1,4 @@
-"""Finds links that are slow beside others of their kind, or against the user's floor."""
+"""Finds links that are slower than others of their kind, or than the user's minimum."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -14,13 +14,13 @@ from jaxcomm.core.text import name_devices
 
 @dataclass(frozen=True)
 class LinkSpeed:
-    """The best that a link did on one path, in its slower direction."""
+    """A link's best measured speed on one path, in its slower direction."""
 
     task: Task
     path: str
     link: Link
     speed: float  # bytes a second
-    share: float = 1.0  # of the usual speed of its kind
+    share: float = 1.0  # as a fraction of the usual speed of its kind
     is_slow: bool = False
 
     def __str__(self) -> str:
@@ -29,7 +29,7 @@ class LinkSpeed:
 
 
 def measurements_of(trial: Trial) -> list[Measurement]:
-    """An operation takes as long as its slowest process."""
+    """Merges the processes' measurements: an operation takes as long as its slowest process."""
     merged: dict[Hashable, Measurement] = {}
     for each in trial.events_of(Measurement):
         key = (each.operation, each.devices, each.size)
@@ -40,7 +40,7 @@ def measurements_of(trial: Trial) -> list[Measurement]:
 
 
 def fastest(trials: Iterable[Trial]) -> list[tuple[Task, Measurement]]:
-    """Of repeated measurements the best stands, since noise only ever slows."""
+    """Returns the best of each repeated measurement, since noise only ever slows."""
     best: dict[Hashable, tuple[Task, Measurement]] = {}
     for trial in trials:
         for each in measurements_of(trial) if trial.task.purpose != "probe" else ():
@@ -75,7 +75,7 @@ def link_speeds(trials: Iterable[Trial], machine: Machine) -> list[LinkSpeed]:
 def against_floor(
     results: Sequence[Result], measured: Sequence[tuple[Task, Measurement]], floor: float | None
 ) -> tuple[list[Result], list[Finding]]:
-    """Holds the largest all-reduce of each check against --min-busbw."""
+    """Compares the largest all-reduce of each check with --min-busbw."""
     largest: dict[Hashable, tuple[str, Measurement]] = {}
     for task, each in sorted(measured, key=lambda pair: pair[1].size):
         if each.operation == "all-reduce":
@@ -103,7 +103,7 @@ def against_floor(
 
 
 def _kind(pair: Link, machine: Machine) -> Hashable:
-    """NVLink is not compared with PCIe, nor a near pair with a far one, nor model with model."""
+    """Returns a key that is equal for comparable links: the same wiring and GPU models."""
     if not machine.platform.has_cards:
         return None
     cards = [machine.node.gpus[end] for end in pair]

@@ -25,17 +25,17 @@ _OPENING = re.compile(
 )
 _XID = re.compile(r"\bXid(?: \([^)]{0,40}\))?:? (\d{1,3})\b")
 _XID_CAUSES = {xid: rule.cause for rule in rules.RULES for xid in rule.xids}
-# These follow from other faults, or only inform: a channel ended, a row remapped, a reset advised.
+# These are consequences or notices: a channel ended, a row was remapped, a reset is advised.
 _SECONDARY_XIDS = (43, 45, 63, 92, 154)
 _EARLIER_XID = re.compile(r"caused by previous Xid (\d{1,3})\b")
 # A row of nccl-tests with a count in one of its two "#wrong" columns.
 _WRONG_ROW = re.compile(
     r" *\d+ +\d+ +\w+ +[a-z]+ +-?\d+(?:(?: +[\d.]+){3} +0)?(?: +[\d.]+){3} +[1-9]\d*(?: |$)"
 )
-# XLA says this when cuDNN cannot start. Under 100 MB leave it no room.
+# XLA prints this when cuDNN cannot start. Under 100 MB free is too little for cuDNN.
 _NEARLY_FULL = re.compile(r"Memory usage: \d{1,8} bytes free")
 _FRAME = re.compile(r'\s*File "[^"]*", line \d')
-# Also as IPython prints a frame.
+# This also matches a frame as IPython prints it.
 _FRAME_PATH = re.compile(r'\s*File "?([^\s"]+?)(?:", line |:)\d|(/\S+\.py|<ipython\S+|Cell) [iI]n')
 _LINE_OF_CODE = re.compile(r"-*> \d+ | +[A-Za-z_]")
 _FRAMED_SOURCE = re.compile(r"│ [ ❱] +\d+ ")
@@ -69,12 +69,12 @@ class Work(NamedTuple):
     sequence: int
     operation: str
     size: str | None
-    group: int  # the global rank less the rank in the group: unequal ones may be in other groups
+    group: int  # global rank minus rank in the group; if it differs, the group may differ
     clue: Clue
 
 
 class Clues:
-    """Holds a bounded amount, however long the logs are."""
+    """The clues found so far. Their size is bounded, however long the logs are."""
 
     def __init__(self) -> None:
         self.proofs: dict[str, list[Clue]] = {}
@@ -92,7 +92,7 @@ class Clues:
         self.ranks_by_cause: dict[str, set[int]] = {}
         self.dead: set[int] = set()
         self.silent: set[int] = set()  # whose heartbeat stopped
-        self.ended: set[int] = set()  # by a signal, as victims also are
+        self.ended: set[int] = set()  # ended by a signal, which also happens to victims
         self.world: int | None = None
         self.nccl_versions: dict[str, Clue] = {}
         self.file = ""
@@ -109,7 +109,7 @@ class Clues:
         return self.stuck[-left:] if left > 0 else []
 
     def read(self, block: list[bytes], position: int, number: int) -> bool:
-        """Reads one line among its neighbours, and returns whether it said anything."""
+        """Reads a line in its context. Returns whether it gave a clue or was in a traceback."""
         line, said = _parsed(block[position]), self._said
         if line.rank is not None and len(self.ranks) < _MOST_RANKS:
             self.ranks.add(line.rank)
@@ -150,7 +150,7 @@ class Clues:
         return self._said > said
 
     def skim(self, block: bytes, lines_before: int) -> None:
-        """Follows the losses, whose lines mostly differ only in their numbers."""
+        """Tracks the printed losses. The filter skips their lines, which differ only in numbers."""
         for name, at in losses.first_bad(block).items():
             if (self.file, name) not in self.bad_losses and len(self.bad_losses) < _KEPT_OF_EACH:
                 line = _parsed(losses.line_at(block, at))
@@ -166,12 +166,12 @@ class Clues:
         return self._counts["clues"] + self._tracebacks.steps
 
     def _clue(self, line: LogLine, number: int, where: int = 0) -> Clue:
-        """A long line is quoted around `where`, a place in its squashed message."""
+        """Makes a clue. A long line is quoted around `where`, an offset in its squashed message."""
         self._counts["clues"] += 1
         at = len(line.text) - len(line.message) + unsquashed_place(line.message, where)
         start = 0 if at < _QUOTED * 0.6 else max(min(at - 120, len(line.text) - _QUOTED), 0)
         cut = "..." if start + _QUOTED < len(line.text) else ""
-        # A whole line loses its secrets with the report, if it gets that far.
+        # An uncut line is redacted later, with the report.
         quoted = excerpt(line.text, start, start + _QUOTED) if start or cut else line.text
         text = ("..." if start else "") + quoted.strip() + cut
         return Clue(self.file, number, text, *line.whereabouts(), self._counts["clues"])
@@ -206,7 +206,7 @@ class Clues:
     def _ahead(
         self, block: list[bytes], position: int, line: LogLine
     ) -> Iterator[tuple[int, LogLine]]:
-        """The writer's next lines, each with its distance. The sieve may pass over them."""
+        """Yields the same writer's next lines, which the filter may skip, with their distances."""
         self._counts["looks ahead"] += 1
         if self._counts["looks ahead"] <= _MOST_LOOKS_AHEAD:
             following = block[position + 1 : position + _LINES_AHEAD]
@@ -269,7 +269,7 @@ class Clues:
 
 
 def _told_by_form(line: LogLine) -> Iterator[tuple[Kind, str]]:
-    """What no phrase can say, because it lies in a number or in the whole line."""
+    """Yields the clues that no phrase can match, as they depend on a number or the whole line."""
     if (xid := _XID.search(line.message)) and "NVRM" in line.text:
         code = int((_EARLIER_XID.search(line.message) or xid)[1])
         if code in _XID_CAUSES:
@@ -298,7 +298,7 @@ def _is_source_code(block: list[bytes], position: int, line: LogLine) -> bool:
 
 
 def _last_frame(block: list[bytes], position: int, line: LogLine) -> str:
-    """Its path and its line of code."""
+    """Returns the path and the line of code of the last frame before this line."""
     code = ""
     for message in _same_writer(block, range(position - 1, max(position - 30, -1), -1), line):
         if frame := _FRAME_PATH.match(message):
@@ -319,7 +319,7 @@ _parsed = functools.lru_cache(maxsize=64)(lines.parse)
 
 
 def _same_writer(block: list[bytes], positions: range, line: LogLine) -> Iterator[str]:
-    """The rest of a wrapped line may have no prefix at all."""
+    """Yields the same writer's messages, and unprefixed lines, which may be wrapped text."""
     for position in positions:
         other = _parsed(block[position][:4000])
         if other.speaker == line.speaker or other.text == other.message:
@@ -341,7 +341,7 @@ def _continuations(block: list[bytes], position: int, line: LogLine) -> Iterator
 def _with_neighbours(
     block: list[bytes], position: int, line: LogLine
 ) -> tuple[bytes, bytes, bytes]:
-    """Squashed: what the message may continue, the message, and what may continue it."""
+    """Returns the message and the wrapped text around it, squashed, as (before, own, after)."""
     before, first = "", line.message
     for message in _same_writer(block, range(position - 1, max(position - 4, -1), -1), line):
         if not _continues(message, first):

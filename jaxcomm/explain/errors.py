@@ -1,4 +1,4 @@
-"""Tells the exceptions and failures that no rule knows from the other messages of one log."""
+"""Recognises the exceptions and failures in a log that no rule knows."""
 
 import re
 from collections import Counter
@@ -30,7 +30,7 @@ _ERROR_LEVEL = re.compile(
     r"|^(?:\| |- (?:[\w.]{1,60} - )?|(?:\[[^\]]{1,60}\] ?){0,2}\[)?(?:ERROR|CRITICAL|FATAL)[] ]"
     r"|^\s*\|[^|]{0,60}\|\s*(?:GPU ?\d+: )?Fail\b|\"status\" ?: \"(?:Fail|FAIL)\""
 )
-# Beside these, an exception counts wherever it stands in the line.
+# In a line with one of these, an exception counts at any position.
 _SEVERE = re.compile(
     r"\b(?:ERROR|CRITICAL|FATAL|\w{0,40}StackTrace\w{0,40}|(?:Xla|Jax)RuntimeError)\b"
 )
@@ -57,12 +57,12 @@ def is_at_error_level(message: str) -> bool:
 
 
 def has_unusual_type(ending: str) -> bool:
-    """Whether the line that ends a traceback, such as `queue.Empty`, is known by its place only."""
+    """Returns whether a traceback ends in a type like `queue.Empty`, not named as an error."""
     return bool(_ANY_TYPE.match(ending)) and not _EXCEPTION.match(ending)
 
 
 class Tracebacks:
-    """Follows each writer's tracebacks: Python ignores some, and unknown prefixes hide others."""
+    """Tracks each writer's tracebacks: Python ignores some, and unknown prefixes hide others."""
 
     def __init__(self) -> None:
         self.steps = 0  # grows with each line that belongs to a traceback
@@ -71,7 +71,7 @@ class Tracebacks:
         self._open: set[str] = set()
 
     def opens(self, speaker: str, message: str) -> bool:
-        """Whether a traceback that counts starts here, maybe behind a progress bar."""
+        """Returns whether a traceback starts here, even after a progress bar, and isn't ignored."""
         if "Exception ignored" in message and len(self._ignored_ends) < _MOST_SPEAKERS:
             self._ignored_openings[speaker] += 1
             self._ignored_ends[speaker] += 1
@@ -88,7 +88,7 @@ class Tracebacks:
         return True
 
     def exception(self, speaker: str, message: str) -> str | None:
-        """The type and the message of an exception that counts."""
+        """Returns the type and message of an exception in this line, unless it is ignored."""
         message = message.strip()
         found = _EXCEPTION.match(message)
         if not found and (speaker in self._open or _SEVERE.search(message)):
@@ -98,7 +98,7 @@ class Tracebacks:
         return message[found.start() :] if self.ends(speaker) else None
 
     def ends(self, speaker: str) -> bool:
-        """Closes the writer's traceback, and says whether it counted."""
+        """Closes the writer's traceback, and returns False if Python had ignored it."""
         self.steps += 1
         self._open.discard(speaker)
         if self._ignored_openings[speaker] >= self._ignored_ends[speaker]:

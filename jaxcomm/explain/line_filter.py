@@ -1,7 +1,7 @@
 """Picks the few lines of a large log that are worth reading.
 
-Lines that differ only in their numbers have one shape. A shape is read when it is new and holds a
-keyword, and again only for as long as its lines say something.
+Lines that differ only in their numbers have the same shape. A shape is read when it is new and
+holds a keyword, and again only for as long as its lines give clues.
 """
 
 import functools
@@ -15,7 +15,7 @@ from jaxcomm.explain.clues import Clues
 from jaxcomm.explain.lines import ESCAPES
 from jaxcomm.explain.phrases import any_of, squash
 
-# Takes the lines of a block, a position in them and its line number. Says whether it mattered.
+# Takes a block's lines, a position in them and its line number. Returns whether it gave a clue.
 Reader = Callable[[list[bytes], int, int], bool]
 
 READ_IN_FULL = 1000  # the first lines, where even a keyword that wrapping has split is found
@@ -26,12 +26,12 @@ _GENERAL = (
     b"terminated internal: unknown: unavailable: unimplemented: _argument: _exceeded: not_found: "
     b"data_loss:"
 )
-# XLA's lines, which may be of the levels E and F, as they look without blanks.
+# XLA's log lines that may be at level E or F, as they look without blanks.
 _ERROR_LEVEL = rb"|[ef]\d{5,6}:\d\d:|\.(?:cc|h|cpp):\d+\]"
 _KEYWORD_LENGTH = 9
 # In these, the number is the message, so it stays in the shape.
 _NUMBERED = re.compile(rb"(?i)(?:xid|exit.{0,20}(?:code|status))(?: \([^)]{0,40}\))?[ :=]+-?\d+")
-# Each of these is read, because one withdraws one of the other.
+# Every one of these is read, because each "is unstuck" cancels one "may be stuck".
 _COUNTED = re.compile(rb"may be stuck|is unstuck")
 _MOST_OF_A_SHAPE = 2048
 _MOST_REMEMBERED_BYTES = 16 << 20
@@ -42,7 +42,7 @@ _CONTEXT = 8
 
 class LineFilter:
     def __init__(self, read: Reader, skim: Callable[[bytes, int], None]) -> None:
-        """`skim` gets each whole block, with the number of lines before it."""
+        """The `skim` callback gets each whole block, with the number of lines before it."""
         self._read, self._skim = read, skim
         self._dull: set[bytes] = set()
         self._dull_bytes = 0
@@ -89,7 +89,7 @@ class LineFilter:
                 self._count(shape, line, mattered)
 
     def _take_pieces(self, line: bytes, number: int) -> None:
-        """After the first few, a piece is read only if some keyword in it has new surroundings."""
+        """Reads a long line in pieces; after the first 200, only if a keyword has new context."""
         for at in range(0, len(line), _LONGEST - _OVERLAP):
             piece = line[at : at + _LONGEST]
             text, self._pieces = _searchable(piece), self._pieces + 1
@@ -127,7 +127,7 @@ def _surroundings(text: bytes, at: int) -> bytes:
 
 @functools.cache
 def _keywords() -> re.Pattern[bytes]:
-    """Every phrase holds one of these."""
+    """Returns a pattern of keywords, one of which is in every phrase that is not harmless."""
     keywords = _GENERAL.split()
     for phrase, kind, _ in vocabulary.phrases():
         if kind != "harmless" and not any(k in part for part in phrase.parts for k in keywords):

@@ -1,4 +1,4 @@
-"""One line of a log: its message, and who wrote it, from under the prefixes of its launchers."""
+"""Splits a log line into its message and its writer, by parsing the launchers' prefixes."""
 
 import json
 import re
@@ -45,7 +45,7 @@ class LogLine(NamedTuple):
     speaker: str  # equal for the lines of one process, as far as the prefixes tell
 
     def whereabouts(self) -> tuple[int | None, str | None, str | None]:
-        """The rank, the host and the GPU, with what the message itself says of them."""
+        """Returns the rank, host and GPU, from the prefixes and from the message itself."""
         nccl, own_rank, gpu = (p.search(self.message[:2000]) for p in (_NCCL, _RANK, _GPU))
         named = nccl or _TESTS_HOST.match(self.message)
         return (
@@ -63,7 +63,7 @@ def parse(raw: bytes) -> LogLine:
 
 
 def segments(line: LogLine) -> list[LogLine]:
-    """A progress bar's carriage returns, or a JSON record, may hold the lines of many writers."""
+    """Splits a line at inner line breaks: a progress bar or JSON record may hold many writers."""
     first, *others = re.split("[\r\n]", line.message)
     prefix = line.text[: len(line.text) - len(line.message)]
     inner = (_unprefixed(prefix + other) for other in others if other)

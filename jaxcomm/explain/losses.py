@@ -2,7 +2,7 @@
 
 import re
 
-# Each starts with fixed letters, which makes the search fast. A loss may go by its step alone.
+# Each starts with fixed letters, for a fast search. A loss may be labelled only by its step.
 _NAMES = (
     rb"(?:oss|OSS)(?:[_/]\w{1,20})?[\"']?(?: is| ?[:=])? {0,12}[\"'\[]?(?:Array\(|tensor\()?[+-]?",
     rb"tep \d{1,12}: {1,12}[+-]?",
@@ -12,7 +12,7 @@ _NOT_FINITE = rb"(?:nan|NaN|NAN|inf|Inf)(?![\w/=:])"
 _BAD = [re.compile(name + _NOT_FINITE) for name in _NAMES]
 _ANY = [re.compile(rb"%b(?:(\.?\d)|%b)" % (name, _NOT_FINITE)) for name in _NAMES]
 _WHOLE_NAME = re.compile(rb"(?i)(?:(?:best|min|lowest) )?[\w/]*[lse]\Z")
-# A record starts at infinity, a loss scale overflows on purpose, and a setting may have no limit.
+# These are not losses: a best value starts at inf, a loss scale overflows, a limit may be inf.
 _NO_LOSS = re.compile(
     rb"(?i)best|min_|min |lowest|scale|prev|stop|criteri|thresh|limit|_tol|tol_|cutoff"
 )
@@ -20,7 +20,7 @@ _QUOTED = 2000
 
 
 def first_bad(block: bytes) -> dict[bytes, int]:
-    """By the name of a loss: where its first value ends that is not finite."""
+    """Maps the name of each loss to the offset where its first non-finite value ends."""
     found: dict[bytes, int] = {}
     if any(word in block for word in (b"nan", b"NaN", b"NAN", b"inf", b"Inf")):
         for match in (match for pattern in _BAD for match in pattern.finditer(block)):
@@ -30,12 +30,12 @@ def first_bad(block: bytes) -> dict[bytes, int]:
 
 
 def last_values(block: bytes) -> dict[bytes, bool]:
-    """By the name of a loss: whether its last value is finite."""
+    """Maps the name of each loss to whether its last value is finite."""
     return {_name(match): bool(match[1]) for pattern in _ANY for match in pattern.finditer(block)}
 
 
 def line_at(block: bytes, at: int) -> bytes:
-    """Of a progress bar, only the state that was shown then."""
+    """Returns the line at this offset; for a progress bar, only the update shown there."""
     before, after = block[max(at - _QUOTED, 0) : at], block[at : at + 100]
     return re.split(b"[\r\n]", before)[-1] + re.split(b"[\r\n]", after)[0]
 

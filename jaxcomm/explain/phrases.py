@@ -1,7 +1,7 @@
-"""The notation of the rules, and its matching, whose time is linear in the text.
+"""The notation of the rules' phrases, and their matching in linear time.
 
 A phrase is matched without regard to case, blanks and quotes, so wrapping does not break it.
-`{a|b}` is a choice, ` ... ` is a short gap, and what follows ` !! ` withdraws the phrase.
+`{a|b}` is a choice, ` ... ` is a short gap, and the text after ` !! ` vetoes a match near it.
 """
 
 import bisect
@@ -16,12 +16,12 @@ _IGNORED = b" \t\r\f\v'\"`\\\0"
 
 
 def squash(text: bytes) -> bytes:
-    """Line ends stay."""
+    """Lowercases the text and drops blanks, quotes and backslashes, but keeps newlines."""
     return text.translate(_LOWER, _IGNORED)
 
 
 def unsquashed_place(text: str, place: int) -> int:
-    """Where a place in the squashed text lies in the text itself."""
+    """Converts an offset in the squashed text to one in the original text."""
     places = range(len(text))
     return place and bisect.bisect_left(places, place, key=lambda n: len(squash(text[:n].encode())))
 
@@ -31,7 +31,7 @@ class Phrase(NamedTuple):
     excuses: tuple[bytes, ...]
 
     def find(self, text: bytes, start: int, stop: int) -> tuple[int, int] | None:
-        """The span of its first match that begins between `start` and `stop` in squashed text."""
+        """Returns the span of the first match in squashed text that begins in [start, stop)."""
         first = self.parts[0]
         while (begin := text.find(first, start, stop + len(first) - 1)) >= 0:
             end, start = begin + len(first), begin + 1
@@ -61,7 +61,7 @@ def _spellings(text: str) -> Iterator[str]:
 
 
 def any_of(words: list[bytes]) -> bytes:
-    """A pattern for sorted words. Branching by letter is ten times as fast as trying each."""
+    """Returns a regex for sorted words as a trie, which is ten times as fast as trying each."""
     if not words[0] or len(words) == 1:
         return re.escape(words[0])
     branches = itertools.groupby(words, lambda word: word[:1])

@@ -30,11 +30,11 @@ _REPORT = re.compile(r'\{\s*"format": \d+,\s*"command": "\w+",\s*"verdict": ')
 
 
 class NoLog(UsageError):
-    """A file is empty, or a report: it hides no failure."""
+    """The file is empty or is a jaxcomm report, so it cannot hide a failure."""
 
 
 def files_in(paths: Sequence[str]) -> Iterator[tuple[str, bool]]:
-    """Each file once, and whether the user named it rather than its folder."""
+    """Yields each file once, and whether the user named it rather than its folder."""
     seen = set()
     for path in paths:
         named = path == STANDARD_INPUT or not os.path.isdir(path)
@@ -45,7 +45,7 @@ def files_in(paths: Sequence[str]) -> Iterator[tuple[str, bool]]:
 
 
 def _files_under(top: str) -> Iterator[str]:
-    """Folders that cannot be listed come last, so that the failure to read them is reported."""
+    """Yields the files, and then unlistable folders, so that reading those reports an error."""
     refusals: list[OSError] = []
     for folder, inner, names in os.walk(top, onerror=refusals.append):
         inner.sort()
@@ -65,14 +65,14 @@ def open_file(path: str) -> contextlib.AbstractContextManager[IO[bytes]]:
 
 
 class Blocks:
-    """Each ends with a line. One that is longer than a block comes in overlapping pieces."""
+    """A log in blocks of whole lines. A line longer than a block comes in overlapping pieces."""
 
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._chunks = chunks
         self.damage: str | None = None  # why the end could not be read
 
     def __iter__(self) -> Iterator[tuple[bytes, bool]]:
-        """A block, and whether its last line goes on in the next."""
+        """Yields each block, and whether its last line continues in the next."""
         rest, any_text = b"", False
         for text in decoded(self._until_damage()):
             if not any_text and (any_text := bool(text.strip())):

@@ -9,14 +9,14 @@ from jaxcomm.explain.rules import BY_CAUSE, RULES
 
 TIMEOUT = "collective-timeout"
 _SCHEDULER = ("node-unreachable", "job-preempted", "job-time-limit")
-# An exception that holds one of these comes from the stack beneath the user's program.
+# An exception with one of these words comes from the libraries beneath the user's program.
 _GPU_WORDS = (
     r"xla|jaxruntime|nccl|(?<!wrapper_)cuda(?!:\d|\.\w{1,12}Tensor)|cudnn|cublas|ptx|nvml|internal:"
     r"|check failed"
 )
 _NETWORK_WORDS = r"nccl|gloo|c10d|dist\w{0,20}error|socket|connect|timed? ?out|broken ?pipe"
 _OF_A_LIBRARY = re.compile(f"(?i){_GPU_WORDS}|{_NETWORK_WORDS}")
-# These only pass on the news of another exception, or of the job's end.
+# These only relay another exception, or the end of the job.
 _SECOND_HAND = re.compile(
     r"ChildFailedError|ProcessRaised|ProcessExited|RayTaskError|CalledProcessError|SignalException"
     r"|KeyboardInterrupt|TrainingFailedError|ActorDied|RayActorError|DataLoader worker \(pid"
@@ -32,7 +32,7 @@ _SIDE_EFFECTS = {
 
 
 def proved(clues: Clues) -> dict[str, list[Clue]]:
-    """The lines that prove each cause, with the root cause first."""
+    """Returns the lines that prove each cause, with the root cause first."""
     proofs = dict(clues.proofs)
     if clues.still_stuck:
         proofs[TIMEOUT] = sorted([*proofs.get(TIMEOUT, ()), *clues.still_stuck], key=in_order)
@@ -66,7 +66,7 @@ def proved(clues: Clues) -> dict[str, list[Clue]]:
 def _unknown(
     root: str | None, proofs: dict[str, list[Clue]], errors: list[tuple[str, Clue]], clues: Clues
 ) -> list[Clue]:
-    """The first errors, where no cause explains them."""
+    """Returns the first errors, if no known cause explains them."""
     if root is None:
         first = _first_error(errors, clues) if clues.exceptions or clues.failures else []
         lines = {(clue.file, clue.number): clue for clue in (*clues.complaints[:1], *first)}
@@ -77,10 +77,10 @@ def _unknown(
 
 
 def _last_resort(first_errors: list[Clue], clues: Clues) -> str:
-    """The part of the stack that an unknown error comes from."""
+    """Guesses the cause of an unknown error from the library that it comes from."""
     for clue in first_errors:
         words = clue.text.lower()
-        # Errors of the GPUs and of the network come up in whatever code was running.
+        # GPU and network errors surface in whatever code was running, so their frame says nothing.
         frame = "" if _OF_A_LIBRARY.search(words) else clues.raised_in.get(clue, "")
         for rule in RULES:
             if any(p in frame for p in rule.raised_in) or any(w in words for w in rule.mentions):
@@ -93,7 +93,7 @@ def _precedes(one: Clue, other: Clue) -> bool:
 
 
 def _hinted(root: str | None, errors: list[tuple[str, Clue]], clues: Clues) -> str | None:
-    """A cause that is only hinted at, where it would explain the failure."""
+    """Returns a cause that has only hints, if it would explain the failure."""
     texts = [text for text, _ in errors[:1]] or [clue.text for clue in clues.failures]
     unexplained = "\n".join(texts) if root is None else ""
     for rule in (r for r in RULES if r.cause in clues.hints and r.cause not in clues.proofs):
@@ -111,7 +111,7 @@ def _just_before(clues: list[Clue], other: Clue) -> bool:
 
 
 def _mixed_nccl_versions(clues: Clues) -> list[Clue]:
-    """Older versions do not check each other: their first messages just differ in size."""
+    """Older NCCL versions do not check for a mismatch: their first messages just differ in size."""
     cut = [clue for clue in clues.failures if "Message truncated" in clue.text]
     return [*clues.nccl_versions.values(), cut[0]] if cut and len(clues.nccl_versions) > 1 else []
 
@@ -121,7 +121,7 @@ def in_order(clue: Clue) -> int:
 
 
 def _first_error(errors: list[tuple[str, Clue]], clues: Clues) -> list[Clue]:
-    """An exception says more than the line that opens its traceback."""
+    """Returns the first error, preferring an exception to the line that opens its traceback."""
     telling = [clue for clue in clues.failures if "Traceback (most" not in clue.text]
     candidates = [*(clue for _, clue in errors), *telling]
     return [
@@ -132,7 +132,7 @@ def _first_error(errors: list[tuple[str, Clue]], clues: Clues) -> list[Clue]:
 def _application_errors(
     errors: list[tuple[str, Clue]], proofs: dict[str, list[Clue]], clues: Clues
 ) -> list[Clue]:
-    """Only in a job of several ranks, and only where no rank had failed before in its log."""
+    """Returns the user's exceptions in a multi-rank job, unless that rank had already failed."""
     own = [clue for text, clue in errors if not _OF_A_LIBRARY.search(text)]
     waited = {"peer-died", TIMEOUT} & proofs.keys()
     news = [*(text for text, _ in clues.exceptions), *(clue.text for clue in clues.failures)]
@@ -151,7 +151,7 @@ def _application_errors(
 
 
 def _is_aftermath(cause: str, proofs: dict[str, list[Clue]], clues: Clues) -> bool:
-    """Whether it shows only after what would produce it too, such as a time-out."""
+    """Returns whether a cause shows only after something that produces it, such as a timeout."""
     if cause in _SIDE_EFFECTS:
         words, others = _SIDE_EFFECTS[cause]
         return bool(others & proofs.keys()) and all(words.search(c.text) for c in proofs[cause])

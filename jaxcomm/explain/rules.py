@@ -10,16 +10,16 @@ class LogRule(NamedTuple):
     proofs: str = ""
     # Healthy runs print these too. They count only beside a failure that nothing else explains.
     hints: str = ""
-    explains: tuple[str, ...] = ()  # causes that follow from it, and yield to a hint of it
+    explains: tuple[str, ...] = ()  # causes that follow from it; a hint of it outranks them
     notices: str = ""  # worth a warning, although the job goes on
     xids: tuple[int, ...] = ()
-    # For an error that nothing else explains: parts of its last frame, and of its own words.
+    # For an error that nothing else explains: substrings of its last frame, and of its message.
     raised_in: tuple[str, ...] = ()
     mentions: tuple[str, ...] = ()
     confirm: str = "jaxcomm check"
     vague: bool = False  # it is usually the consequence of another cause
     follows_timeouts: bool = False  # tearing a job down produces it too
-    follows_errors: bool = False  # so does any error before it, known or not
+    follows_errors: bool = False  # any earlier error, known or not, produces it too
 
 
 _GPUS = "jaxcomm check --platform gpu"

@@ -1,4 +1,4 @@
-"""Opens the logs in a file: itself, unpacked if need be, or the members of an archive."""
+"""Opens the logs in a file: the file itself, decompressed if need be, or an archive's members."""
 
 import bz2
 import functools
@@ -42,7 +42,7 @@ _DAMAGE = (
 
 
 def logs_in(name: str, file: IO[bytes]) -> Iterator[tuple[str, Iterator[bytes]]]:
-    """The name and the bytes of each. Both this and they may raise Unreadable."""
+    """Yields each log's name and chunks. This iterator and the chunks may raise Unreadable."""
     try:
         file = _unpacked(file)
         if _start(file).startswith(_ZIP):
@@ -88,7 +88,7 @@ def _extracted(archive: tarfile.TarFile, member: tarfile.TarInfo) -> IO[bytes]:
 
 
 def _limited(archive: str, members: Iterator[Member]) -> Iterator[tuple[str, Iterator[bytes]]]:
-    """A small archive can hold any amount, so the time that it takes needs a limit."""
+    """Yields members up to a limit on count and size, as a small archive can hold any amount."""
     size = 0
 
     def counted(open_member: Callable[[], IO[bytes]]) -> Iterator[bytes]:
@@ -114,7 +114,7 @@ def _no_archive(file: IO[bytes]) -> IO[bytes]:
 
 
 def _chunks(open_file: Callable[[], IO[bytes]]) -> Iterator[bytes]:
-    """A job that was killed may leave a packed file without its end."""
+    """Yields a file's bytes until any damage: a killed job may leave a compressed file cut off."""
     try:
         file: Any = open_file()
         yield from iter(lambda: file.read1(_CHUNK), b"")

@@ -8,7 +8,7 @@ from typing import Literal
 from jaxcomm.explain.phrases import Phrase, any_of, parse
 from jaxcomm.explain.rules import RULES
 
-# XLA says the first after some seconds in a collective, and the second if that ends after all.
+# XLA logs the first after some seconds in a collective, and the second if it then finishes.
 _MAYBE_STUCK = "waiting ... and may be stuck"
 _UNSTUCK = "is unstuck"
 # A failure, of no known cause.
@@ -38,7 +38,7 @@ _FAILURES = """
     {EDAC ... UE memory|Uncorrected hardware memory error|severity=Uncorrect|general protection fault}
     mlx5_core ... {device's health compromised|Fatal error|firmware internal error}
 """
-# NCCL warns of little else than errors. These are the exceptions.
+# Nearly every NCCL warning is an error. These are the exceptions.
 _HARMLESS_NCCL_WARNINGS = """
     Failed to open {libibverbs|libmlx5|libgdrapi}
     {NET/Plugin|NET/OFI|TUNER/Plugin|plugin|Could not find real path|Topology detection}
@@ -46,7 +46,7 @@ _HARMLESS_NCCL_WARNINGS = """
     {is deprecated|Ignoring|Falling back|fall back|set by environment|Missing "iommu=pt"|ibv_open_device}
     {[Service thread] Accept failed|Unable to open|numa_balancing|ibv_get_device_list}
 """
-# Logged at the level of errors, by jobs that go on to finish.
+# Logged at error level by jobs that go on to finish.
 _HARMLESS_ERRORS = """
     Unable to register {cuDNN|cuFFT|cuBLAS} factory
     {may be stuck|is unstuck|slow_operation_alarm|is taking a while|Very slow compile}
@@ -68,7 +68,7 @@ _HARMLESS_ERRORS = """
 
 Kind = Literal["proof", "hint", "notice", "stuck", "unstuck", "failure", "harmless"]
 Entry = tuple[Phrase, Kind, str]  # with its cause
-_START = 8  # so many letters of a phrase are in the index
+_START = 8  # how many of a phrase's first letters are indexed
 
 
 @functools.cache
@@ -86,7 +86,7 @@ def phrases() -> list[Entry]:
 
 
 def found_in(text: bytes, start: int, stop: int) -> Iterator[tuple[Kind, str, int]]:
-    """Of each phrase that begins between `start` and `stop`: its kind, its cause, and where."""
+    """Yields the kind, cause and offset of each phrase that begins between `start` and `stop`."""
     pattern, by_start = _index()
     for letters in dict.fromkeys(pattern.findall(text, start, stop + _START)):
         for phrase, kind, cause in by_start[letters]:
@@ -105,7 +105,7 @@ def _harmless_errors() -> list[Phrase]:
 
 @functools.cache
 def _index() -> tuple[re.Pattern[bytes], dict[bytes, list[Entry]]]:
-    """The pattern finds the shortest start at each place, so longer ones are filed under it."""
+    """Indexes phrases by their shortest known prefix, which is the one the pattern matches."""
     starts = {entry[0].parts[0][:_START] for entry in phrases()}
     by_start: dict[bytes, list[Entry]] = {}
     for entry in phrases():

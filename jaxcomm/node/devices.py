@@ -53,7 +53,7 @@ def machine_of(node: Node, backend: Backend | None, mask: str | None = None) -> 
 
 
 def limited_to(machine: Machine, devices: list[Device]) -> Machine:
-    """With just these devices. Their cards, matched by the CUDA ordinal, come first."""
+    """Restricts the machine to these devices. Their cards, matched by ordinal, come first."""
     known = {gpu.ordinal: gpu for gpu in machine.node.gpus}
     used = [known.get(d.ordinal) or Gpu(d.model, ordinal=d.ordinal) for d in devices]
     gpus = (*used, *(gpu for gpu in machine.node.gpus if gpu not in used))
@@ -65,7 +65,7 @@ def limited_to(machine: Machine, devices: list[Device]) -> Machine:
 
 
 def less_lost_cards(machine: Machine, findings: Iterable[Finding]) -> Machine:
-    """For advice: JAX may still list a card that is lost, and no mask must offer it."""
+    """Marks lost cards unusable: JAX may still list one, and no advised mask may include it."""
     lost = {device for found in findings if found.cause == "gpu-lost" for device in found.devices}
     return replace(machine, unusable=tuple(sorted({*machine.unusable, *lost})))
 
@@ -77,14 +77,14 @@ def less_filled_cards(machine: Machine) -> Machine:
 
 
 def topology_of(machine: Machine) -> Topology:
-    """The devices that JAX can use."""
+    """Returns the topology of the devices that JAX can use."""
     usable = tuple(n for n in range(len(machine.devices)) if n not in machine.unusable)
     models, capabilities = like_groups(machine.models), capability_groups(machine.models)
     return Topology(usable, machine.platform, models=models, capabilities=capabilities)
 
 
 def _dropped(node: Node, backend: Backend) -> list[int]:
-    """XLA goes on without a GPU on which it can make no context."""
+    """Returns the GPUs that XLA left out, as it does when it cannot create a context on one."""
     if not backend.platform.has_cards:
         return []
     used = {device.ordinal for device in backend.devices}
@@ -96,7 +96,7 @@ def _dropped(node: Node, backend: Backend) -> list[int]:
 
 
 def _filled(node: Node, backend: Backend) -> list[int]:
-    """JAX has these, but another job leaves no room for the checks."""
+    """Returns the GPUs that JAX has, but on which another job leaves no room for the checks."""
     used = {device.ordinal for device in backend.devices if backend.platform.has_cards}
     return [
         n for n, gpu in enumerate(node.gpus) if gpu.ordinal in used and other_jobs.is_filled(gpu)
@@ -106,7 +106,7 @@ def _filled(node: Node, backend: Backend) -> list[int]:
 def vet(
     node: Node, backend: Backend, log: str, needs: Requirements, cpu_wanted: bool
 ) -> Iterator[Finding]:
-    """host.devices. `log` is that of JAX's start."""
+    """Yields the findings of host.devices. `log` is the log of JAX's start."""
     gpus = len(backend.devices) if backend.name == "gpu" else 0
     present = driver.gpus_present(node)
     sees = f"JAX sees {count(gpus, 'GPU')}"

@@ -1,4 +1,4 @@
-"""What is asked of the workers that read the node, and what they report beside its facts."""
+"""The requests to the workers that read the node, and the events they send besides `Node`."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,7 @@ class Monitor(Request):
 
 @dataclass(frozen=True)
 class Reading(Event):
-    """What NVML has shown of one card since the last one."""
+    """What NVML has shown of one card since the previous reading."""
 
     device: int
     at: float

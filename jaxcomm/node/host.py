@@ -67,7 +67,7 @@ def judge_start(node: Node, survey: Outcome, startup: Outcome, needs: Requiremen
 
 
 def cards_to_start_alone(node: Node, startup: Outcome) -> dict[int, int]:
-    """Ordinals by position. One card on which no context is ever made hangs the start of all."""
+    """Maps positions to ordinals if JAX hung at its start, which a single bad card can cause."""
     broke = startup.breakdown
     cards = {n: gpu.ordinal for n, gpu in enumerate(node.gpus) if gpu.ordinal is not None}
     hung = broke and broke.phase.kind == "start" and cause_of(broke) == "hang"
@@ -99,7 +99,7 @@ def _add_foreign_backend(judged: HostResults, backend: Backend) -> None:
 
 
 def _withhold_verdict_on_busy_gpus(judged: HostResults) -> None:
-    """A card that another job keeps from us is neither at fault nor tested."""
+    """Gives no verdict if another job holds a card: it is neither at fault nor tested."""
     result = judged.results[-1]
     busy = [f for f in judged.findings if f.checks == (result.id,) and f.cause == "gpu-busy"]
     if busy and result.status == "warn":
@@ -143,7 +143,7 @@ def _add_breakdown(
 
 
 def may_run_programs(judged: HostResults, machine: Machine) -> bool:
-    """Passes on virtual devices would only mislead someone who needs GPUs."""
+    """Returns whether to run checks. Passes on virtual devices would mislead if GPUs are needed."""
     troubled = (result.id for result in judged.results if result.status in ("fail", "error"))
     if machine.platform.has_cards:
         return len(machine.unusable) < len(machine.devices)

@@ -1,4 +1,4 @@
-"""Tells what another job on a card has caused from what the card has. The former is no verdict."""
+"""Separates failures that another job on a card caused, which give no verdict, from faults."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -20,19 +20,19 @@ _BUSY = "gpu-busy"
 
 
 def is_filled(gpu: Gpu) -> bool:
-    """Checks would fail there for want of memory, or take what the job needs next."""
+    """Returns whether another job leaves so little memory that checks would fail, or starve it."""
     return bool(cards.occupants(gpu)) and _lacks_room(gpu)
 
 
 def is_held(gpu: Gpu, reason: str) -> bool:
-    """`reason` is CUDA's, for making no context on the card."""
+    """Returns whether another job explains `reason`, CUDA's error in creating a context."""
     if "DEVICE_UNAVAILABLE" in reason and gpu.compute_mode == "exclusive":
         return True
     return "OUT_OF_MEMORY" in reason and _may_be_shared(gpu)
 
 
 def with_newcomers(node: Node, later: Node) -> Node:
-    """With the cards that a job has filled since. Others may hold just a worker of our own."""
+    """Updates the cards that are now full. The others may hold only a worker of our own."""
     filled = {gpu.uuid: gpu for gpu in later.gpus if gpu.uuid and _lacks_room(gpu)}
     gpus = (
         replace(gpu, memory_used_mib=now.memory_used_mib, processes=now.processes)
@@ -44,7 +44,7 @@ def with_newcomers(node: Node, later: Node) -> Node:
 
 
 def ran_out_of_memory(outcomes: Sequence[Outcome]) -> bool:
-    """One device's want of memory can also end as a hang or an abort of those that wait for it."""
+    """Searches all logs, as running out of memory can show as the other ranks' hang or abort."""
     return any(
         worker_logs.speaks_of_memory(f"{each.breakdown.detail}\n{each.breakdown.log}")
         for each in outcomes
@@ -53,9 +53,9 @@ def ran_out_of_memory(outcomes: Sequence[Outcome]) -> bool:
 
 
 def excused(trial: Trial, gpus: Mapping[int, Gpu]) -> Trial:
-    """If another job accounts for its breakdown, it was just cut short. Wrong values still count.
+    """Marks the trial as interrupted if another job explains its breakdown.
 
-    `gpus` are by device.
+    Wrong values still count. `gpus` maps each device to its card.
     """
     root = root_breakdown(trial)
     held = (
@@ -80,7 +80,7 @@ def excused(trial: Trial, gpus: Mapping[int, Gpu]) -> Trial:
 
 
 def findings_of(trials: Sequence[Trial], machine: Machine) -> list[Finding]:
-    """One for each card on which trials were excused."""
+    """Returns a finding for each card on which another job interrupted trials."""
     spoiled: dict[int, list[tuple[str, Breakdown]]] = {}
     for trial in trials:
         for broke in (each for each in trial.breakdowns[:1] if each.cause == _BUSY):
@@ -112,8 +112,8 @@ def _explains(gpu: Gpu, trial: Trial, root: Breakdown) -> bool:
 
 
 def _may_be_shared(gpu: Gpu) -> bool:
-    """Only a card that NVML shows to be empty has no excuse for a want of memory."""
-    unknown = gpu.memory_used_mib is None or gpu.mig_enabled  # a slice has its card's figures
+    """Returns False only for a card that NVML shows to be free of other jobs."""
+    unknown = gpu.memory_used_mib is None or gpu.mig_enabled  # MIG shows its card's figures
     return bool(unknown or cards.occupants(gpu) or _lacks_room(gpu))
 
 

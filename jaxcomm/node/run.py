@@ -1,4 +1,4 @@
-"""Surveys the node in a worker, as a sick driver may never answer, and reports its inventory."""
+"""Surveys the node in a worker, as a broken driver may never answer, and reports its inventory."""
 
 import asyncio
 import contextlib
@@ -42,7 +42,7 @@ async def start_node(
     needs: devices.Requirements,
     with_survey: bool = True,
 ) -> NodeStart:
-    """Surveys the node while JAX is imported, before a worker of ours can look like a job."""
+    """Surveys the node while JAX is imported, before our workers could look like another job."""
     if with_survey:
         surveying = survey(watcher.quiet, use_cuda=not needs.cpu_only)
         startup, surveyed = await asyncio.gather(local.prepare(), surveying)
@@ -79,7 +79,7 @@ async def survey_node(watcher: Watcher) -> Node:
 
 @contextlib.asynccontextmanager
 async def monitoring(request: Monitor, watcher: Watcher) -> AsyncIterator["asyncio.Task[Outcome]"]:
-    """The task has its outcome once the block is left."""
+    """Monitors the cards during the block. The yielded task has its outcome after the block."""
     own = replace(watcher.quiet, cancellation=Cancellation())
     settings = environment.for_workers(os.environ, 1, False)
     following = asyncio.create_task(ask_once("node.survey.monitor", request, settings, own))
@@ -128,7 +128,7 @@ def report_of(
 
 
 def _caveat(node: Node, results: Sequence[Result]) -> str | None:
-    """What a count of passed checks would hide."""
+    """Returns a caveat for the summary, if a count of passed checks would mislead."""
     if not node.gpus:
         return "no GPU examined" if driver.gpus_present(node) else "no GPU found"
     if not node.saved:

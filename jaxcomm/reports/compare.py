@@ -27,7 +27,7 @@ _COMMANDS = ("check", "verify", "sweep")
 _REGRESSIONS: tuple[ChangeKind, ...] = ("newly wrong", "vanished")
 _OF_A_COMPARISON = ("check-vanished", "values-changed", "worse-than-before")
 _RIGHT = ("pass", "warn")
-# Beyond noise: by this factor, and by this much.
+# A change is beyond noise only if it exceeds both the factor and the absolute amount.
 _SLOWER, _SLOWER_SECONDS = 2.0, 2.0
 _BIGGER, _BIGGER_BYTES = 1.25, 64 << 10
 _SHOWN = 8
@@ -64,7 +64,7 @@ def compare(old: Report, new: Report, strict: bool = False, allow: Sequence[str]
 
 
 def against_baseline(old: Report, new: Report) -> Report:
-    """Gives the new report another verdict. Its results stay, so it can be the next baseline."""
+    """Judges the new report against a baseline. Its results stay, so it can be the next one."""
     try:
         changes, values = _changes(old, new)
     except UsageError as error:
@@ -97,7 +97,7 @@ def _changes(old: Report, new: Report) -> tuple[Changes, ValueChanges]:
     require_baseline(old := with_allowances(old, new.allow), new.command)
     if any(found.cause == "interrupted" for found in new.findings):
         raise _refusal("the new run was interrupted")
-    # Where JAX no longer starts, or has lost a device, that is a regression and not a reason.
+    # If JAX no longer starts, or has lost a device, that is a regression, not a reason to refuse.
     started = bool(new.devices or not new.exit_code) and not any(
         catalog.is_of_the_host(r.id) and r.status in ("fail", "error") for r in new.results
     )
@@ -117,7 +117,7 @@ def _changes(old: Report, new: Report) -> tuple[Changes, ValueChanges]:
     both = [(a, b) for a, b in pairs if a and b]
     if any(a.known.program != b.known.program for a, b in both if b.facts and a.facts):
         raise _refusal("their versions of jaxcomm generate different programs")
-    # The machine's own pace, so that a slower or busier one does not make everything slower.
+    # Divide out the median slowdown, so that a slower or busier machine does not flag everything.
     paces = [b.seconds / a.seconds for a, b in both if a.seconds > 0 and b.seconds > 0]
     pace = max(median(paces), 1.0) if len(paces) >= 5 else 1.0
     worse = {
@@ -145,7 +145,7 @@ def _in_context(change: Change, result: Result | None, new: Report) -> Change:
 
 
 def _attributions(report: Report, severities: tuple[str, ...]) -> set[tuple[str, str, object]]:
-    """Each check that a finding broke, with the cause and with each culprit."""
+    """Returns a (check, cause, culprit) triple for each check that a finding broke."""
     return {
         (check, found.cause, culprit)
         for found in report.findings

@@ -1,4 +1,4 @@
-"""How nodes differ that ought to be alike."""
+"""Finds differences between nodes that ought to be alike."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -39,7 +39,7 @@ def traits_of(report: Report) -> dict[str, str]:
 
 
 def findings(nodes: Sequence[NodeSummary]) -> list[Finding]:
-    """One for each set of outliers, with all that sets them apart."""
+    """Returns a finding for each set of outlier nodes, with all the traits that differ."""
     known = [node for node in nodes if node.traits]
     by_outliers: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
     for trait in dict.fromkeys(trait for node in known for trait in node.traits):
@@ -48,7 +48,7 @@ def findings(nodes: Sequence[NodeSummary]) -> list[Finding]:
             holders[node.traits.get(trait, _ABSENT)].append(node.name)
         camps = sorted(holders.items(), key=lambda camp: len(camp[1]), reverse=True)
         if len(camps) > 1:
-            # Without a majority, none is the odd one.
+            # Without a majority, no node is the outlier.
             has_majority = len(camps[0][1]) > len(camps[1][1])
             odd = [name for _, names in camps[1:] for name in names] if has_majority else []
             values = [
@@ -99,7 +99,7 @@ def _slow(name: str, work: str, share: float) -> Finding:
 
 
 def speeds_by_device(results: Sequence[tuple[NodeSummary, Result]]) -> dict[str, object]:
-    """The fact of burn.speed, with the devices' numbers in the cluster."""
+    """Returns the speeds of burn.speed as facts, keyed by cluster-wide device number."""
     speeds: dict[str, dict[str, float]] = defaultdict(dict)
     for node, result in results:
         for work, device, speed in _speeds(result, len(node.devices)):

@@ -1,4 +1,4 @@
-"""The reports of many nodes as one. Devices are numbered on from node to node."""
+"""Merges the reports of many nodes into one, numbering devices consecutively across nodes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ _GAPS_SHOWN = 20
 
 
 def merge(reports: Mapping[str, Report]) -> Report:
-    """Joins reports, given by node. The result has no verdict, and its texts keep local numbers."""
+    """Joins reports keyed by node. The result has no verdict; its texts keep per-node numbers."""
     nodes, first = [], 0
     results: dict[str, list[tuple[NodeSummary, Result]]] = defaultdict(list)
     alike: dict[object, list[Finding]] = defaultdict(list)

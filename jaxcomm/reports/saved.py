@@ -45,7 +45,7 @@ def _require_sense(report: Report) -> None:
     if not all(
         m.devices and 0 <= m.size < 2**63 and m.seconds > 1e-12 for m in report.measurements
     ):
-        raise codec.DecodeError("it holds a measurement that cannot be")
+        raise codec.DecodeError("it holds an impossible measurement")
     for leaf in (leaf for result in report.results for leaf in result.values):
         _require_whole(leaf)
     values = [value for result in report.results for value in result.facts.values()]

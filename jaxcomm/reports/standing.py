@@ -1,4 +1,4 @@
-"""What a saved report proves, whatever its verdict says: alone, and as a node among others."""
+"""Judges saved reports again, alone and as nodes, without trusting their saved verdicts."""
 
 import contextlib
 import datetime
@@ -32,7 +32,7 @@ def alone(saved: Report, allow: Sequence[str] = ()) -> Report:
 
 
 def as_nodes(reports: Mapping[str, Report], allow: Sequence[str] = ()) -> dict[str, Report]:
-    """A node's baseline excuses nothing here, and one that ran no program has not passed."""
+    """Judges each report as a node: baselines excuse nothing, and running no program is no pass."""
     judged = {name: alone(_unexcused(report), allow) for name, report in reports.items()}
     idle = [name for name, each in judged.items() if not each.exit_code and not _programs(each)]
     if any(map(_programs, judged.values())):
@@ -65,7 +65,7 @@ def doubts(reports: Mapping[str, Report]) -> Iterator[Finding]:
 
 
 def without_repeats(named: list[tuple[str, Report]]) -> tuple[dict[str, Report], list[Finding]]:
-    """Each report once, by its path; and a warning if any was named or copied twice."""
+    """Returns the distinct reports by path, and a warning if any was named or copied twice."""
     runs: dict[object, dict[str, Report]] = defaultdict(dict)
     unique, repeats = {}, []
     for path, report in named:
@@ -82,7 +82,7 @@ def without_repeats(named: list[tuple[str, Report]]) -> tuple[dict[str, Report],
 
 
 def with_absent_nodes(merged: Report, reports: Sequence[Report], expected: Sequence[str]) -> Report:
-    """A name without a domain stands for that host in any domain."""
+    """Fails the report if an expected node has none. A name without a domain matches any domain."""
     hosts = {name for report in reports for name in _hosts(report)}
     short = {host.partition(".")[0] for host in hosts}
     absent = tuple(
@@ -102,7 +102,7 @@ def with_absent_nodes(merged: Report, reports: Sequence[Report], expected: Seque
 
 
 def amended(report: Report, summary: str) -> Report:
-    """Judges a report again after findings have been added, or --strict."""
+    """Judges a report again after findings have been added, or --strict has been set."""
     return settle(report, summary, summary, summary, [report.verdict], needs_evidence=False)
 
 

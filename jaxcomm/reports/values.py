@@ -14,11 +14,11 @@ Pair = tuple[KeptLeaf, KeptLeaf]
 
 _SHOWN = 4
 _SLIGHT, _GROSS = 1e-3, 0.5  # changes of an input
-_AMPLIFICATION = 100  # of a slight change, by one step
+_AMPLIFICATION = 100  # the most that one step is taken to amplify a slight change
 _THREEFRY = "JAX_THREEFRY_PARTITIONABLE"
-# In units of the noise, which is itself the furthest of several reruns.
+# Thresholds in units of the noise, which is itself the largest deviation of several reruns.
 _IN_ONE_BUCKET, _IN_ALL_BUCKETS = 5.0, 2.0
-_FIT = 0.05  # of a change, that one factor may leave unexplained
+_FIT = 0.05  # the fraction of a change that a common factor may leave unexplained
 _FEW_BUCKETS = BUCKETS // 4
 
 
@@ -27,13 +27,13 @@ class LeafChange:
     """A change beyond the leaf's noise."""
 
     leaf: KeptLeaf  # the old one
-    size: float  # against the leaf's own
-    how: str  # ends a sentence that starts with its name
-    is_plain: bool = False  # such as by one factor, which no build-up of rounding gives
+    size: float  # relative to the leaf's norm
+    how: str  # ends a sentence that starts with the leaf's name
+    is_plain: bool = False  # clearly not accumulated rounding, such as a common factor
 
 
 def change_of(old: KeptLeaf, new: KeptLeaf) -> LeafChange | None:
-    """The old noise counts, as that of a wrong result may be of any size."""
+    """Returns any change beyond the old leaf's noise. A wrong new leaf may have any noise."""
     if old.shape != new.shape:
         shapes = (f"[{leaf.shape.replace('x', ', ')}]" for leaf in (old, new))
         return LeafChange(old, 1.0, f"changed its shape from {' to '.join(shapes)}", True)
@@ -93,7 +93,7 @@ def _percent(share: float) -> str:
 
 @dataclass
 class ValueChanges:
-    """By the ids of results. Those that are in neither dictionary are the same but for rounding."""
+    """Changes by result id. A result in neither dictionary is the same up to rounding."""
 
     changed: dict[str, str] = field(default_factory=dict)
     not_compared: dict[str, str] = field(default_factory=dict)  # and why
@@ -162,7 +162,7 @@ def _role(leaf: KeptLeaf) -> str:
 
 
 def _paired(before: list[KeptLeaf], after: list[KeptLeaf]) -> list[Pair]:
-    """By name; or by place, as a new release of a library may have other names for its leaves."""
+    """Pairs leaves by name, or by position if a new release of a library has renamed them."""
     by_name = {leaf.name: leaf for leaf in after}
     renamed = any(leaf.name not in by_name for leaf in before)
     if renamed and [leaf.shape for leaf in before] == [leaf.shape for leaf in after]:
@@ -171,15 +171,15 @@ def _paired(before: list[KeptLeaf], after: list[KeptLeaf]) -> list[Pair]:
 
 
 def _follow(calls: Sequence[_Call], found: ValueChanges) -> None:
-    """Calls of which each may feed the next, so that only the first change says anything."""
-    rounded = flipped = False  # an earlier result, and an earlier integer, within its noise
+    """Reports the first change in a run of calls. Each may feed the next, which inherits it."""
+    rounded = flipped = False  # whether any earlier leaf, or an integer output, has differed
     moved: list[LeafChange] = []  # the first inputs to differ, which later calls may inherit
     for n, call in enumerate(calls):
         if call.new.status not in ("pass", "warn") and not call.outputs:
             why = f"they come after {call.old.id}, which did not pass"
             found.not_compared |= dict.fromkeys((later.old.id for later in calls[n:]), why)
             return
-        follows_on = call.order <= n + 1  # no call before it went unkept
+        follows_on = call.order <= n + 1  # every earlier call was kept
         if call.unmatched and not call.outputs and call.step > 1 and follows_on:
             _report_early_end(call, found)
             return
@@ -200,7 +200,7 @@ def _follow(calls: Sequence[_Call], found: ValueChanges) -> None:
                 drift < _SLIGHT or (rounded and _may_drift(moved, follows_on, flipped))
             ):
                 why = f"from {call.old.id}{f', step {call.step},' * bool(call.step)} on, its "
-                why += "inputs differ as earlier rounding may have made them"
+                why += "inputs differ, which earlier rounding may explain"
                 found.not_compared |= dict.fromkeys((later.old.id for later in calls[n:]), why)
                 return
             _report(call, moved, outputs, calls[n + 1 :], found)
@@ -211,7 +211,7 @@ def _follow(calls: Sequence[_Call], found: ValueChanges) -> None:
 
 
 def _may_drift(moved: Sequence[LeafChange], follows_on: bool, flipped: bool) -> bool:
-    """Whether rounding can have moved these inputs so far, as when a script samples its output."""
+    """Returns whether rounding could have moved these inputs so far, as through sampling."""
     if all(each.is_plain for each in moved):
         return False
     if flipped or not follows_on:
@@ -229,7 +229,7 @@ def _changes(pairs: Sequence[Pair]) -> list[LeafChange]:
 
 
 def _count(changes: Sequence[LeafChange], call: _Call) -> bool:
-    """Where the noise is a guess, a few leaves may be nothing but noise."""
+    """Returns whether the changes count. With guessed noise, a few leaves may be just noise."""
     plain = any(each.is_plain or each.leaf.measured or not each.leaf.shape for each in changes)
     return plain or 4 * len(changes) >= len(call.outputs)
 

@@ -67,7 +67,7 @@ def symptom_of(failed: Judged) -> Symptom:
 
 
 def of_generated(judged: Judged, program: Program) -> Judged:
-    """An abort is a failure in any phase. An error may only say that JAX lacks a feature."""
+    """Judges a generated case. An abort always fails; an error may only mean a missing feature."""
     result, found = judged.result, judged.findings
     identity = hashlib.sha256(source_of(program).encode()).hexdigest()[:12]
     result = replace(result, facts={"title": program.title, **result.facts})
@@ -90,7 +90,7 @@ def of_generated(judged: Judged, program: Program) -> Judged:
 
 
 def _is_unintended(error: Breakdown, stage: CaseStage | None) -> bool:
-    """What JAX does not support, it rejects while tracing, or for one device too, or by name."""
+    """JAX rejects what it does not support while tracing, on one device too, or by saying so."""
     if _ON_PURPOSE.search(error.detail):
         return False
     return stage == "sharded" or (
@@ -99,7 +99,7 @@ def _is_unintended(error: Breakdown, stage: CaseStage | None) -> bool:
 
 
 def grouped(failures: Sequence[Failure]) -> list[list[Failure]]:
-    """By symptom and operations. A failure that holds all those of a simpler one joins that one."""
+    """Groups by symptom and operations. A failure with all those of a simpler one joins it."""
     groups: list[list[Failure]] = []
 
     def simplest_first(failure: Failure) -> tuple[int, bool, int]:
@@ -124,7 +124,7 @@ def grouped(failures: Sequence[Failure]) -> list[list[Failure]]:
 
 
 def finding_of(group: Sequence[Failure], program: Program, shown: Judged, remark: str) -> Finding:
-    """`shown` is the failure of `program`, the smallest of the group."""
+    """Returns a group's finding. `shown` is the failure of `program`, the group's smallest."""
     how, (seen,) = group[0].symptom.words, shown.findings
     layouts = ", ".join(f"{each.name} = {each.value} as {each.spec}" for each in program.arguments)
     lines = [

@@ -25,7 +25,7 @@ from jaxcomm.verification.events import Examine
 from jaxcomm.verification.runner import CaseRunner
 
 _AT_ONCE = 64
-# At shrinking one bug. Each abort costs a worker.
+# Attempts at shrinking one bug. Each abort costs a worker, so those get fewer.
 _ATTEMPTS, _ATTEMPTS_AT_AN_ABORT = 50, 15
 _STEP, _OPERATION = re.compile(r"(.*: )?step \d"), re.compile(r"(.*: )?operation \d")
 
@@ -41,7 +41,6 @@ class Sweep:
 async def run_sweep(
     sweep: Sweep, options: Options, watcher: Watcher, python: Interpreter | None = None
 ) -> Report:
-    """jaxcomm sweep."""
     invocation = options.invocation("sweep", seed=options.seed)
     runner = CaseRunner(options, watcher, python)
     try:
@@ -89,7 +88,7 @@ class Shrinker:
                         break
 
     async def _try(self, label: str, number: int) -> bool | None:
-        """Whether the changed program fails too. None where the change makes no other program."""
+        """Returns whether the variant fails too, or None if it is unchanged or adds operations."""
         choices = Choices(self.drawn.choices | {label: number})
         program = self.drawn.family.compose(choices, self.devices)
         narrower = set(program.operations) <= set(self.drawn.program.operations)
@@ -149,7 +148,7 @@ class _SweepRun:
         results = [self._results.get(i) or Result(i, "skip", cut_short) for i in (*known, *numbers)]
         unjudged = tuple(sorted(check for each in self._findings for check in each.checks))
         others = [replace(each, checks=unjudged) for each in self._findings[:1]]
-        # A finding stands for many results, so the first carries them all.
+        # A finding covers many results, so the first result carries all the findings.
         findings = (*map(self._on_the_same_gpus, found), *others)
         return [Judged(result, () if n else findings) for n, result in enumerate(results)]
 
@@ -217,7 +216,7 @@ class _SweepRun:
         return replace(found, evidence=(*found.evidence, f"saved as {path}"), rerun=rerun)
 
     def _shrinker(self, failure: Failure) -> Shrinker | None:
-        """None for a hang too, since each attempt would wait out the time-out."""
+        """Returns None for a known program, and for a hang, where each try would time out."""
 
         async def still_fails(program: Program) -> bool:
             text = source_of(program)

@@ -8,7 +8,7 @@ from jaxcomm.core.node import CUT, Gpu, Node
 from jaxcomm.core.report import Finding, Severity
 from jaxcomm.core.text import count, some
 
-# Where the processes cannot be listed, this share of memory in use means that there is one.
+# Where processes cannot be listed, this fraction of memory in use means that there is one.
 _BUSY_SHARE = 0.25
 # The memory of these is a NUMA node of the host, whose kernel keeps pages there after a job.
 _WITH_GRACE = re.compile(r"\bG[HB]\d00\b")
@@ -30,7 +30,7 @@ def vet(node: Node) -> Iterator[Finding]:
 
 
 def twins_of(gpu: Gpu, node: Node) -> list[Gpu]:
-    """The other cards of its model."""
+    """Returns the other cards of the same model."""
     if gpu.name.endswith(CUT):
         return []
     others = (other for other in node.gpus if other is not gpu and not other.lost)
@@ -38,7 +38,7 @@ def twins_of(gpu: Gpu, node: Node) -> list[Gpu]:
 
 
 def unknown_health(gpu: Gpu) -> list[str]:
-    """What could not be read of a card, and so counts neither for nor against it."""
+    """Returns the health facts that could not be read, which count neither for nor against it."""
     unknown = [words for fact, words in _HEALTH_FACTS.items() if getattr(gpu, fact) is None]
     if gpu.remap_failed is None and gpu.retirement_pending is None:
         unknown.append("remapped rows")
@@ -46,7 +46,7 @@ def unknown_health(gpu: Gpu) -> list[str]:
 
 
 def says_nothing_of_health(gpu: Gpu) -> bool:
-    """That includes a card with ECC whose counters cannot be read."""
+    """Returns whether health is unknown, as it is if ECC is on and its counters are unreadable."""
     return gpu.ecc_uncorrected is None and (gpu.slowdowns is None or bool(gpu.ecc_enabled))
 
 
@@ -99,18 +99,18 @@ def _memory_errors(gpu: Gpu) -> Iterator[tuple[str, Severity, str]]:
 
 
 def _without_ecc(gpu: Gpu, twins: Sequence[Gpu]) -> str | None:
-    """Workstation cards, and some in clouds, come with it off."""
+    """Returns why ECC being off is suspect, if it is. Workstation and some cloud cards ship so."""
     if gpu.ecc_enabled is not False or gpu.lost:
         return None
     if rows := gpu.remapped_uncorrectable:
         return f"has ECC off, although {count(rows, 'row')} of its memory had uncorrectable errors"
     if any(twin.ecc_enabled for twin in twins):
         return "has ECC off, unlike other cards of its model"
-    return "has ECC off, which this model comes with on" if _WITH_HBM.search(gpu.name) else None
+    return "has ECC off, unlike this model's default" if _WITH_HBM.search(gpu.name) else None
 
 
 def occupants(gpu: Gpu) -> str | None:
-    """The evidence that another job uses the card."""
+    """Returns the evidence that another job uses the card, or None."""
     used, total = gpu.memory_used_mib, gpu.memory_total_mib
     memory = f"{used:,} of {total:,} MiB are in use" if used and total else "it is in use"
     if gpu.processes:

@@ -14,7 +14,7 @@ _OLDEST_CAPABILITY = {12: (5, 2), 13: (7, 5)}
 
 
 def gpus_present(node: Node) -> str | None:
-    """The evidence that there are GPUs, so that a dead driver never passes for their absence."""
+    """Returns any evidence of GPUs, so that a dead driver is never taken for their absence."""
     if node.driver.cards or node.gpus:
         return f"the driver shows {count(node.driver.cards or len(node.gpus), 'GPU')}"
     if node.host and (cards := node.host.pci_gpus):
@@ -73,7 +73,7 @@ def _fit_with_cuda(node: Node) -> Iterator[Finding]:
     packages = node.host.packages if node.host else {}
     installed = [major for major in _OLDEST_DRIVER if f"jax-cuda{major}-plugin" in packages]
     major = min(installed or _OLDEST_DRIVER)
-    # Without a plugin it is open what will run here: a container may bring compatibility libraries.
+    # Without a plugin we cannot know what will run: a container may bring compatibility libraries.
     severity: Severity = "fail" if installed else "warn"
     client = f"jax-cuda{major}-plugin" if installed else "JAX"
     release = (node.driver.version or "").partition(".")[0]

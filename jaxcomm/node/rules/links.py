@@ -1,4 +1,4 @@
-"""host.links: what lies between the cards."""
+"""host.links: the PCIe links, NVLinks and fabric between the cards."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from jaxcomm.node.rules.cards import twins_of
 
 # An idle card may narrow its PCIe link, and slow it, to save power.
 _WORKING_PERCENT = 30
-# Clouds give healthy cards half their lanes, so without a better twin only this share counts.
+# Clouds give healthy cards half their lanes, so with no wider twin only this fraction counts.
 _GROSSLY_NARROW = 0.25
 _GENERATIONS_BEHIND = 3
 _MANY_REPLAYS, _TIMES_A_TWINS = 10_000, 100
@@ -58,7 +58,7 @@ def _of_pcie(gpu: Gpu, twins: Sequence[Gpu]) -> Iterator[str]:
 
 
 def is_degraded(gpu: Gpu, twins: Sequence[Gpu]) -> bool:
-    """An idle card is held only against idle twins."""
+    """Returns whether the PCIe link is too narrow. Idle cards are compared only with idle twins."""
     if not is_narrow(gpu):
         return False
     width, most = gpu.pcie_width or 0, gpu.pcie_width_max or 0
@@ -85,7 +85,7 @@ def is_working(gpu: Gpu) -> bool:
 
 
 def with_pcie_peers(node: Node) -> list[PciGpu]:
-    """The cards that may talk to a peer over PCIe. A virtual machine needs ACS and the IOMMU."""
+    """Returns the cards with a PCIe peer, but none in a VM, which needs ACS and the IOMMU."""
     if node.host is None or node.host.in_virtual_machine:
         return []
     over_pcie = [pair for pair in node.pairs if pair.p2p is not False and not pair.nvlink]

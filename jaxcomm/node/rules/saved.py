@@ -72,7 +72,7 @@ def vet_jax(node: Node) -> Iterator[Finding]:
 
 
 def excused(found: Finding, node: Node) -> Finding:
-    """jax.print_environment_info() runs nvidia-smi while its own process holds the cards."""
+    """Excuses a busy card if its one process may be jax.print_environment_info() itself."""
     if found.cause != "gpu-busy" or not (node.saved and node.saved.jax_gpus):
         return found
     gpu = node.gpus[found.devices[0]]

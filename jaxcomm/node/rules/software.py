@@ -25,7 +25,7 @@ def vet_packages(node: Node) -> Iterator[Finding]:
     packages = node.host.packages
     if misfits := list(_misfits(node.host)):
         matters = node.gpus or misfits[0].startswith("jaxlib")
-        summary = f"jax {packages['jax']} does not fit its companions"
+        summary = f"jax {packages['jax']} does not match the installed jaxlib or CUDA plugin"
         severity: Severity = "fail" if matters else "warn"
         yield finding("jax-plugin-mismatch", summary, severity, evidence=tuple(misfits))
     by_major: dict[str, list[str]] = {}

@@ -18,7 +18,7 @@ class HostResults:
     findings: list[Finding] = field(default_factory=list)
 
     def add(self, check: str, findings: Iterable[Finding] = ()) -> None:
-        """The check's result is as bad as its worst finding."""
+        """Adds a check's findings, and a result that is as bad as the worst of them."""
         own = [replace(finding, checks=(check,)) for finding in findings]
         self.findings += own
         statuses: tuple[Status, ...] = ("fail", "warn")
@@ -72,7 +72,7 @@ def vet(
 
 
 def _cannot_tell(check: str, node: Node) -> str | None:
-    """Unknown is never healthy: a rule that had no facts to go on does not pass."""
+    """Returns why a rule had no facts to go on, if so. Unknown must never count as healthy."""
     if check == "host.gpus" and any(map(cards.says_nothing_of_health, node.gpus)):
         return "the health of a GPU is unknown"
     if check == "host.links" and not any(gpu.pcie_width_max or gpu.nvlinks_up for gpu in node.gpus):
@@ -92,7 +92,7 @@ def _mixing_is_open(node: Node) -> bool:
 
 
 def unknowns(node: Node) -> Iterator[str]:
-    """What the facts leave open, for the report's list of what was not tested."""
+    """Yields what the facts leave unknown, for the report's list of what was not tested."""
     by_gap: dict[str, list[int]] = {}
     for position, gpu in enumerate(node.gpus):
         if not gpu.lost and (unknown := cards.unknown_health(gpu)):

@@ -46,7 +46,7 @@ def ask_cuda() -> CudaView:
 
 
 def free_bytes(ordinal: int) -> int:
-    """For a process that already has its context there. JAX has no call that tells this."""
+    """Returns the free memory of a GPU on which this process has a context. JAX cannot tell it."""
     cuda, device, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_void_p()
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     status = (

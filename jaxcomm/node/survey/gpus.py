@@ -24,7 +24,7 @@ _OUT_OF_REACH = (
 def survey(
     node: Node, environment: Mapping[str, str], use_cuda: bool, announce: nvml.Announce
 ) -> Iterator[Node]:
-    """Yields the node each time that more is known, so that a call that hangs loses little."""
+    """Yields the node whenever more is known, so that a call that hangs loses little."""
     # Without persistence mode, the driver takes seconds to wake each card.
     announce(Phase("start NVML", "connect"))
     node = replace(node, driver=_start())
@@ -115,7 +115,7 @@ def _numbered(gpus: list[Gpu]) -> tuple[Gpu, ...]:
 
 
 def _as_cuda_shows(uuids: tuple[str, ...], cards: list[Gpu]) -> tuple[Gpu, ...]:
-    # A card without a handle has no UUID. That CUDA shows it disproves only an unknown error.
+    # A card without a handle has no UUID. If CUDA shows it, only an unknown error is disproved.
     vague = nvml.describe_error(pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN))
     sick = (c for c in cards if not c.uuid and (c.reset_required or c.lost not in (None, vague)))
 
@@ -129,7 +129,7 @@ def _as_cuda_shows(uuids: tuple[str, ...], cards: list[Gpu]) -> tuple[Gpu, ...]:
 
 
 def apply_mask(mask: str | None, cards: Sequence[Gpu]) -> tuple[list[Gpu], str | None]:
-    """The visible devices in order, and the invalid entry that ended the list, if any.
+    """Returns the visible devices in order, and the invalid entry that ended the list, if any.
 
     `cards` are in PCI order, which CUDA's default order keeps among cards of one model.
     """
@@ -147,7 +147,7 @@ def apply_mask(mask: str | None, cards: Sequence[Gpu]) -> tuple[list[Gpu], str |
 
 
 def device_with_uuid(prefix: str, cards: Sequence[Gpu]) -> Gpu | None:
-    """The one card or MIG slice whose UUID starts like this."""
+    """Returns the card or MIG slice whose UUID has this prefix, if there is exactly one."""
     slices = [
         replace(card, uuid=part.uuid, name=part.name or card.name)
         for card in cards

@@ -62,7 +62,7 @@ def describe_host(environment: Mapping[str, str]) -> Host:
 
 
 def in_virtual_machine(root: Path) -> bool:
-    """Only x86 processors have a flag for it. On others the firmware names the hypervisor."""
+    """Only x86 CPUs have a hypervisor flag. On others, the firmware names the hypervisor."""
     if " hypervisor" in _read(root / "proc/cpuinfo") or _read(root / "sys/hypervisor/type"):
         return True
     names = " ".join(_read(root / "sys/class/dmi/id" / n) for n in ("sys_vendor", "product_name"))
@@ -91,7 +91,7 @@ def _free_mib(folder: str) -> int | None:
 
 
 def _jax_requires(packages: Mapping[str, str]) -> dict[str, str]:
-    """The versions of jaxlib and of the CUDA plugins that the installed jax says it works with."""
+    """Returns the version ranges of jaxlib and the CUDA plugins that the installed jax requires."""
     ranges: dict[str, str] = {}
     for line in (metadata.requires("jax") or ()) if "jax" in packages else ():
         with contextlib.suppress(InvalidRequirement):

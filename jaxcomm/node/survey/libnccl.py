@@ -1,4 +1,4 @@
-"""Which copy of NCCL gets loaded, and with what settings."""
+"""Finds which NCCL library gets loaded, and with what settings."""
 
 import contextlib
 import ctypes
@@ -24,14 +24,14 @@ def import_binding() -> Any:
 
 
 def loaded() -> str | None:
-    """The copy that is in this process, as "2.27.7 at /path"."""
+    """Returns the NCCL library that is loaded in this process, as "2.27.7 at /path"."""
     maps = Path("/proc/self/maps").read_text(errors="replace").splitlines()
     paths = (line.split(maxsplit=5)[-1] for line in maps if "/libnccl.so" in line)
     return next(map(_describe, paths), None)
 
 
 def nccl_settings(environment: Mapping[str, str]) -> dict[str, dict[str, str]]:
-    """By where they are made: "the environment", or a file."""
+    """Returns NCCL's settings, grouped by their source: "the environment", or a file."""
     own_file = environment.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
     sources = {"the environment": dict(environment)}
     for file in (own_file, "/etc/nccl.conf"):
@@ -51,9 +51,9 @@ def nccl_settings(environment: Mapping[str, str]) -> dict[str, dict[str, str]]:
 
 
 def find(environment: Mapping[str, str]) -> Nccl:
-    # CuPy goes first: it would settle for a copy that is already loaded.
+    # Ask CuPy first, since it would use any NCCL library that is already loaded.
     cupy, wheel = _of_cupy(), _wheel()
-    # JAX's CUDA plugin prefers the wheel's copy, and leaves the rest to the system's loader.
+    # JAX's CUDA plugin prefers the wheel's library, and otherwise asks the system's loader.
     xla = _describe(str(wheel / "lib" / _SONAME)) if wheel else None
     with contextlib.suppress(OSError):
         if xla is None:
@@ -67,7 +67,7 @@ def find(environment: Mapping[str, str]) -> Nccl:
 
 
 def read_configuration() -> None:
-    """Has NCCL copy its nccl.conf files into the C environment, as it does at its first call."""
+    """Makes NCCL copy its nccl.conf files into the C environment, as it does at its first call."""
     wheel = _wheel()
     with contextlib.suppress(OSError):
         library = ctypes.CDLL(str(wheel / "lib" / _SONAME) if wheel else _SONAME)

@@ -59,7 +59,7 @@ def _xids(events: Any) -> Iterator[int]:
 
 
 def _has_new_xids(pending: Mapping[int, Reading]) -> bool:
-    """They are sent at once, as the burn may not outlive them."""
+    """Xid errors are sent at once, since the burn may not survive them."""
     return any(reading.xids for reading in pending.values())
 
 

@@ -28,7 +28,7 @@ _SLOWDOWNS: dict[Slowdown, int] = {
 }
 _COMPUTE_MODES = {0: "default", 1: "exclusive", 2: "prohibited", 3: "exclusive"}
 _FABRIC_STATES = {1: "not started", 2: "in progress", 3: "complete"}
-# Two bits of the fabric's health mask for each, at this shift. 1 means that it holds.
+# Each problem has two bits of the fabric's health mask, at this shift. 1 means it is present.
 _FABRIC_PROBLEMS = {0: "degraded bandwidth", 4: "an unhealthy route"}
 _RECOVERY_ACTION = 230  # a field; every action but 0 needs an operator
 # An older pynvml has no such class.
@@ -82,7 +82,7 @@ def _slowdowns(handle: Handle) -> Facts:
 
 
 def _each(count: int, ask: Callable[[int], Any]) -> Iterator[tuple[int, Any]]:
-    """Links and MIG slices are numbered with gaps, and asking for a gap is an error."""
+    """Yields the answers, skipping gaps in the numbers of links or MIG slices, which raise."""
     for number in range(count):
         with contextlib.suppress(
             pynvml.NVMLError_NotSupported,
@@ -188,7 +188,7 @@ HEALTH: dict[str, Callable[[Handle], Facts]] = {
 
 def describe_error(error: Exception) -> str:
     if isinstance(error, pynvml.NVMLError):
-        # For a code that pynvml has no words for, it asks the library, which can fail in turn.
+        # For a code that it has no message for, pynvml asks the library, which can fail in turn.
         with contextlib.suppress(pynvml.NVMLError):
             return str(error)
         return f"NVML error {error.value}"
@@ -202,14 +202,14 @@ def ask(
     announce: Announce,
     position: Devices = (),
 ) -> Gpu:
-    """`position` is the card's among the visible ones, once that is known."""
+    """Returns the card with NVML's answers. `position` is among the visible cards, if known."""
     for topic, question in questions.items():
         if gpu.lost:
             break
         card = gpu.uuid or f"GPU {gpu.index}"
         announce(Phase(f"ask NVML about the {topic} of {card}", "run", position))
         try:
-            # Some facts have two questions, and one alarm is enough.
+            # Two questions may set the same fact, and a True from either stands.
             facts = {n: v for n, v in question(handle).items() if getattr(gpu, n) is not True}
             gpu = replace(gpu, **facts)
         except pynvml.NVMLError_GpuIsLost as error:

@@ -23,8 +23,8 @@ _OTHER = re.compile(
 @dataclass(frozen=True)
 class JaxInfo:
     versions: dict[str, str]
-    gpus: tuple[Gpu, ...]  # those that JAX uses; it names only the first
-    other_platform: str | None  # where it uses none
+    gpus: tuple[Gpu, ...]  # those that JAX uses; it names only the first one's model
+    other_platform: str | None  # the platform, if JAX uses no GPU
     cpu_wanted: bool
 
 

@@ -27,7 +27,7 @@ _UNSAID = vars(Gpu())
 
 
 def join(readings: Sequence[Reading], lost: Sequence[Gpu]) -> Reading:
-    """Outputs that number their cards go first, and doubtful ones last."""
+    """Joins the readings, starting with those that number their cards and doubtful ones last."""
     cards, driver = _Cards(), Driver("ok")
     pairs: dict[tuple[int, int], GpuPair] = {}
     notes: dict[str, None] = {}
@@ -66,7 +66,7 @@ def join(readings: Sequence[Reading], lost: Sequence[Gpu]) -> Reading:
 
 
 def _is_open_ended(readings: Sequence[Reading]) -> bool:
-    """Whether the output with the most cards is cut off."""
+    """Returns whether the output with the most cards is cut off."""
     lists = [reading for reading in readings if reading.gpus and not reading.chosen]
     longest = max(lists, key=lambda each: (len(each.gpus), not each.open_ended), default=None)
     return bool(longest and longest.open_ended)
@@ -78,7 +78,7 @@ def _precedence(reading: Reading) -> tuple[bool, bool, int]:
 
 
 def _is_whole_without_addresses(gpus: Sequence[Gpu]) -> bool:
-    """A list that was made while a card was lost lacks that card's number."""
+    """Returns whether the list has no addresses and no gap, which a lost card would leave."""
     return bool(gpus) and {g.index for g in gpus if not g.pci_address} == set(range(len(gpus)))
 
 
@@ -89,12 +89,12 @@ class _Cards:
         self._places: dict[tuple[str, object], int] = {}
 
     def find(self, gpu: Gpu) -> int | None:
-        """A container numbers its cards anew, so the index counts last."""
+        """Finds a known card, trying the index last, since a container renumbers its cards."""
         keys = ((name, getattr(gpu, name)) for name in _IDENTITIES)
         return next((self._places[key] for key in keys if key in self._places), None)
 
     def places(self, gpus: Sequence[Gpu], reading: Reading) -> list[int | None]:
-        """Where each card of one output is known already."""
+        """Returns the position of each card of one output among the known cards, or None if new."""
         places = [self.find(gpu) for gpu in gpus]
         strays = [n for n, gpu in enumerate(gpus) if places[n] is None and gpu.index is None]
         free = sorted(set(range(len(self.gpus))).difference(places)) if strays else []
@@ -127,7 +127,7 @@ class _Cards:
 
 
 def _without_masked(gpus: Sequence[Gpu]) -> list[Gpu]:
-    """An identity that two cards of one output share has been masked."""
+    """Drops a UUID or address that two cards of one output share, since it must be masked."""
     for name in ("uuid", "pci_address"):
         uses = Counter(getattr(gpu, name) for gpu in gpus)
         unknown: dict[str, Any] = {name: None}
@@ -189,7 +189,7 @@ def _driver(old: Driver, new: Driver) -> Driver:
 
 
 def _in_order(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
-    """A card that nvidia-smi left without a number has the one that is missing."""
+    """Sorts the cards by index, giving the missing indices to cards that have none."""
     if all(gpu.pci_address for gpu in gpus) and any(gpu.lost for gpu in gpus):
         gpus = sorted(gpus, key=lambda gpu: gpu.pci_address or "")
     taken: set[int | None] = {None}

@@ -1,4 +1,4 @@
-"""Takes off what a terminal, a log, Markdown or a web page has put around the output."""
+"""Strips what a terminal, a log, Markdown or a web page has put around the output."""
 
 import html
 import re
@@ -13,7 +13,7 @@ _TAG = re.compile(r"</?(?:br|p|pre|code|details|summary|div|span|b)(?: [^<>\n]{0
 _ENTITY = re.compile(r"&(?:lt|gt|amp|quot|#\d{2,3}|#x[0-9a-fA-F]{2});")
 _MARKDOWN = re.compile(r"```[a-z]{0,12}$|`|(?<!\*)\*\*(?!\*)|\\(?=[|_*\[\]()+-])", re.M)
 _QUOTE = re.compile(r"^[ \t]*>[> \t]*", re.M)
-# What stands before one of these, and before the next or the last line too, is a log's prefix.
+# Text before one of these is a log's prefix, if the next or the previous line has it too.
 _LANDMARK = re.compile(
     r"\+-----|\|=====|\| NVIDIA-SMI|Attached GPUs|Driver Version +:|GPU \d{1,3}: [A-Z]"
     r"|GPU0\s{1,9}X\s|jaxlib: |</?nvidia_smi_log|\b(?:timestamp|index|name|uuid), "
@@ -37,7 +37,7 @@ def cleaned(text: str) -> str:
 
 
 def squeezed(text: str) -> str:
-    """A browser collapses spaces, so no reader may count on them, or on empty lines."""
+    """Collapses spaces and drops empty lines, as a browser would, so no parser relies on them."""
     return "\n".join(filter(None, (" ".join(line.split()) for line in text.split("\n"))))
 
 
@@ -69,7 +69,7 @@ def _without_prefixes(lines: list[str]) -> list[str]:
 
 
 def _unwrapped(lines: list[str]) -> list[str]:
-    """A narrow terminal breaks a row of the table anywhere, even inside a number."""
+    """Rejoins table rows that a narrow terminal wrapped, which it may do even inside a number."""
     rows: list[str] = []
     for line in lines:
         last = rows[-1] if rows else ""

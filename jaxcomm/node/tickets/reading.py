@@ -19,14 +19,14 @@ class Reading:
     driver: Driver = Driver()
     pairs: tuple[GpuPair, ...] = ()
     chosen: bool = False  # with -i, so the other cards are left out on purpose
-    whole: bool = False  # its end is there, so the paste has lost no card
+    whole: bool = False  # its end is present, so the paste has lost no card
     open_ended: bool = False  # it is cut off, and does not count its cards
-    doubtful: bool = False  # it may be someone's own words, and gives way to real output
+    doubtful: bool = False  # it may be someone's prose, so real output overrides it
     notes: tuple[str, ...] = ()
 
 
 def with_choice(reading: Reading, before: str) -> Reading:
-    """Heeds -i in the command line, which is among the lines `before` the output."""
+    """Applies any -i option of the nvidia-smi command in `before`, the preceding text."""
     commands = _COMMAND.findall(before)
     if not (commands and (choice := _CHOICE.search(commands[-1]))):
         return reading
@@ -38,7 +38,7 @@ def with_choice(reading: Reading, before: str) -> Reading:
 
 
 def samples_of(gpus: Iterable[Gpu]) -> list[tuple[Gpu, ...]]:
-    """With --loop, or in a second paste, each card comes again."""
+    """Splits the cards into samples: with --loop, or in a second paste, each card repeats."""
     samples: list[dict[object, Gpu]] = []
     for position, gpu in enumerate(gpus):
         identities = (gpu.index, gpu.pci_address, gpu.uuid, -1 - position)
@@ -50,7 +50,7 @@ def samples_of(gpus: Iterable[Gpu]) -> list[tuple[Gpu, ...]]:
 
 
 def without(text: str, spans: Iterable[Span]) -> str:
-    """What is left for the other readers. A whole line that is taken leaves an empty one."""
+    """Removes the spans, leaving the rest for other parsers. A removed line leaves an empty one."""
     pieces, position = [], 0
     for start, end in sorted(spans):
         if end > position:

@@ -61,7 +61,7 @@ _WORD = re.compile(r"[^\W_]{2}")
 
 
 def read_file(path: str) -> Node:
-    """`-` is standard input."""
+    """Parses a file of saved output. The path `-` means standard input."""
     try:
         with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
             data = file.read(MAX_BYTES + 1)
@@ -75,7 +75,7 @@ def read_file(path: str) -> Node:
 def parse(data: bytes) -> Node:
     content = paste.cleaned(_text(data))
     messages, rest = smi_messages.read(content)
-    # Each reader takes its own out of the text. The text of -q has no clear end, so it is last.
+    # Each parser removes its own part of the text. The output of -q has no clear end, so is last.
     readings: list[Reading] = []
     for read in (smi_xml.read, smi_csv.read):
         found, rest = read(rest)

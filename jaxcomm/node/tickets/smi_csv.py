@@ -39,7 +39,7 @@ class _Sheet:
     delimiter: str
     columns: list[str]
     start: int  # the number of the line that names the columns
-    end: int  # and of the last row so far
+    end: int  # the number of the last row's line so far
     is_open: bool = True  # nothing but empty lines and comments has come since
     gpus: list[Gpu] = field(default_factory=list)
     version: str | None = None
@@ -65,7 +65,7 @@ def read(text: str) -> tuple[list[Reading], str]:
 
 
 def _take(sheet: _Sheet, line: str, number: int) -> bool:
-    """Adds the line to the sheet if it is a row, and not the ticket's words or another output."""
+    """Adds the line to the sheet if it is a row, and not prose or part of another output."""
     columns, follows = sheet.columns, sheet.end == number - 1
     if not re.search(r"\w", line) or line.lstrip().startswith("#"):
         return False
@@ -105,7 +105,7 @@ def _is_a_row(row: dict[str, str], columns: list[str], follows: bool, is_open: b
 
 
 def _notes(sheet: _Sheet) -> tuple[str, ...]:
-    """No column of nvidia-smi's has a space in its name."""
+    """Notes the columns whose names have a space, which none of nvidia-smi's own has."""
     renamed = [clip(column, 40) for column in sheet.columns if " " in column]
     return (f"Columns that were not understood: {some(renamed)}.",) if renamed else ()
 
@@ -163,7 +163,7 @@ def _gpu(row: dict[str, str]) -> Gpu:
         prefix = f"ecc.errors.{kind}."
         counts = {c.removeprefix(prefix): count(c) for c in row if c.startswith(prefix)}
         known = {memory: n for memory, n in counts.items() if n is not None}
-        # The total holds all the others, and device_memory is the older name of dram.
+        # The total includes all the others, and device_memory is the older name of dram.
         whole = known.pop("total", 0)
         dram = max(known.pop("dram", 0), known.pop("device_memory", 0))
         is_partial = not {"total", "dram", "device_memory"} & {m for m in counts if get(prefix + m)}

@@ -56,5 +56,5 @@ def read(text: str) -> tuple[list[Reading], str]:
 
 
 def _starts_another(name: str, gpus: dict[int, Gpu]) -> bool:
-    """Then the paste may have ended in the middle of it."""
+    """Returns whether the name is a prefix of another card's, so the paste may have cut it."""
     return any(gpu.uuid and gpu.name != name and gpu.name.startswith(name) for gpu in gpus.values())

@@ -1,4 +1,4 @@
-"""Reads nvidia-smi's own complaints, which may stand in the middle of any output."""
+"""Reads nvidia-smi's own error messages, which may appear in the middle of any output."""
 
 import re
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from jaxcomm.node.tickets.reading import without
 
 
 def _pattern(words: str) -> re.Pattern[str]:
-    """A message may be wrapped at any space."""
+    """Compiles a pattern for a message that may be wrapped at any space."""
     return re.compile(words.replace(" ", r"\s{1,20}"), re.I)
 
 

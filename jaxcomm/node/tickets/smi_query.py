@@ -81,7 +81,7 @@ def read(text: str) -> tuple[list[Reading], str]:
 
 
 def _logs(text: str) -> Iterator[Span]:
-    """A new output starts where a line of the head comes after a card."""
+    """Yields the span of each output. A new one starts where a header line follows a card."""
     start, last = 0, 0
     for head in _LOG.finditer(text):
         is_first = last == 0
@@ -95,7 +95,7 @@ def _logs(text: str) -> Iterator[Span]:
 
 
 def _card_starts(log: str) -> Iterator[int]:
-    """After grep, or with its first lines lost, a card has no heading."""
+    """Yields where each card starts. After grep, or with lines lost, a card has no heading."""
     seen: set[str | None] | None = None
     for mark in _CARD.finditer(log):
         kind = mark.lastgroup
@@ -112,12 +112,12 @@ class _Block:
         self.text = text.replace("\n", " ")
 
     def all(self, key: str) -> list[str | None]:
-        """A ~ in the key stands for a few other lines."""
+        """Returns every value of the key, in which ~ stands for a few other lines."""
         pattern = key.replace("~", ".{0,200}?") + _VALUE
         return [values.text(value) for value in re.findall(pattern, self.text)]
 
     def get(self, *keys: str) -> str | None:
-        """The last, as a card's MIG devices come before its own values."""
+        """Returns the last value, since a card's MIG devices come before its own values."""
         return next((found[-1] for key in keys if (found := self.all(key))), None)
 
     def count(self, *keys: str) -> int | None:
@@ -205,6 +205,6 @@ def _gpu(text: str) -> Gpu:
 
 
 def _slowdown(card: _Block, key: str) -> str | None:
-    """Newer drivers use the same words again, for counters of time."""
+    """Returns the reason's state, ignoring the time counters that newer drivers name alike."""
     states = card.all(key)
     return next((state for state in ("Active", "Not Active") if state in states), None)

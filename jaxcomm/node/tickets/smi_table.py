@@ -1,7 +1,7 @@
 """Reads the table that plain nvidia-smi prints.
 
 Its columns have moved over the years, and pastes lose spaces, bars and line ends. So cells are
-known by their order and their units, never by their place.
+recognised by their order and their units, never by their position.
 """
 
 import re
@@ -98,7 +98,7 @@ def read(text: str) -> tuple[list[Reading], str]:
             table.slices.setdefault(int(part["sliced"]), []).append(errors)
         elif part["kind"] not in values.DESKTOP:
             if part["old"] and table.processes is None:
-                continue  # without a type, only the heading above it tells a process
+                continue  # without a type, only the heading above shows that this is a process
             name = values.text(part["program"] or part["old"])
             process = GpuProcess(int(part["pid"]), name, values.mebibytes(part["memory"]))
             table.processes = table.processes or {}
@@ -113,7 +113,7 @@ def read(text: str) -> tuple[list[Reading], str]:
 
 
 def _gpu(first: re.Match[str], text: str, end: int) -> tuple[Gpu, list[Span]]:
-    """`first` is the card's first row; the others stand between it and `end`."""
+    """Parses a card from `first`, its first row, and the rows between that and `end`."""
     sensors = _SENSORS.search(text, first.end(), end)
     usage = _USAGE.search(text, sensors.end(), end) if sensors else None
     rows = [row for row in (sensors, usage) if row]

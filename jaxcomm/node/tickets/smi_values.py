@@ -1,4 +1,4 @@
-"""Single values as nvidia-smi prints them. "N/A" and its relatives are unknown."""
+"""Parses single values as nvidia-smi prints them. "N/A" and the like mean unknown."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -35,12 +35,12 @@ def text(value: str | None) -> str | None:
 
 
 def failed(cells: Mapping[str, str]) -> tuple[str, ...]:
-    """The names of those that hold an error in place of a value."""
+    """Returns the names of the cells that hold an error in place of a value."""
     return tuple(name for name, value in cells.items() if _FAILED.fullmatch(value.strip()))
 
 
 def uuid(value: str | None) -> str | None:
-    """None for one that its owner has masked, as CUDA would not take it."""
+    """Returns the UUID, or None if the user has masked it, since CUDA would not accept that."""
     kind, _, rest = (value := (value or "").strip()).partition("-")
     is_real = kind in ("GPU", "MIG") and not _MASKED.search(rest.removeprefix("GPU-"))
     return value if is_real else None
@@ -60,7 +60,7 @@ def needs_reset(values: Iterable[str]) -> bool:
 
 
 def number(value: str | None) -> int | None:
-    """The count in "16x", "35 %" or "1,024"."""
+    """Parses the number in "16x", "35 %" or "1,024"."""
     match = re.fullmatch(r"(\d{1,20}|\d{1,3}(?:[,. ']\d{3}){1,6})(?:[.,]0+)? ?[x%]?", value or "")
     return int(re.sub(r"\D", "", match[1])) if match else None
 

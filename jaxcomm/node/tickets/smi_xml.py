@@ -56,7 +56,7 @@ def _sample(text: str, start: int, end: int) -> Reading:
 
 
 def _get(element: Element, *paths: str) -> str | None:
-    """A value may have had several names over the years."""
+    """Returns the first known value, since an element may have had several names over time."""
     return next(filter(None, (values.text(element.findtext(path)) for path in paths)), None)
 
 

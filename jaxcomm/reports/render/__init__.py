@@ -1,1 +1,1 @@
-"""A report as text, HTML, JUnit or Prometheus. These decide nothing."""
+"""Renders a report as text, HTML, JUnit or Prometheus. Renderers decide nothing."""

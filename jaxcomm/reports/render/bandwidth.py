@@ -37,7 +37,7 @@ def tables(report: Report) -> Iterator[Line]:
 
 
 def between_ends(report: Report) -> list[Measurement]:
-    """The sends. In a cluster their ends are nodes, and the slowest pair of devices counts."""
+    """Returns the sends. In a cluster their ends are nodes, and the slowest device pair counts."""
     sends = [each for each in report.measurements if each.operation == "send"]
     node_of = {device: n for n, node in enumerate(report.nodes) for device in node.devices}
     slowest = {}

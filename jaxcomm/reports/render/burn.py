@@ -19,7 +19,7 @@ _MOST_DEVICES, _MOST_ROWS = 16, 64
 
 @dataclass(frozen=True)
 class Curve:
-    """One device's. Each has a plot of its own, so no colour has to tell them apart."""
+    """One device's curve. Each has its own plot, so no colour is needed to tell them apart."""
 
     device: int
     points: str  # for SVG, in a box of 100 by 100
@@ -52,14 +52,14 @@ def table(report: Report) -> Iterator[Line]:
 
 
 def coverage(result: Result) -> str:
-    """How much work one check of a burn has judged."""
+    """Describes how much work one check of a burn has verified."""
     runs, tested = (_numbers(result.facts.get(key)) for key in ("runs", "bytes tested"))
     memory = f"; {min(tested.values()) / 2**20:,.0f} MiB or more on each device" if tested else ""
     return f"Checked {count(sum(runs.values()), 'run')}: {some(runs, 8)}{memory}" if runs else ""
 
 
 def _numbers(fact: object) -> dict[str, int]:
-    """A saved report may hold anything there."""
+    """Keeps only the integer entries, since a saved report may hold anything here."""
     return {k: n for k, n in fact.items() if isinstance(n, int)} if isinstance(fact, dict) else {}
 
 

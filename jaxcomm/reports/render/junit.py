@@ -25,7 +25,7 @@ def render(report: Report) -> str:
             by_check.setdefault(check, []).append(found)
     excused = report.changed("wrong in both")
     cases = [(result, by_check.get(result.id, [])) for result in report.results]
-    # Whatever decides the verdict without failing a check, such as a deadline, fails this one.
+    # An extra test carries the verdict, which a deadline can decide without failing any check.
     verdict = Result("jaxcomm.verdict", report.verdict, report.summary, report.seconds)
     tally = Counter[str]()
     for result, findings in (*cases, (verdict, list(report.findings))):

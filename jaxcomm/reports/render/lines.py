@@ -121,7 +121,7 @@ def conclusion(report: Report) -> Iterator[Line]:
 
 
 def proof(result: Result) -> str:
-    """What the pass of a case shows."""
+    """Describes what a passing case proves: its leaves, and the smallest detectable error."""
     facts = result.facts["proof"]
     leaves = "1 leaf" if facts["leaves"] == 1 else f"{facts['leaves']} leaves"
     if facts["identical"] == facts["leaves"]:

@@ -23,7 +23,7 @@ def render(report: Report) -> str:
 
 
 def diagnosis(report: Report) -> str:
-    """The cause, the culprit and the cure of the finding that decides the verdict, if one does."""
+    """Returns the cause, culprit and cure of the finding that decides the verdict, if any."""
     candidates = [
         found for found in report.findings if found.severity != "info" and not found.allowed
     ]

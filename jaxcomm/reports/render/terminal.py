@@ -22,7 +22,7 @@ _EXPERIMENTS = {"probe": "diagnosing", "cure": "looking for a cure"}
 
 
 def write(stream: TextIO | None, text: str) -> None:
-    """A reader that has gone away, or a narrow encoding, must not cost the verdict."""
+    """Writes text without raising: a closed pipe or a narrow encoding must not lose the verdict."""
     if stream is None:
         return
     encoding = stream.encoding or "utf-8"

@@ -44,7 +44,7 @@ class Unfit(Exception):
 
 
 class Builder:
-    """All values are whole and not negative, and none exceeds `gain` times the largest in x."""
+    """A program under construction. Values are integers from 0 to `gain` times x's largest."""
 
     type = FLOAT32
     most_elements, highest_rank = 4096, 4
@@ -60,7 +60,7 @@ class Builder:
 
     @property
     def largest_input(self) -> int:
-        """The largest that x may hold. No entry of a gradient exceeds the weighted result's sum."""
+        """Returns the limit on x. No entry of a gradient exceeds the weighted result's sum."""
         weight = WEIGHT_LIMIT * math.prod(self.shape) if self.gradient else 1
         return self.type.largest // (self.gain * weight)
 
@@ -111,7 +111,7 @@ class Builder:
         self.steps.append(step)
 
     def layout(self, name: str, shape: Shape, even: bool = True) -> Spec:
-        """Each mesh axis splits one dimension, or none, which replicates over it."""
+        """Draws a spec in which each mesh axis shards one dimension, or none for replication."""
         left, splits = list(shape), [tuple[str, ...]() for _ in shape]
         for axis, size in self.mesh.items():
             fitting = [d for d, n in enumerate(left) if n % size == 0 or (not even and n > 1)]

@@ -50,7 +50,7 @@ def pick_mesh(choices: Choices, devices: int) -> dict[str, int]:
 
 
 def compose(choices: Choices, devices: int) -> Program:
-    """Saved reports depend on every draw here, and on the text of every step."""
+    """Draws a short program. Saved reports depend on every draw here, and on every step's text."""
     mesh = pick_mesh(choices, devices)
     steps = {}
     for slot in range(_MOST_STEPS):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class DType:
-    """Prints as an expression."""
+    """A dtype, which prints as an expression, and the largest integer that it may hold."""
 
     code: str
     largest: int
@@ -22,7 +22,7 @@ class DType:
         return self.code.endswith("64")
 
     def cast(self, numbers: str) -> str:
-        """For an expression in float32."""
+        """Returns a float32 expression cast to this type."""
         return numbers if self == FLOAT32 else f"{numbers}.astype({self})"
 
 

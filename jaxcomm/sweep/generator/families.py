@@ -22,12 +22,12 @@ class Drawn:
 class Family:
     """Once released, a family's programs must not change: saved reports serve as baselines."""
 
-    name: str  # with which its ids start
+    name: str  # the prefix of its ids
     compose: Callable[[Choices, int], Program]  # given the number of devices
     salt: str = ""
 
     def draw(self, seed: int, number: int, devices: int) -> Drawn:
-        """It does something, and is sharded."""
+        """Draws programs until one has at least one step and a sharded argument."""
         attempt = 0
         while True:
             choices = Choices(f"{self.salt}{seed}/{number}/{attempt}")

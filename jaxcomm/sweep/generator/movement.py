@@ -69,7 +69,7 @@ def update(b: Builder) -> None:
 
 
 def _start(b: Builder, length: int) -> str:
-    """It may run past the end, and is then clamped."""
+    """Adds a start index, which may run past the end and is then clamped."""
     return b.integers("start", b.choices.between("start", 0, length + 2))
 
 
@@ -149,7 +149,7 @@ def repeat(b: Builder) -> None:
 
 
 def mask(b: Builder) -> None:
-    """Its positions come from iota, which each device must number for its own shard."""
+    """Masks x by positions from iota, which each device must offset for its own shard."""
     axis = b.axis(2)
     limit = b.choices.between("limit", 1, b.shape[axis] - 1)
     positions = f"lax.broadcasted_iota(np.int32, x.shape, {axis})"

@@ -43,7 +43,7 @@ class Program:
     cotangent: Shape | None = None  # given where the program is the gradient of its steps
     type: DType = FLOAT32  # of the result
     x64: bool = False
-    # Held against its operations run one by one, and bound to compile when sharded.
+    # Compared with its operations run one by one, and required to compile when sharded.
     stepwise: bool = False
 
     @property
@@ -59,7 +59,7 @@ class Program:
 
 
 def all_of(steps: Sequence[ProgramStep]) -> Iterator[ProgramStep]:
-    """With those of the functions that they call."""
+    """Yields the steps, and those of the functions that they call."""
     for step in steps:
         yield step
         for function in step.calls:

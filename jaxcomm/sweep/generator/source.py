@@ -85,7 +85,7 @@ def source_of(program: Program, remark: str = "A generated case.") -> str:
 
 
 def statements(steps: Sequence[ProgramStep], plain: bool = False) -> list[str]:
-    """Each step as an assignment to x, after the functions that it calls."""
+    """Returns each step as an assignment to x, after the functions that it calls."""
     lines = []
     for step in steps:
         for function in step.calls:

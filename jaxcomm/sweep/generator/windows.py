@@ -21,7 +21,7 @@ class _Window:
 
 
 def _window(b: Builder, axis: int, selects: bool = False) -> _Window:
-    """A window that `selects` one element must always hold one."""
+    """Draws a window. One that `selects` an element must never cover only padding."""
     c, name = b.choices, f"window {axis}"
     size = c.between(f"{name} size", 1, 4)
     most = size - 1 if selects else 3

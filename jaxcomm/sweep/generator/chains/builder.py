@@ -12,7 +12,7 @@ Step = Callable[["ChainBuilder"], None]
 
 
 class ChainBuilder(Builder):
-    """Here `gain` is the bound on the values itself, and is never below that on the weights."""
+    """A chain under construction. Its `gain` is an absolute bound on both values and weights."""
 
     highest_rank = 7
 
@@ -35,7 +35,7 @@ class ChainBuilder(Builder):
         return self.gain * weight <= self.type.largest
 
     def extended(self, odds: Sequence[Sequence[bool]]) -> "ChainBuilder":
-        """With up to one more step for each of the odds."""
+        """Returns a builder with up to one more step for each entry of `odds`."""
         builder, choices, scope = self, self.choices, self.choices.scope
         for slot, chances in enumerate(odds):
             if choices.pick(f"step {slot}", chances):
@@ -50,7 +50,7 @@ class ChainBuilder(Builder):
         return builder
 
     def inner(self, shape: Shape, is_mapped: bool = False) -> "ChainBuilder":
-        """For the steps of a function, which is given this value or a part of it."""
+        """Returns a builder for the steps of a function that takes this value or a part of it."""
         self.require(self.depth < 2)
         inner = self._copy()
         inner.shape, inner.steps, inner.depth = shape, [], self.depth + 1
@@ -58,22 +58,22 @@ class ChainBuilder(Builder):
         return inner
 
     def adopt(self, inner: "ChainBuilder", name: str, *parameters: str) -> Function:
-        """Takes over the arguments that the function has added."""
+        """Returns the inner builder's function, and takes over the arguments that it has added."""
         self.arguments, self._functions = inner.arguments, inner._functions + 1
         return Function(f"{name}{self._functions}", tuple(inner.steps), ("x", *parameters))
 
     def become(self, inner: "ChainBuilder") -> None:
-        """The value is now made of that function's results."""
+        """Takes over the inner builder's type and bounds, as the value is now its results."""
         self.type, self.gain, self.degree = inner.type, inner.gain, inner.degree
         self.distinct = inner.distinct
 
     def convert(self, type_: DType, largest: int | None = None) -> str:
-        """An expression for x in that type. Values beyond `largest` are folded below it."""
+        """Returns an expression for x in that type, modulo 13 if x could exceed `largest`."""
         self.require(not self.gradient)
         largest, code = min(largest or type_.largest, type_.largest), "x"
         if self.gain > largest:
             self.gain, self.distinct = 12, False
-            # A prime, so that all bits count. As integers, since a GPU's division may round.
+            # A prime, so that all bits count. It uses integers, since a GPU's division may round.
             whole = "np.int64" if self.type.is_wide else "np.int32"
             code = f"(x.astype({whole}) % 13)"
         elif type_ == self.type:

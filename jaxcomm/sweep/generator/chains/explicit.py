@@ -7,7 +7,7 @@ from jaxcomm.sweep.generator.program import ProgramStep, Shape, Spec
 
 
 def step(operation: str, body: str, plain: str, operands: dict[str, Spec]) -> ProgramStep:
-    """`body` sees each operand laid out as given."""
+    """Returns a step whose `body` runs under explicit axes, with operands sharded as given."""
     names, specs = ", ".join(operands), "".join(f"{_p(spec)}, " for spec in operands.values())
     code = f"jax.sharding.explicit_axes(lambda {names}: {body}, in_sharding=({specs}))({names})"
     return ProgramStep(f"explicit-{operation}", code, plain)
@@ -24,13 +24,13 @@ def _axes_in(spec: Spec) -> list[str]:
 
 
 def _layout(b: ChainBuilder, name: str, shape: Shape) -> Spec:
-    """With an entry for every dimension."""
+    """Draws a spec that has an entry for every dimension."""
     b.require(shape and not b.is_mapped)
     return b.layout(name, shape) or (None,) * len(shape)
 
 
 def lookup(b: ChainBuilder) -> None:
-    """Rows of a table. Where that is marked `reduced`, its gradient is summed only at the mark."""
+    """Looks up rows of a table. If it is marked `reduced`, its gradient is summed only there."""
     spec, shape = _layout(b, "table", b.shape), b.choices.pick("tokens", ((4,), (2, 4), (4, 4)))
     value = f"numbers({shape}).astype(np.int32) * 5 % {b.shape[0]}"
     tokens, of_tokens = b.argument("tokens", value, shape, False), _layout(b, "ids", shape)
@@ -44,7 +44,7 @@ def lookup(b: ChainBuilder) -> None:
 
 
 def dot(b: ChainBuilder) -> None:
-    """Its partial sums may stay `unreduced` until a reshard."""
+    """Adds a matrix product whose partial sums may stay `unreduced` until a reshard."""
     spec, axis, letters = _layout(b, "x", b.shape), b.axis(), LETTERS[: len(b.shape)]
     columns = b.choices.pick("columns", (2, 4, 8))
     weights, result = b.numbers("weights", (b.shape[axis], columns)), b.resized(axis, columns)

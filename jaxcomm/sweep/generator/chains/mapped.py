@@ -30,7 +30,7 @@ def vmap(b: ChainBuilder) -> None:
 
 
 def _one_for_each_row(b: ChainBuilder, first: int, rows: int) -> list[str]:
-    """Gives the arguments from `first` on a leading axis. Indices that differ still do."""
+    """Gives the arguments from `first` on a leading axis, keeping distinct indices distinct."""
     for n, (argument, shape) in enumerate(b.arguments[first:], first):
         row = f"np.roll({argument.value}, n)" if shape else f"{argument.value} + np.int32(n)"
         value, shape = f"np.stack([{row} for n in range({rows})])", (rows, *shape)
@@ -40,7 +40,7 @@ def _one_for_each_row(b: ChainBuilder, first: int, rows: int) -> list[str]:
 
 
 def _split_axis(b: ChainBuilder) -> tuple[str, int, int]:
-    """A mesh axis, its size, and a dimension that it divides."""
+    """Draws a mesh axis, and returns it with its size and a dimension that it divides."""
     name, count = b.choices.pick("mesh axis", list(b.mesh.items()))
     fitting = [axis for axis, size in enumerate(b.shape) if size % count == 0]
     b.require(fitting and not b.is_mapped)
@@ -52,10 +52,10 @@ def _may_differentiate(b: ChainBuilder) -> bool:
 
 
 def per_device(b: ChainBuilder) -> None:
-    """Other steps, or their gradient, on each device's share.
+    """Runs other steps, or their gradient, on each device's shard.
 
-    Only the share is differentiated: releases differ on whether they sum the gradient of what is
-    replicated.
+    Only the shard is differentiated: releases differ on whether they sum the gradient of a
+    replicated value.
     """
     name, count, axis = _split_axis(b)
     body = b.inner(b.resized(axis, b.shape[axis] // count), is_mapped=True)

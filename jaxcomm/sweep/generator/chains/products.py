@@ -25,7 +25,7 @@ def weighted_sum(b: ChainBuilder) -> None:
 
 
 def row_norms(b: ChainBuilder) -> None:
-    """A small layer and its loss, written for one example."""
+    """Adds a small layer and its loss, written for one example and vmapped."""
     b.require(len(b.shape) == 2)
     (rows, width), columns = b.shape, b.choices.pick("columns", (3, 2, 3, 4, 5))
     product = f"jnp.dot({b.numbers('weights', (columns, width))}, row, precision='highest')"
@@ -35,7 +35,7 @@ def row_norms(b: ChainBuilder) -> None:
 
 
 def narrow_dot(b: ChainBuilder) -> None:
-    """Narrow operands and a wide sum, as tensor cores take them."""
+    """Adds a product with narrow operands and a wide accumulator, as tensor cores use."""
     axis, letters = b.axis(), LETTERS[: len(b.shape)]
     narrow = b.type if b.type in _ACCUMULATORS else b.choices.pick("type", list(_ACCUMULATORS))
     x, columns = b.convert(narrow), b.choices.pick("columns", (2, 8, 16, 32, 64, 5))
@@ -49,7 +49,7 @@ def narrow_dot(b: ChainBuilder) -> None:
 
 
 def ragged_dot(b: ChainBuilder) -> None:
-    """The groups cover every row, as what is left over has no defined value."""
+    """Adds a ragged_dot whose groups cover every row, since leftover rows are undefined."""
     b.require(len(b.shape) == 2 and b.type.is_float and not b.is_mapped)
     rows, width = b.shape
     groups, columns = b.choices.pick("groups", (2, 4, 3)), b.choices.pick("columns", (2, 4, 6, 16))

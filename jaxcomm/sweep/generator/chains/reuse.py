@@ -8,7 +8,7 @@ _FIRST, _SECOND = ([False] + [True] * 99, (False, False, True)), ((False, True),
 
 
 def fork(b: ChainBuilder) -> None:
-    """Two branches from one value, joined again. The second may be the value itself."""
+    """Adds two branches from one value and joins them. Either may be the value itself."""
     scope, ends, functions = b.choices.scope, [], []
     for side, odds in (("left", _FIRST), ("right", _SECOND)):
         b.choices.scope = f"{scope}{side}: "
@@ -39,7 +39,7 @@ def fork(b: ChainBuilder) -> None:
 
 
 def self_update(b: ChainBuilder) -> None:
-    """The part that is read may overlap the part that is written."""
+    """Writes a slice of x into x. The part that is read may overlap the part that is written."""
     axis = b.axis(2)
     length = b.shape[axis]
     size = length - b.choices.pick("rest", [n for n in (1, 1, 2, 3, length // 2) if n < length])
@@ -55,7 +55,7 @@ def self_update(b: ChainBuilder) -> None:
 
 
 def stencil(b: ChainBuilder) -> None:
-    """A sum of shifted copies, in each of the ways in which libraries write a shift."""
+    """Adds a sum of two shifts of x, in one of the ways in which libraries write a shift."""
     axis = b.axis(2)
     length = b.shape[axis]
 
@@ -81,7 +81,7 @@ def square(b: ChainBuilder) -> None:
 
 
 def spread(b: ChainBuilder) -> None:
-    """A reduction that is broadcast back, as in a normalisation."""
+    """Adds a reduction that is broadcast back, as in a normalisation."""
     axis = b.axis(2)
     kind = b.choices.pick("kind", ["sum", *["max"] * (not b.gradient)])
     code = f"x + x.{kind}({axis}, keepdims=True)" + f".astype({b.type})" * (not b.type.is_float)

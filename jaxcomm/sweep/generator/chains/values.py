@@ -6,7 +6,7 @@ from jaxcomm.sweep.generator.program import ProgramStep
 
 NARROW = (dtypes.INT8, dtypes.UINT8, dtypes.INT16, dtypes.UINT16, dtypes.BFLOAT16, dtypes.FLOAT16)
 WIDE = (dtypes.FLOAT64, dtypes.INT64, dtypes.UINT64)
-# A transform is off by some epsilons of its input's sum. Below this sum, that is far below a half.
+# An FFT's error is a few epsilons of its input's sum. Below this sum, that is far below 0.5.
 _LARGEST_SUM_TO_TRANSFORM = 2**13
 
 
@@ -17,7 +17,7 @@ def convert(b: ChainBuilder) -> None:
 
 
 def scale(b: ChainBuilder) -> None:
-    """In a 64-bit type the values then need more than 32 bits."""
+    """Scales x by a constant. In a 64-bit type the values then need more than 32 bits."""
     factor = 2**32 + 1 if b.type.is_wide else 2
     b.add(ProgramStep("scale", f"x * {factor}"), gain=factor, keeps_distinct=True)
 
@@ -30,7 +30,7 @@ def expand(b: ChainBuilder) -> None:
 
 
 def top_k(b: ChainBuilder) -> None:
-    """Its values and its indices, side by side."""
+    """Adds a top_k, with its values and its indices concatenated."""
     b.require(b.shape and 1 < b.shape[-1] <= b.type.largest)
     b.forbid_ties()
     k = b.choices.between("k", 1, min(b.shape[-1], 16))
@@ -40,7 +40,7 @@ def top_k(b: ChainBuilder) -> None:
 
 
 def fft(b: ChainBuilder) -> None:
-    """Two transforms give whole numbers again, but for an error that rounding removes."""
+    """Adds two FFTs, which give whole numbers again up to an error that rounding removes."""
     axis = b.axis(2)
     n = b.shape[axis]
     b.require(n <= 64)
