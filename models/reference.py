@@ -88,8 +88,8 @@ def _adam(grads: Tree, moments: Tree) -> tuple[Tree, Tree]:
     nu = _map(lambda g, v: ADAM_B2 * v + (1 - ADAM_B2) * g**2, grads, moments["nu"])
 
     def update(m: Array, v: Array) -> Array:
-        device_plan = np.sqrt(v / (1 - ADAM_B2**count)) + ADAM_EPSILON
-        return np.asarray(-LEARNING_RATE * m / (1 - ADAM_B1**count) / device_plan)
+        denominator = np.sqrt(v / (1 - ADAM_B2**count)) + ADAM_EPSILON
+        return np.asarray(-LEARNING_RATE * m / (1 - ADAM_B1**count) / denominator)
 
     return _map(update, mu, nu), {"count": count, "mu": mu, "nu": nu}
 

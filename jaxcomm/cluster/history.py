@@ -15,7 +15,7 @@ from jaxcomm.diagnosis.blame import Attribution, blame, link_sides
 from jaxcomm.diagnosis.observations import Observation, failures_in
 from jaxcomm.diagnosis.results import MOST_PAIRS, result_of
 
-NodeGroup = tuple[int, ...]
+NodeGroup = tuple[int, ...]  # positions of nodes
 
 _ADVICE = (
     "Test the network between them: ping with a full-size packet, iperf3, ib_write_bw. Look for a "

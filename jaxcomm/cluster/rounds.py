@@ -3,14 +3,13 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 
-from jaxcomm.cluster.history import NodeHistory
+from jaxcomm.cluster.history import NodeGroup, NodeHistory
 from jaxcomm.core import catalog
 from jaxcomm.core.events import Trial
 from jaxcomm.core.options import Options
 from jaxcomm.core.task import Purpose, Task
 from jaxcomm.core.topology import pair_rounds
 
-NodeGroup = tuple[int, ...]  # of nodes, by their position
 Job = tuple[str, NodeGroup]  # a check, and where
 
 # Up to this many nodes, every pair is tried.

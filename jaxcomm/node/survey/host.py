@@ -104,7 +104,7 @@ def _jax_requires(packages: Mapping[str, str]) -> dict[str, str]:
 
 def _read(path: Path) -> str:
     with contextlib.suppress(OSError), open(path, errors="replace") as file:
-        return file.read(1 << 16)
+        return file.read(1 << 16).strip()
     return ""
 
 
@@ -112,7 +112,7 @@ def pci_gpus(sysfs: Path) -> tuple[PciGpu, ...]:
     return tuple(
         _describe(device.resolve(), sysfs)
         for device in sorted((sysfs / "bus/pci/devices").glob("*"))
-        if _text(device / "vendor") == _NVIDIA and _text(device / "class").startswith(_GPU_CLASSES)
+        if _read(device / "vendor") == _NVIDIA and _read(device / "class").startswith(_GPU_CLASSES)
     )
 
 
@@ -150,12 +150,5 @@ def _redirects(bridge: Path) -> bool | None:
 def _iommu(device: Path, sysfs: Path) -> Literal["none", "passthrough", "translating"] | None:
     if not (device / "iommu_group").exists():
         return "none" if (sysfs / "kernel").is_dir() else None
-    kind = _text(device / "iommu_group/type")  # absent before Linux 5.11
+    kind = _read(device / "iommu_group/type")  # absent before Linux 5.11
     return "passthrough" if kind == "identity" else "translating" if kind[:3] == "DMA" else None
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""

@@ -83,7 +83,7 @@ def _draws_for_split_arrays(
         before, after = _sizes(program), _sizes(shrunk)
         chosen = [s for s in draws if after.get(s.operation, 0) > before[s.operation]]
     else:  # the shapes are hard-coded, so match the draws with the shards' shapes
-        blocks = list(shrinking.split_blocks(program, axis, results=True))
+        blocks = list(shrinking.split_blocks(program, axis))
         chosen = [
             site
             for site in draws

@@ -124,12 +124,10 @@ def retraced(function: FlatFunction, program: Program, variant: str, inputs: lis
     return replace(program, jaxpr=jaxpr, inputs=inputs)
 
 
-def split_blocks(program: Program, axis: Axis, results: bool = False) -> Iterator[tuple[Any, int]]:
+def split_blocks(program: Program, axis: Axis) -> Iterator[tuple[Any, int]]:
     """Yields the aval of each shard that the axis splits, with the dimension that is split."""
     for site in (each for each in jaxprs.sites(program.jaxpr) if each.name == "shard_map"):
         body, specs = site.equation.params["jaxpr"], internals.shard_map_specs(site.equation)
-        pairs = [*zip(body.invars, specs[0], strict=True)]
-        pairs += zip(body.outvars, specs[1], strict=True) if results else ()
-        for variable, spec in pairs:
+        for variable, spec in zip([*body.invars, *body.outvars], specs[0] + specs[1], strict=True):
             named = axes_by_dimension(spec, variable.aval.ndim, {axis.name: axis.size})
             yield from ((variable.aval, n) for n, names in enumerate(named) if names)
