@@ -16,7 +16,7 @@ from jaxcomm.core.events import Comparison, Method, Mismatch, Note, Phase, Phase
 from jaxcomm.core.task import Devices, Task
 from jaxcomm.device import compat, oracles, proof, shards, sketch
 from jaxcomm.device.backend import WorkerDevices
-from jaxcomm.device.planted import PlantedFaults, Senders, largest_share
+from jaxcomm.device.planted import PlantedFaults, Senders, largest_shard
 from jaxcomm.device.shards import HostShard, ShardsByLeaf, joined
 from jaxcomm.engine.worker.channel import Supervisor
 
@@ -155,7 +155,7 @@ class CheckContext:
         """Runs the program and waits for it, as queuing programs can deadlock virtual devices."""
         peers = program.devices if program.collectives else ()
         senders = dict.fromkeys(program.devices, peers)
-        strike = self.faults.strike(program.name, senders, lambda: largest_share(arguments))
+        strike = self.faults.strike(program.name, senders, lambda: largest_shard(arguments))
         if program.collectives:
             reduces = bool(program.collectives & proof.REDUCTIONS)
             arguments = strike.before_collectives(arguments, reduces)
@@ -175,7 +175,7 @@ class CheckContext:
         self.phase(f"dispatch {what}", "trace", (device,))
         with jax.default_device(self.devices[device]):
             results = operations()
-        strike = self.faults.strike(what, {device: ()}, lambda: largest_share(results))
+        strike = self.faults.strike(what, {device: ()}, lambda: largest_shard(results))
         self.phase(f"run {what}", "run", (device,))
         with strike.running():
             jax.block_until_ready(results)
@@ -185,7 +185,7 @@ class CheckContext:
         """Copies an array with jax.device_put, from the host or from other devices."""
         sources = self.devices_of(array.sharding) if isinstance(array, jax.Array) else ()
         senders = {**dict.fromkeys(sources, ()), **self._senders(array, target)}
-        strike = self.faults.strike(what, senders, lambda: largest_share(array))
+        strike = self.faults.strike(what, senders, lambda: largest_shard(array))
         self.phase(f"copy {what}", "run", sources + self.devices_of(target))
         with strike.running():
             copied = jax.block_until_ready(jax.device_put(array, target))
@@ -232,10 +232,10 @@ class CheckContext:
         error = oracles.relative_error(got, want)
         mismatches = () if error <= bound else oracles.within(got, want, bound)
         finite = error if math.isfinite(error) else None
-        digest = shards.digest(got)
+        digest = shards.digest_of(got)
         self.emit(Comparison(what, "calibrated", devices, mismatches, finite, bound, digest))
-        for name, shares in got.items():
-            values, noise = joined(shares), bound * np.abs(want[name]).max()
+        for name, parts in got.items():
+            values, noise = joined(parts), bound * np.abs(want[name]).max()
             self.emit(sketch.kept(f"{what}: {name}", values, noise))
         return error
 

@@ -35,13 +35,13 @@ def exact(
     got: ShardsByLeaf, want: Expected, trace: OriginFinder | None = None
 ) -> tuple[Mismatch, ...]:
     """Compares by value. A zero's sign is ignored, as it may depend on the order of a sum."""
-    return _judge(got, want, lambda _, share, right: share.values != right, trace)
+    return _judge(got, want, lambda _, shard, right: shard.values != right, trace)
 
 
 def bitwise(
     got: ShardsByLeaf, want: Expected, trace: OriginFinder | None = None
 ) -> tuple[Mismatch, ...]:
-    return _judge(got, want, lambda _, share, right: _bits(share.values) != _bits(right), trace)
+    return _judge(got, want, lambda _, shard, right: _bits(shard.values) != _bits(right), trace)
 
 
 def within(got: ShardsByLeaf, want: Expected, bound: float) -> tuple[Mismatch, ...]:
@@ -54,14 +54,14 @@ def marked(
     got: ShardsByLeaf, want: Expected, wrong: Callable[[HostShard], Array]
 ) -> tuple[Mismatch, ...]:
     """Describes the elements that the caller has found wrong."""
-    return _judge(got, want, lambda _, share, __: wrong(share))
+    return _judge(got, want, lambda _, shard, __: wrong(shard))
 
 
 def relative_error(got: ShardsByLeaf, want: Expected) -> float:
     """Returns the smallest bound that `within` would accept, or infinity if there is a NaN."""
     errors = [
-        np.abs(share.values - right).max() / np.abs(want[name]).max()
-        for name, share, right in _paired(got, want)
+        np.abs(shard.values - right).max() / np.abs(want[name]).max()
+        for name, shard, right in _paired(got, want)
     ]
     worst = float(np.max(errors))
     return worst if math.isfinite(worst) else math.inf
@@ -70,21 +70,21 @@ def relative_error(got: ShardsByLeaf, want: Expected) -> float:
 def replicas(got: ShardsByLeaf, leeway: Leeway = NONE) -> tuple[Mismatch, ...]:
     """Finds replicas of a shard that differ from the majority. In a tie, all count as wrong."""
     found = []
-    for name, shares in got.items():
+    for name, shards in got.items():
         by_shard: dict[tuple[int, ...], list[list[HostShard]]] = defaultdict(list)
-        for share in shares:
-            camps = by_shard[share.origin]
-            if alike := next((c for c in camps if agree(share.values, c[0].values, leeway)), None):
-                alike.append(share)
+        for shard in shards:
+            camps = by_shard[shard.origin]
+            if alike := next((c for c in camps if agree(shard.values, c[0].values, leeway)), None):
+                alike.append(shard)
             else:
-                camps.append([share])
+                camps.append([shard])
         for camps in (sorted(each, key=len, reverse=True) for each in by_shard.values()):
             for camp in camps:
                 rival = next((other for other in camps if other is not camp), None)
                 if rival and len(rival) >= len(camp):
                     right = rival[0].values
                     wrong = _bits(camp[0].values) != _bits(right)
-                    found += [_mismatch(name, share, right, wrong) for share in camp]
+                    found += [_mismatch(name, shard, right, wrong) for shard in camp]
     return _first_of_each_device(found)
 
 
@@ -105,12 +105,12 @@ def agree(values: Array, other: Array, leeway: Leeway) -> bool:
 def _paired(got: ShardsByLeaf, want: Expected) -> Iterator[tuple[str, HostShard, Array]]:
     if not got or got.keys() != want.keys() or not all(got.values()):
         raise ValueError(f"cannot compare leaves {sorted(got)} with {sorted(want)}")
-    for name, shares in got.items():
-        for share in shares:
-            right = np.asarray(np.asarray(want[name])[share.index])
-            if right.shape != share.values.shape or not right.size:
-                raise ValueError(f"{name}: got shape {share.values.shape}, want {right.shape}")
-            yield name, share, right
+    for name, shards in got.items():
+        for shard in shards:
+            right = np.asarray(np.asarray(want[name])[shard.index])
+            if right.shape != shard.values.shape or not right.size:
+                raise ValueError(f"{name}: got shape {shard.values.shape}, want {right.shape}")
+            yield name, shard, right
 
 
 def _judge(
@@ -120,12 +120,12 @@ def _judge(
     trace: OriginFinder | None = None,
 ) -> tuple[Mismatch, ...]:
     found = []
-    for name, share, right in _paired(got, want):
-        wrong = np.asarray(find_wrong(name, share, right))
+    for name, shard, right in _paired(got, want):
+        wrong = np.asarray(find_wrong(name, shard, right))
         if wrong.any():
-            mismatch = _mismatch(name, share, right, wrong)
+            mismatch = _mismatch(name, shard, right, wrong)
             if trace and not mismatch.pattern:
-                mismatch = replace(mismatch, pattern=trace(name, share, wrong))
+                mismatch = replace(mismatch, pattern=trace(name, shard, wrong))
             found.append(mismatch)
     return _first_of_each_device(found)
 
@@ -138,22 +138,22 @@ def _first_of_each_device(found: list[Mismatch]) -> tuple[Mismatch, ...]:
 
 
 @np.errstate(invalid="ignore")
-def _mismatch(name: str, share: HostShard, right: Array, wrong: Array) -> Mismatch:
-    values = share.values
+def _mismatch(name: str, shard: HostShard, right: Array, wrong: Array) -> Mismatch:
+    values = shard.values
     distance = np.nan_to_num(
         np.abs(values.astype("D" if values.dtype.kind == "c" else "d") - right), nan=np.inf
     )
     worst = np.unravel_index(np.argmax(np.where(wrong, distance, -1.0)), values.shape)
     return Mismatch(
         leaf=name,
-        device=share.device,
+        device=shard.device,
         wrong=int(wrong.sum()),
         total=values.size,
-        index=tuple(int(i + start) for i, start in zip(worst, share.origin, strict=True)),
+        index=tuple(int(i + start) for i, start in zip(worst, shard.origin, strict=True)),
         got=_show(values[worst]),
         want=_show(right[worst]),
-        pattern=share.flaw or _pattern(values[wrong], right[wrong].astype(values.dtype)),
-        shard=share.label,
+        pattern=shard.flaw or _pattern(values[wrong], right[wrong].astype(values.dtype)),
+        shard=shard.label,
     )
 
 
@@ -200,12 +200,12 @@ def _epsilon(dtype: str) -> float:
 def origin_finder(want: Expected, lookalikes: Mapping[str, Expected] | None = None) -> OriginFinder:
     """Builds an OriginFinder. `lookalikes` maps a fault's description to the values it gives."""
 
-    def trace(leaf: str, share: HostShard, wrong: Array) -> str:
-        values = share.values[wrong][:_SAMPLE]
+    def trace(leaf: str, shard: HostShard, wrong: Array) -> str:
+        values = shard.values[wrong][:_SAMPLE]
         if values.size < _FEWEST_TO_TRACE:
             return ""
         for description, alike in (lookalikes or {}).items():
-            if np.array_equal(values, alike[leaf][share.index][wrong][:_SAMPLE]):
+            if np.array_equal(values, alike[leaf][shard.index][wrong][:_SAMPLE]):
                 return description
         # Only payloads that use all bits are rare enough to be recognised elsewhere.
         if values.dtype.kind == "u" and np.isin(values, want[leaf]).all():

@@ -149,11 +149,11 @@ class Strike:
         return jax.tree_util.tree_map_with_path(rebuilt, tree) if devices else tree
 
 
-def largest_share(arrays: Any) -> int:
+def largest_shard(arrays: Any) -> int:
     """Returns the bytes of the largest shard, or host array, among these arrays."""
     leaves = jax.tree.leaves(arrays)
-    shares = (x.addressable_shards[0].data if isinstance(x, jax.Array) else x for x in leaves)
-    return max(int(share.nbytes) for share in shares)
+    shards = (x.addressable_shards[0].data if isinstance(x, jax.Array) else x for x in leaves)
+    return max(int(shard.nbytes) for shard in shards)
 
 
 def flip_bit(values: Array, rng: np.random.Generator, bits: range = range(32)) -> Array:

@@ -35,16 +35,16 @@ class HostShard:
 ShardsByLeaf = dict[str, list[HostShard]]
 
 
-def joined(shares: Sequence[HostShard]) -> Array:
+def joined(shards: Sequence[HostShard]) -> Array:
     """Assembles the region that the shards span. Gaps are zeros, and the first replica wins."""
-    starts = np.min([share.origin for share in shares], 0).astype(int)
-    ends = np.max([np.add(share.origin, share.values.shape) for share in shares], 0).astype(int)
-    if tuple(ends - starts) == shares[0].values.shape:
-        return shares[0].values
-    whole = np.zeros(tuple(ends - starts), shares[0].values.dtype)
-    for share in reversed(shares):
-        corner = np.subtract(share.origin, starts)
-        whole[tuple(map(slice, corner, corner + share.values.shape))] = share.values
+    starts = np.min([shard.origin for shard in shards], 0).astype(int)
+    ends = np.max([np.add(shard.origin, shard.values.shape) for shard in shards], 0).astype(int)
+    if tuple(ends - starts) == shards[0].values.shape:
+        return shards[0].values
+    whole = np.zeros(tuple(ends - starts), shards[0].values.dtype)
+    for shard in reversed(shards):
+        corner = np.subtract(shard.origin, starts)
+        whole[tuple(map(slice, corner, corner + shard.values.shape))] = shard.values
     return whole
 
 
@@ -65,9 +65,9 @@ def read(tree: Any, positions: Mapping[JaxDevice, int]) -> ShardsByLeaf:
     }
 
 
-def digest(got: ShardsByLeaf) -> str:
+def digest_of(got: ShardsByLeaf) -> str:
     hashed = hashlib.sha1(usedforsecurity=False)
     for name in sorted(got):
-        for share in sorted(got[name], key=lambda share: (share.origin, share.device)):
-            hashed.update(share.values.tobytes())
+        for shard in sorted(got[name], key=lambda each: (each.origin, each.device)):
+            hashed.update(shard.values.tobytes())
     return hashed.hexdigest()[:16]

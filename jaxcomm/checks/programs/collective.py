@@ -77,13 +77,13 @@ def _in_every_row(data: Payloads, rank: int) -> Array:
     return np.broadcast_to(row, (data.ranks, *row.shape))
 
 
-def _origin(data: dict[str, Payloads], rank: int, leaf: str, share: HostShard, wrong: Array) -> str:
+def _origin(data: dict[str, Payloads], rank: int, leaf: str, shard: HostShard, wrong: Array) -> str:
     now, lookalikes = data[leaf], {}
     if now.round_:
         before = replace(now, round_=now.round_ - 1)
         lookalikes[oracles.STALE] = {leaf: _in_every_row(before, rank)}
     tracers = (oracles.origin_finder({leaf: now.expected(n)}, lookalikes) for n in range(now.ranks))
-    return next(filter(None, (trace(leaf, share, wrong) for trace in tracers)), "")
+    return next(filter(None, (trace(leaf, shard, wrong) for trace in tracers)), "")
 
 
 def between_processes(context: CheckContext, path: Path, operations: Sequence[str]) -> None:

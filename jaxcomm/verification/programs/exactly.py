@@ -41,10 +41,10 @@ def examine_exactly(request: VerifyRequest, emit: Emit, stepwise: bool = False) 
     outputs = sharded.run(program, compiled, emit)
     emit(CaseProgress("judging"))
     sharded.describe(program.layout.mesh, compiled, emit)
-    got = dict(zip(program.names, map(sharded.shares_of, outputs), strict=True))
+    got = dict(zip(program.names, map(sharded.shards_of, outputs), strict=True))
     wrong = oracles.exact(got, dict(zip(program.names, right, strict=True)))
     devices = sharded.devices_of(outputs)
-    emit(Comparison("result", "exact", devices, wrong, digest=shards.digest(got)))
+    emit(Comparison("result", "exact", devices, wrong, digest=shards.digest_of(got)))
     if not wrong:
         keeping.keep_exact(program, outputs, emit)
 
@@ -58,7 +58,7 @@ def _is_right_on_one_device(
         if all(map(np.array_equal, _run(lowered, "least", request), right)):
             return True
     names = ["result"] if len(right) == 1 else [f"result[{n}]" for n in range(len(right))]
-    got = dict(zip(names, map(sharded.shares_of, _run(lowered, "full", request)), strict=True))
+    got = dict(zip(names, map(sharded.shards_of, _run(lowered, "full", request)), strict=True))
     if wrong := oracles.exact(got, dict(zip(names, right, strict=True))):
         emit(Facts(wrong_on_one_device=True))
         emit(Comparison("result, compiled for one device", "exact", (0,), wrong))

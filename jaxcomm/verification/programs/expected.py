@@ -58,11 +58,11 @@ class Expected:
     def comparisons(self, tolerance: Tolerance, outputs: list[Any]) -> Iterator[Comparison]:
         """Yields a comparison for each leaf that differs from `expected`."""
         for leaf, wrong in self._wrong(tolerance):
-            name, shares = self._names[leaf], sharded.shares_of(outputs[leaf])
+            name, shards = self._names[leaf], sharded.shards_of(outputs[leaf])
             found = oracles.marked(
-                {name: shares},
+                {name: shards},
                 {name: self._values[leaf]},
-                lambda share, wrong=wrong: wrong[share.index],  # type: ignore[misc]
+                lambda shard, wrong=wrong: wrong[shard.index],  # type: ignore[misc]
             )
             yield Comparison(
                 f"{name}, against expected", "exact", sharded.devices_of(outputs), found

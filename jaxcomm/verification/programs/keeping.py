@@ -130,7 +130,7 @@ def _facts_of(program: Program) -> Facts:
 
 def whole(output: Any) -> Array:
     """Assembles as much of an array as this process holds."""
-    return joined(sharded.shares_of(output))
+    return joined(sharded.shards_of(output))
 
 
 def _epsilon(values: Array) -> float:

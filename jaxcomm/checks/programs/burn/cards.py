@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxcomm.core.task import Devices
 from jaxcomm.device import compat
 from jaxcomm.device.context import CheckContext, CompiledProgram
-from jaxcomm.device.planted import Strike, largest_share
+from jaxcomm.device.planted import Strike, largest_shard
 from jaxcomm.models.problem import Array
 
 AXIS = "device"
@@ -102,7 +102,7 @@ class Cards:
 
     def strike(self, operation: Hashable, device: int, arrays: Any) -> Strike:
         faults = self.context.faults
-        return faults.strike((operation, device), {device: ()}, lambda: largest_share(arrays))
+        return faults.strike((operation, device), {device: ()}, lambda: largest_shard(arrays))
 
     def shards(self, array: jax.Array) -> dict[int, jax.Array]:
         return {self.context.positions[each.device]: each.data for each in array.addressable_shards}

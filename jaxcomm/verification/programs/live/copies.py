@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxcomm.core import replicas
 from jaxcomm.core.events import Comparison
-from jaxcomm.device import compat, oracles, shards, sketch
-from jaxcomm.device.shards import HostShard
+from jaxcomm.device import compat, oracles, sketch
+from jaxcomm.device.shards import HostShard, digest_of
 from jaxcomm.verification.events import Caveat, Divergence, HeldShard
 from jaxcomm.verification.programs import sharded
 from jaxcomm.verification.programs.live import calls
@@ -22,27 +22,27 @@ _BEFORE_THE_CALL = "The replicas differed before the call: look at what made thi
 Parted = dict[str, str]  # the names of leaves, by their digests
 
 
-def shares_of(leaf: Any) -> list[HostShard]:
+def shards_of(leaf: Any) -> list[HostShard]:
     """Reads shards one by one, so no other process takes part and no device needs much memory."""
     if compat.is_ref(leaf) or getattr(leaf, "is_fully_addressable", True):
         leaf = arguments.plain(leaf)
     if not isinstance(leaf, jax.Array):
-        return sharded.shares_of(np.asarray(leaf))
+        return sharded.shards_of(np.asarray(leaf))
     with compat.without_mesh():
-        return sharded.shares_of(leaf, calls.own_copy)
+        return sharded.shards_of(leaf, calls.own_copy)
 
 
 def compare(
-    name: str, shares: list[HostShard], is_manual: bool
+    name: str, shards: list[HostShard], is_manual: bool
 ) -> Iterator[Comparison | Caveat | Divergence]:
-    unequal, devices = oracles.replicas({name: shares}), tuple(sorted(s.device for s in shares))
-    if unequal and sharded.may_round(shares[0].values):
-        unequal = oracles.replicas({name: shares}, replicas.ORDER_OF_SUMS)
+    unequal, devices = oracles.replicas({name: shards}), tuple(sorted(s.device for s in shards))
+    if unequal and sharded.may_round(shards[0].values):
+        unequal = oracles.replicas({name: shards}, replicas.ORDER_OF_SUMS)
         if not unequal:
             yield Caveat(
                 "weak-reference", f"the replicas of {name} differ, as rounding may make them"
             )
-    yield Comparison(name, "replicas", devices, unequal, digest=shards.digest({name: shares}))
+    yield Comparison(name, "replicas", devices, unequal, digest=digest_of({name: shards}))
     if unequal:
         yield Divergence(None, unreduced=is_manual)
 
@@ -51,19 +51,19 @@ def of_arguments(names: Sequence[str], leaves: Sequence[Any]) -> list[Comparison
     """Reports the first argument whose replicas differ, which is not the compiler's fault."""
     for name, leaf in zip(names, leaves, strict=True):
         if isinstance(leaf, jax.Array) and leaf.size and len(leaf.sharding.device_set) > 1:
-            for event in compare(name, shares_of(leaf), is_manual=True):
+            for event in compare(name, shards_of(leaf), is_manual=True):
                 if isinstance(event, Comparison) and event.mismatches:
                     return [event, Divergence(None, _BEFORE_THE_CALL, unreduced=True)]
     return []
 
 
 def for_other_processes(
-    name: str, step: int, shares: list[HostShard], is_manual: bool
+    name: str, step: int, shards: list[HostShard], is_manual: bool
 ) -> Iterator[HeldShard]:
-    for share in {share.origin: share for share in shares}.values():
-        values = sketch.kept(name, share.values, step=step)
+    for shard in {shard.origin: shard for shard in shards}.values():
+        values = sketch.kept(name, shard.values, step=step)
         yield HeldShard(
-            values, share.label, share.device, sharded.may_round(share.values), is_manual
+            values, shard.label, shard.device, sharded.may_round(shard.values), is_manual
         )
 
 
@@ -91,9 +91,9 @@ def fed_back(
         name = parted.get(sketch.digest(rows))
         if name and not all(is_replicated(x) for x in outputs if x.shape == rows.shape):
             whole = (slice(None),) * (rows.ndim - 1)
-            shares = [HostShard(device, whole, row) for device, row in enumerate(rows)]
+            shards = [HostShard(device, whole, row) for device, row in enumerate(rows)]
             leeway = replicas.LAST_BITS if sharded.may_round(rows) else replicas.NONE
-            if unequal := oracles.replicas({name: shares}, leeway):
+            if unequal := oracles.replicas({name: shards}, leeway):
                 yield Comparison(name, "replicas", tuple(range(len(rows))), unequal)
                 yield Divergence(None, unreduced=True)
 

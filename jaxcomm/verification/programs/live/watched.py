@@ -189,17 +189,17 @@ class WatchedCall:
         for name, leaf in arguments.named_leaves(result, "result"):
             if not (arguments.is_array(leaf) and leaf.size):
                 continue
-            shares = copies.shares_of(leaf)
-            for event in copies.compare(name, shares, variant.is_manual):
+            shards = copies.shards_of(leaf)
+            for event in copies.compare(name, shards, variant.is_manual):
                 if not (variant.is_replayed and isinstance(event, Comparison)) or event.mismatches:
                     self._emit(event)
             if not getattr(leaf, "is_fully_addressable", True):
                 for held in copies.for_other_processes(
-                    name, self._began.step, shares, variant.is_manual
+                    name, self._began.step, shards, variant.is_manual
                 ):
                     self._emit(held)
             if keeper and not reference:
-                keeper.keep_unmeasured(name, joined(shares), variant.is_coarse)
+                keeper.keep_unmeasured(name, joined(shards), variant.is_coarse)
 
     def _read_inputs(self, variant: Variant | None) -> None:
         _ = self._unequal_argument
@@ -214,7 +214,7 @@ class WatchedCall:
             self._emit(Facts(settings=compat.settings_that_change_values()))
             leaves = self._call.leaves if self._replay.obstacle else self._replay.inputs
             for name, leaf in zip(self._call.names, leaves, strict=True):
-                self._keeper.keep_input(name, joined(copies.shares_of(leaf)))
+                self._keeper.keep_input(name, joined(copies.shards_of(leaf)))
 
     def _follow_state(self, history: History, result: Any) -> None:
         may_part = self._settings.mesh_dependent or self._replay.obstacle

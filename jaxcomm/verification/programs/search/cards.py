@@ -81,7 +81,7 @@ def _transfers(program: Program, used: Devices, emit: Emit) -> Comparison:
     with compat.without_mesh():
         placed = jax.device_put(sent, NamedSharding(mesh, spec))
         swapped, summed = jax.jit(compat.shard_map(exchange, mesh, spec, spec))(placed)
-    got = {"swapped": sharded.shares_of(swapped), "summed": sharded.shares_of(summed)}
+    got = {"swapped": sharded.shards_of(swapped), "summed": sharded.shards_of(summed)}
     total = np.broadcast_to(sent.sum(0, dtype=np.uint32), sent.shape)
     wrong = oracles.bitwise(got, {"swapped": sent.swapaxes(0, 1), "summed": total})
     return Comparison("plain transfers", "bitwise", used, wrong)
