@@ -15,32 +15,30 @@ comma := ,
 EMULATED := $(VENV)-softgpu/jax-$(JAX)-cupy-$(CUPY)
 GPUS := $(shell timeout 30 nvidia-smi -L 2>/dev/null | grep '^GPU')
 
-.PHONY: run test test-slow test-all test-gpu test-emulated test-softgpu softgpu lint benchmark clean
+.PHONY: run test test-all test-gpu test-emulated test-softgpu softgpu lint benchmark clean
 
 run: $(VENV)/.run-$(CUDA)
 	@$(BIN)/python -m jaxcomm.test_install $(ARGS)
 
-# Three for two cores, because many tests wait for a planted hang.
-PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist worksteal
+# More than there are cores, because many tests wait for a planted hang.
+PARALLEL := --numprocesses 3 --dist loadgroup
 
 test: $(VENV)/.dev-$(CUDA)
-	$(PYTEST) -m 'not gpu and not slow' $(ARGS)
+	$(BIN)/python -m pytest $(PARALLEL) -m '$(or $(MARKS),not gpu and not slow)' $(ARGS)
 
-test-slow: $(VENV)/.dev-$(CUDA)
-	$(PYTEST) -m 'not gpu and slow' $(ARGS)
-
-test-all: test test-slow
+test-all:
+	$(MAKE) test MARKS='not gpu'
 
 ifeq ($(GPUS),)
 test-gpu: test-emulated
 else
 # One at a time, as the tests share the cards.
 test-gpu: $(VENV)/.dev-$(CUDA)
-	$(BIN)/python -m pytest -m gpu tests/gpu $(ARGS)
+	$(BIN)/python -m pytest -m '$(or $(MARKS),gpu)' tests/gpu $(ARGS)
 endif
 
 test-emulated: softgpu
-	JAXCOMM_TEST_EVERYTHING=1 $(EMULATED)/bin/python -m pytest --numprocesses 2 --dist worksteal -m gpu tests/gpu $(ARGS)
+	JAXCOMM_TEST_EVERYTHING=1 $(EMULATED)/bin/python -m pytest $(PARALLEL) -m '$(or $(MARKS),gpu)' tests/gpu $(ARGS)
 
 # The emulator's own tests. The flags have as much as possible done in PTX.
 test-softgpu: softgpu

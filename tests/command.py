@@ -18,6 +18,7 @@ from tests.conftest import USER_ENVIRONMENT
 
 ROOT = Path(__file__).parents[1]
 LIMIT = 300
+SELF_TESTED = {"PYTHONPATH": ROOT / "tests/stand_ins/self_tested"}
 _MARK = "JAXCOMM_TEST_RUN"
 
 
@@ -121,15 +122,17 @@ class Background:
         return as_run(self.process.returncode, stdout, stderr)
 
 
-def site(folder, source):
-    """An environment in which every worker runs `source` first, as a site customisation."""
-    guard = "import sys\nif any(word.endswith('boot.py') for word in sys.orig_argv):\n"
-    body = textwrap.indent(textwrap.dedent(source), "    ")
-    (folder / "sitecustomize.py").write_text(guard + body)
+def site(folder, source, supervisor=""):
+    """An environment in which every worker runs `source` first, and jaxcomm runs `supervisor`."""
+    workers, own = (textwrap.indent(textwrap.dedent(x), "    ") for x in (source, supervisor))
+    (folder / "sitecustomize.py").write_text(
+        f"import sys\nif any(word.endswith('boot.py') for word in sys.orig_argv):\n{workers}\n"
+        f"    pass\nelif sys.orig_argv[1:2] == ['-m']:\n{own}\n    pass\n"
+    )
     return {"PYTHONPATH": str(folder)}
 
 
-def around_programs(folder, source):
+def around_programs(folder, source, supervisor=""):
     """Workers call `around(execute, devices)`, from `source`, to run each compiled program."""
     hook = """
         import jax
@@ -149,7 +152,7 @@ def around_programs(folder, source):
 
         jax.stages.Compiled.__call__ = call
     """
-    return site(folder, textwrap.dedent(hook) + textwrap.dedent(source))
+    return site(folder, textwrap.dedent(hook) + textwrap.dedent(source), supervisor)
 
 
 def inventory(*arguments, env=None):

@@ -41,6 +41,8 @@ def _of_parser(command, parser):
                 yield from _of_parser(name, subparser)
             continue
         form = f"{type(action).__name__.strip('_')} nargs={action.nargs} default={action.default}"
+        if action.nargs == 0 and not action.default:  # how a switch is stored is our own matter
+            form = "StoreTrueAction nargs=0 default=False"
         for name in action.option_strings or [action.metavar]:
             yield f"{command} {name}: {form}{' required' if action.required else ''}"
             yield from (f"{command} {name} {choice}" for choice in action.choices or ())

@@ -31,7 +31,7 @@ _RIGHT = ("pass", "warn")
 _SLOWER, _SLOWER_SECONDS = 2.0, 2.0
 _BIGGER, _BIGGER_BYTES = 1.25, 64 << 10
 _SHOWN = 8
-_NEW, _AS_BEFORE = "new: ", "as in the baseline: "
+_NEW, _AS_BEFORE, _NOT_BEFORE = "new: ", "as in the baseline: ", "not in the baseline: "
 _KINDS: dict[NoteTopic, ChangeKind] = {
     "other values": "changed beyond rounding",
     "not compared": "values not compared",
@@ -72,13 +72,15 @@ def against_baseline(old: Report, new: Report) -> Report:
         return settle(replace(new, findings=findings), unknown=str(error))
     regressed = {each.id for each in changes.results if each.kind in _REGRESSIONS}
     held = {each.id for each in changes.results if each.old}
+
+    def excused(found: Finding) -> Finding:
+        prefix = _AS_BEFORE if held.intersection(found.checks) else _NOT_BEFORE
+        return replace(found, severity="info", summary=prefix + found.summary)
+
     known = [
-        replace(found, severity="info", summary=f"{_AS_BEFORE}{found.summary}")
-        if is_wrong(found) and held.intersection(found.checks)
-        else found
+        excused(found) if is_wrong(found) and found.checks else found
         for found in new.findings
         if is_ours(found) or not regressed.intersection(found.checks)
-        if not (is_wrong(found) and found.checks and held.isdisjoint(found.checks))
     ]
     return _concluded(new, changes, values, old, new, known)
 

@@ -82,6 +82,10 @@ def judge_case(
             result = replace(result, status="warn", detail=caveats[0].text)
     if workarounds:
         found = [findings.with_workaround(each, workarounds[-1], has_file) for each in found]
+    ours = [b for each in outcomes if (b := each.breakdown) and b.cause == "internal-error"]
+    if ours and result.status == "fail":
+        line = f"its diagnosis ended early, as jaxcomm itself failed {evidence.headline(ours[0])}"
+        found = [replace(each, evidence=(*each.evidence, line)) for each in found]
     if not has_file:
         found = [replace(f, operation=f.operation and f.operation.unplaced()) for f in found]
     gaps = [] if wrong or outcome.breakdown else outcome.events_of(NotTested)

@@ -52,11 +52,13 @@ def has_failed(tested: Sequence[Judged]) -> bool:
 
 def vouched(judged: Sequence[Judged], tested: Sequence[Judged]) -> list[Judged]:
     """Adds the self-test's results. If it has failed, neither a pass nor a failure stands."""
-    if has_failed(tested):
-        judged = [
-            Judged(Result(each.result.id, "error", "the self-test failed")) for each in judged
-        ]
-    return [*{each.result.id: each for each in tested}.values(), *judged]
+    by_id = {each.result.id: each for each in tested}
+    if not (failed := by_id.get(_ID)):
+        return [*by_id.values(), *judged]
+    ids = [each.result.id for each in judged]
+    cause = replace(failed.findings[0], checks=(_ID, *ids))
+    unknown = (Judged(Result(id_, "error", "the self-test failed")) for id_ in ids)
+    return [replace(failed, findings=(cause,)), *unknown]
 
 
 def _of_a_feature(lost: LostFeature) -> Judged:

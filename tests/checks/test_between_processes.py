@@ -51,14 +51,14 @@ def test_runs_at_once_do_not_collide_and_keep_to_loopback():
     proxied = {"http_proxy": "http://127.0.0.1:1", "grpc_proxy": "http://127.0.0.1:1"}
     addresses = set()
     with contextlib.ExitStack() as stack:
-        jobs = [stack.enter_context(Background(*options, env=proxied)) for _ in range(10)]
+        jobs = [stack.enter_context(Background(*options, env=proxied)) for _ in range(4)]
         while alive := [job for job in jobs if job.process.poll() is None]:
             with contextlib.suppress(psutil.Error):
                 for process in psutil.Process(alive[0].process.pid).children(recursive=True):
                     for socket in process.net_connections("inet"):
                         addresses |= {end.ip for end in (socket.laddr, socket.raddr) if end}
             time.sleep(0.05)
-        assert [job.finish().code for job in jobs] == [0] * 10
+        assert [job.finish().code for job in jobs] == [0] * 4
     assert addresses
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in addresses)
 

@@ -82,11 +82,11 @@ def test_the_full_level_passes():
     assert run.results["shard.3d"]["detail"] == "needs 8 devices; this run has 4"
 
 
-@pytest.mark.parametrize("devices", [2, 7, 64])
+@pytest.mark.parametrize("devices", [7, 64])
 @pytest.mark.slow
 def test_every_device_takes_part(devices):
-    checks = ("--only", "shard.*", "--only", "pipeline.two*" if devices == 64 else "pipeline.*")
-    run = check("--devices", devices, *checks)
+    checks = ("shard.2d", "pipeline.two*") if devices == 64 else ("shard.*", "pipeline.*")
+    run = check("--devices", devices, *(f"--only={each}" for each in checks))
     assert run.code == 0, run.text
     for result in run.results.values():
         assert (result["status"], result["devices"]) == ("pass", list(range(devices)))

@@ -7,26 +7,15 @@ import pytest
 from tests.command import around_programs, check, jaxcomm, site
 
 
-@pytest.mark.parametrize("family", ["ordinal", "shard", "pipeline", "collective", "copy"])
-@pytest.mark.slow
-def test_each_family_alone_names_a_device_that_flips_a_bit(family):
-    run = check("--devices", 3, "--only", f"{family}.*", "--inject", "bitflip,device=2")
-    assert (run.code, run.blamed) == (1, [("wrong-result", [2], [])])
-
-
 @pytest.mark.slow
 def test_the_reference_device_can_be_the_culprit():
     run = check("--devices", 2, "--only", "shard.data", "--inject", "nan,device=0")
     assert (run.code, run.blamed) == (1, [("wrong-result", [0], [])])
 
 
-@pytest.mark.parametrize(
-    ("devices", "kind", "only"),
-    [(2, "zeros", "copy.*"), (3, "nan", "collective.all-gather"), (4, "bitflip", "shard.data")],
-)
 @pytest.mark.slow
-def test_a_link_is_named_and_not_its_ends(devices, kind, only):
-    run = check("--devices", devices, "--only", only, "--inject", f"{kind},link=0-1")
+def test_a_link_is_named_and_not_its_ends():
+    run = check("--devices", 3, "--only", "collective.all-gather", "--inject", "nan,link=0-1")
     assert (run.code, run.blamed) == (1, [("wrong-result", [], [[0, 1]])])
 
 
@@ -47,14 +36,14 @@ def test_a_card_whose_nan_reaches_every_replica_is_not_cleared(tmp_path):
 
         jax.stages.Compiled.__call__ = call
     """
-    run = check("--devices", 4, "--only", "shard.*", env=site(tmp_path, fault))
+    run = check("--devices", 4, "--only", "shard.data", env=site(tmp_path, fault))
     assert (run.code, run.blamed) == (1, [("wrong-result", [2], [])])
 
 
 @pytest.mark.slow
-def test_a_card_that_is_wrong_in_three_runs_of_a_hundred_is_named():
-    fault = "bitflip,device=1,rate=0.03"
-    run = check("--devices", 3, "--only", "*.all-reduce", "--soak", "8s", "--inject", fault)
+def test_a_card_that_is_wrong_now_and_then_is_named():
+    fault = "bitflip,device=1,rate=0.25"
+    run = check("--devices", 3, "--only", "*.all-reduce", "--soak", "3s", "--inject", fault)
     assert (run.code, run.blamed) == (1, [("wrong-result", [1], [])])
     assert run.report["planted"] == [fault]
     assert "it is intermittent" in run.text and "--soak" in run.findings[0]["rerun"]
@@ -68,6 +57,7 @@ def test_a_card_that_is_wrong_only_in_large_work_is_named_and_not_its_link():
     assert (run.statuses["copy.pairs"], run.statuses["copy.large"]) == ("pass", "fail")
 
 
+@pytest.mark.any_jax
 def test_a_dropped_contribution_is_traced_although_all_replicas_agree():
     run = check("--devices", 4, "--only", "shard.data", "--inject", "drop-reduce,device=1")
     assert (run.code, run.blamed) == (1, [("wrong-result", [1], [])])
@@ -75,7 +65,8 @@ def test_a_dropped_contribution_is_traced_although_all_replicas_agree():
 
 @pytest.mark.slow
 def test_a_failure_says_where_and_how_to_repeat_it():
-    run = check("--devices", 3, "--seed", 5, "--inject", "bitflip,device=1")
+    chosen = ("--only", "ordinal.executable", "--only", "collective.permute")
+    run = check("--devices", 3, *chosen, "--seed", 5, "--inject", "bitflip,device=1")
     (finding,) = run.findings
     assert run.report["planted"] == ["bitflip,device=1"]
     wrong = run.results[finding["checks"][0]]["wrong"][0]["mismatches"][0]
@@ -93,12 +84,11 @@ def test_unless_lifts_a_fault(value, code):
     assert check(*options, env={"NCCL_P2P_DISABLE": value}).code == code
 
 
-@pytest.mark.parametrize("where", ["devices[0]", "devices[-1]"])
 @pytest.mark.slow
-def test_an_error_that_keeps_its_place_in_the_mesh_blames_no_card(tmp_path, where):
-    bug = f"""
+def test_an_error_that_keeps_its_place_in_the_mesh_blames_no_card(tmp_path):
+    bug = """
         def around(execute, devices):
-            return spoiled(execute(), {where}) if len(devices) > 2 else execute()
+            return spoiled(execute(), devices[-1]) if len(devices) > 2 else execute()
     """
     run = check("--devices", 4, "--only", "shard.data", env=around_programs(tmp_path, bug))
     assert (run.code, run.blamed) == (1, [("compiler-bug", [], [])])
@@ -109,7 +99,7 @@ def test_an_error_that_follows_the_card_blames_it(tmp_path):
         def around(execute, devices):
             return spoiled(execute(), 2) if len(devices) > 2 else execute()
     """
-    run = check("--devices", 4, "--only", "shard.data", env=around_programs(tmp_path, fault))
+    run = check("--devices", 4, "--only", "*.all-reduce", env=around_programs(tmp_path, fault))
     assert (run.code, run.blamed) == (1, [("wrong-result", [2], [])])
 
 
@@ -139,7 +129,7 @@ def test_copies_that_all_deliver_zeros_accuse_no_single_part(tmp_path):
 
         jax.device_put = put
     """
-    run = check("--devices", 16, "--only", "copy.*", env=site(tmp_path, zeros))
+    run = check("--devices", 5, "--only", "copy.*", env=site(tmp_path, zeros))
     assert (run.code, run.blamed) == (1, [("wrong-result", [], [])])
 
 

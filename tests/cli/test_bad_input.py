@@ -2,6 +2,8 @@
 
 import pytest
 
+from jaxcomm.cli.main import main
+from jaxcomm.core.report import Report
 from tests.command import check, jaxcomm, site
 
 
@@ -24,6 +26,7 @@ from tests.command import check, jaxcomm, site
         ("check --devices 0", "--devices must be a whole number from 1"),
         ("check --timeout nan", "--timeout must be a positive number"),
         ("check --deadline 0", "--deadline must be a positive number"),
+        ("check --allow mixed", "'mixed' is not a cause"),
         ("check --seed -1", "--seed must be a whole number"),
         ("check --inject melt,device=1", "the kind must be one of bitflip"),
         ("check --inject nan", "give a target"),
@@ -38,10 +41,10 @@ from tests.command import check, jaxcomm, site
         ("check --only \x1b[2J", "\\x1b[2J"),
     ],
 )
-def test_bad_usage_gets_one_line(arguments, message):
-    done = jaxcomm(*arguments.split())
-    assert (done.returncode, done.stdout) == (2, "")
-    (line,) = done.stderr.splitlines()
+def test_bad_usage_gets_one_line(capfd, arguments, message):
+    status, said = main(arguments.split()), capfd.readouterr()
+    assert (status, said.out) == (2, "")
+    (line,) = said.err.splitlines()
     assert line.startswith("jaxcomm: ") and message in line
 
 
@@ -54,10 +57,10 @@ def test_a_refused_run_keeps_the_old_report(tmp_path):
 
 def test_a_report_replaces_the_old_file_in_one_step(tmp_path):
     path = tmp_path / "report.json"
-    path.write_text("old")
+    path.write_text(old := Report().to_json())
     with path.open() as reader:
         assert jaxcomm("check", "--list", "--json", path).returncode == 0
-        assert reader.read() == "old"
+        assert reader.read() == old
     assert list(tmp_path.iterdir()) == [path]
     assert "shard.data" in path.read_text()
 

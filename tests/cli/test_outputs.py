@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -54,7 +55,7 @@ def refused(folder, capsys, words):
 def test_a_glob_does_not_lose_its_first_match(here, line):
     before, done = contents(here), shell(f"jaxcomm {line}")
     assert (done.returncode, done.stdout, contents(here)) == (2, "", before)
-    assert "looks like one of the inputs" in done.stderr
+    assert "be an input" in done.stderr
 
 
 @pytest.mark.parametrize("option", OPTIONS)
@@ -98,8 +99,8 @@ def test_reports_of_clusters_and_merged_ones_are_inputs_too(here, capsys):
         first, second, third = (f"{kind}-{rack}.json" for rack in "abc")
         assert refused(here, capsys, f"report --json {first} {second}")
         assert refused(here, capsys, f"report --json {first} {second} {third}")
-        for more in ("", third):
-            assert main(f"report --json all-{kind}.json {first} {second} {more}".split()) == 0
+        assert main(f"report --json all-{kind}.json {first} {second}".split()) == 0
+    assert main(["report", "--json", "all-rack.json", first, second, third]) == 0
 
 
 @pytest.mark.parametrize("option", OPTIONS)
@@ -113,7 +114,7 @@ def test_reports_of_clusters_and_merged_ones_are_inputs_too(here, capsys):
     ],
     ids=["merge", "report", "explain", "compare"],
 )
-def test_a_new_output_replaces_the_last(here, option, runs):
+def test_a_new_output_replaces_the_last(here, capsys, option, runs):
     good = node_report("b")
     wrong = tuple(replace(result, status="fail") for result in good.results)
     (here / "other.json").write_text(good.to_json())
@@ -121,8 +122,11 @@ def test_a_new_output_replaces_the_last(here, option, runs):
     (here / "out").touch()
     assert main(runs[0].format(option).split()) == 1
     first = (here / "out").read_text()
-    assert main(runs[1].format(option).split()) == 0
-    assert (here / "out").read_text() not in (first, "")
+    if runs[1].format(option) == "report n2.json --json out":  # it holds a node's report
+        assert refused(here, capsys, runs[1].format(option))
+    else:
+        assert main(runs[1].format(option).split()) == 0
+        assert (here / "out").read_text() not in (first, "")
 
 
 @pytest.mark.parametrize(
@@ -190,9 +194,9 @@ def test_a_file_that_is_a_mount_point_is_written_in_place(here):
     mount = "touch outside termination-log; mount --bind outside termination-log"
     if shell(mount, *private).returncode:
         pytest.skip("this machine allows no bind mount")
-    run = "jaxcomm report {} --json termination-log"
+    run = "jaxcomm report {} --prometheus termination-log"
     done = shell(f"{mount}; {run.format('n1.json')}; {run.format('n2.json')}", *private)
-    assert (done.returncode, json.loads((here / "outside").read_text())["verdict"]) == (0, "pass")
+    assert done.returncode == 0 and re.search("(?m)^jaxcomm_ok.* 1", (here / "outside").read_text())
 
 
 @pytest.mark.parametrize("words", ["check --logs job.log.0", "sweep --save job.log.0"])

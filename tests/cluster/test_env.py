@@ -87,7 +87,7 @@ def accused(done):
 
 @slow
 def test_healthy_nodes_all_pass_with_one_report(nodes):
-    first, *others = on(nodes, range(4), *BRIEF, "--only", "shard.nodes")
+    first, *others = on(nodes, range(3), *BRIEF, "--only", "shard.nodes", size=3)
     assert (accused(first), first.statuses["shard.nodes"]) == ((0, []), "pass"), first.text
     assert all((each.code, each.report) == (0, first.report) for each in others)
 

@@ -17,30 +17,24 @@ from tests.stand_ins.nodes import H100, healthy, playing
 LINKS = ("--devices", 1, "--only", "p2p.nodes")
 
 
-@pytest.fixture(scope="module", params=[cluster.mpi, cluster.slurm, cluster.ray])
-def two_nodes(request, tmp_path_factory):
-    with request.param(tmp_path_factory.mktemp("cluster")) as space:
-        yield space
-
-
+@pytest.mark.parametrize(
+    ("launcher", "fault"), [(cluster.mpi, "crash"), (cluster.slurm, "hang"), (cluster.ray, "hang")]
+)
 @pytest.mark.slow
-def test_healthy_nodes_pass_alone_and_together(two_nodes):
-    done = two_nodes.check("--devices", 2, "--only", "*.nodes*", "--only", "copy.pairs")
+def test_healthy_nodes_pass_and_a_broken_rank_fails_and_leaves_nothing(tmp_path, launcher, fault):
+    planted = ("--inject", f"{fault},link=0-1", "--timeout", 4, "--no-diagnose")
+    with launcher(tmp_path) as space:
+        done = space.check("--devices", 2, "--only", "*.nodes*", "--only", "copy.pairs")
+        broken = space.check(*LINKS, *planted)
     assert (done.code, set(done.statuses.values())) == (0, {"pass"}), done.text
     assert {"copy.pairs", "p2p.nodes", "shard.nodes", "pipeline.nodes"} < done.statuses.keys()
     assert done.results["shard.nodes"]["devices"] == [0, 1, 2, 3]
     assert [node["devices"] for node in done.report["nodes"]] == [[0, 1], [2, 3]]
-
-
-@pytest.mark.parametrize("fault", ["hang", "crash"])
-@pytest.mark.slow
-def test_a_hung_or_aborted_rank_fails_the_run_and_leaves_nothing(two_nodes, fault):
-    done = two_nodes.check(*LINKS, "--inject", f"{fault},link=0-1", "--timeout", 4, "--no-diagnose")
-    assert (done.code, done.statuses["p2p.nodes"]) == (1, "fail"), done.text
+    assert (broken.code, broken.statuses["p2p.nodes"]) == (1, "fail"), broken.text
     # Two nodes have no third to tell the link from its ends.
-    assert done.blamed == [(fault, [], [])]
-    assert "planted.py" in done.results["p2p.nodes"]["breakdowns"][0]["stack"]
-    assert len(done.results["p2p.nodes"]["timelines"]) == 2
+    assert broken.blamed == [(fault, [], [])]
+    assert "planted.py" in broken.results["p2p.nodes"]["breakdowns"][0]["stack"]
+    assert len(broken.results["p2p.nodes"]["timelines"]) == 2
 
 
 @pytest.mark.slow
@@ -84,20 +78,16 @@ def test_nodes_that_never_answer_or_fall_silent_fail_by_name_and_the_rest_is_che
 
 
 @pytest.mark.slow
-def test_a_planted_fault_is_numbered_across_nodes(tmp_path):
+def test_a_planted_fault_is_numbered_across_nodes_and_every_device_meets_its_counterpart(tmp_path):
     with cluster.mpi(tmp_path) as space:
-        done = space.check(
-            "--devices", 2, "--only", "ordinal.executable", "--inject", "zeros,device=3"
+        options = ("--devices", 2, "--inject=zeros,device=3", "--only=ordinal.executable")
+        done = space.check(*options)
+        link = space.check(
+            "--devices=2", "--only=p2p.nodes", "--inject=bitflip,link=1-3", "--no-diagnose"
         )
     assert (done.code, done.blamed) == (1, [("wrong-result", [3], [])])
     assert done.findings[0]["nodes"] == ["localhost-2"]
-
-
-@pytest.mark.slow
-def test_every_device_meets_its_counterpart(tmp_path):
-    with cluster.mpi(tmp_path) as space:
-        done = space.check("--devices", 2, "--only", "p2p.nodes", "--inject", "bitflip,link=1-3")
-    assert (done.code, done.statuses["p2p.nodes"]) == (1, "fail")
+    assert (link.code, link.statuses["p2p.nodes"]) == (1, "fail")
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])

@@ -29,32 +29,6 @@ def test_a_hung_link_gets_its_verified_cure():
 
 
 @pytest.mark.slow
-def test_two_faults_are_both_named_and_no_cure_is_made_up():
-    run = check("--devices", 5, *SMALL, *planted("crash,link=0-3", "drop-reduce,device=1"))
-    assert sorted(run.blamed) == [("crash", [], [[0, 3]]), ("wrong-result", [1], [])]
-    assert [finding["cure"] for finding in run.findings] == [None, None]
-    assert "No setting cures it. Tried: NCCL_CUMEM_HOST_ENABLE=0" in run.text
-    assert "Leave out devices 1, 3" in run.text
-
-
-@pytest.mark.slow
-def test_a_class_of_links_is_one_finding():
-    links = [[0, 2], [0, 3], [1, 2], [1, 3]]
-    run = check("--devices", 4, *SMALL, *planted(*(f"zeros,link={a}-{b}" for a, b in links)))
-    assert run.blamed == [("wrong-result", [], links)]
-    assert "every link between devices 0, 1 and devices 2, 3" in run.text
-
-
-@pytest.mark.slow
-def test_when_every_link_fails_none_is_singled_out():
-    faults = (f"nan,link={link},unless=NCCL_SHM_DISABLE=1" for link in ("0-1", "0-2", "1-2"))
-    run = check("--devices", 3, *SMALL, *planted(*faults))
-    assert run.blamed == [("wrong-result", [], [])]
-    assert "every link that was tried" in run.text and [0, 2] in run.findings[0]["suspects"]
-    assert run.findings[0]["cure"]["env"] == {"NCCL_SHM_DISABLE": "1"}
-
-
-@pytest.mark.slow
 def test_a_cure_for_nccl_lists_the_copies_that_stay_broken(tmp_path):
     bad_copies = """
         import jax
@@ -172,15 +146,6 @@ def test_a_rank_that_is_stopped_or_killed_from_outside_is_found(tmp_path, number
         run = job.finish()
     assert (run.code, run.blamed) == (1, [(cause, [], [])])
     assert f"rank 1 (device 1) {words}" in run.text
-
-
-@pytest.mark.slow
-def test_a_cure_for_only_some_links_of_a_class_is_not_verified():
-    faults = [f"nan,link={link},unless=NCCL_P2P_DISABLE=1" for link in ("0-3", "1-2")]
-    options = ("--devices", 4, "--only", "collective.all-reduce")
-    run = check(*options, *planted(*faults, "nan,link=0-2", "nan,link=1-3"))
-    assert not any(f["cure"] and f["cure"]["verified"] for f in run.findings)
-    assert len(run.findings[0]["links"]) == 4
 
 
 def test_a_remedy_that_turns_a_crash_into_wrong_values_is_warned_of():

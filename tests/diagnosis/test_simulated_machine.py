@@ -11,6 +11,7 @@ from jaxcomm.node.rules.vetting import HostResults
 from tests.stand_ins.simulated_machine import Defect, SimulatedMachine
 
 CAUSES = ("wrong-result", "hang", "crash")
+SMALL = ("collective.all-reduce", "copy.pairs")
 NO_P2P = ("NCCL_P2P_DISABLE", "1")
 
 
@@ -122,6 +123,41 @@ def test_a_class_of_links_is_one_finding():
     links = ((0, 2), (0, 3), (1, 2), (1, 3))
     (found,) = SimulatedMachine(4, *(Defect("hang", link) for link in links)).check().findings
     assert found.links == links
+    assert "every link between devices 0, 1 and devices 2, 3" in found.summary
+
+
+def test_when_every_link_fails_none_is_singled_out():
+    no_shm = ("NCCL_SHM_DISABLE", "1")
+    defects = (Defect("wrong-result", link, (no_shm,)) for link in combinations(range(3), 2))
+    (found,) = SimulatedMachine(3, *defects).check(*SMALL).findings
+    assert (found.cause, found.devices, found.links) == ("wrong-result", (), ())
+    assert "every link that was tried" in found.summary and (0, 2) in found.suspects
+    assert found.cure.env == dict([no_shm])
+
+
+def test_no_cure_is_made_up_for_two_faults():
+    report = SimulatedMachine(5, Defect("crash", (0, 3)), Defect("wrong-result", (1,))).check(
+        *SMALL
+    )
+    assert blamed(report) == [("crash", (0, 3)), ("wrong-result", (1,))]
+    assert [found.cure for found in report.findings] == [None, None]
+    said = " ".join(line for found in report.findings for line in (found.advice, *found.evidence))
+    assert "No setting cures it. Tried: NCCL_CUMEM_HOST_ENABLE=0" in said
+    assert "Leave out devices 1, 3" in said
+
+
+@pytest.mark.parametrize("family", ["ordinal", "shard", "pipeline", "collective", "copy"])
+def test_each_family_alone_names_a_bad_device(family):
+    defect = Defect("wrong-result", (2,), spreads=family in ("shard", "pipeline", "collective"))
+    assert blamed(SimulatedMachine(3, defect).check(f"{family}.*")) == [("wrong-result", (2,))]
+
+
+@pytest.mark.parametrize(
+    ("size", "only"), [(2, "copy.*"), (3, "collective.all-gather"), (4, "shard.data")]
+)
+def test_one_check_is_enough_to_name_a_link_and_not_its_ends(size, only):
+    report = SimulatedMachine(size, Defect("wrong-result", (0, 1), got="nan")).check(only)
+    assert blamed(report) == [("wrong-result", (0, 1))]
 
 
 def test_when_every_device_fails_none_is_accused():

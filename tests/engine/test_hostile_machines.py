@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+from jaxcomm.core.report import Report
 from tests.command import LIMIT, ROOT, Background, as_run, environment, wait_for
 from tests.stand_ins import cluster
 
@@ -52,15 +53,16 @@ def test_as_process_1_with_nothing_writable_and_a_host_name_that_does_not_resolv
     assert run.report["hostname"] == "nowhere.invalid"
 
 
-def test_a_full_disk_costs_neither_the_old_report_nor_the_findings(tmp_path):
+def test_a_full_disk_costs_neither_the_old_report_nor_the_findings(tmp_path, tmp_path_factory):
+    (old := tmp_path_factory.mktemp("old") / "r.json").write_text(Report().to_json())
     script = (
-        f"mount -t tmpfs -o size=16k none {tmp_path}; cd {tmp_path}; echo old >r.json;"
+        f"mount -t tmpfs -o size=16k none {tmp_path}; cd {tmp_path}; cp {old} r.json;"
         "cat /dev/zero >filler 2>/dev/null || true"
     )
-    then_show = ["sh", "-c", '"$@"; echo "status $?"; cat r.json; ls -A', "sh"]
+    then_show = ["sh", "-c", f'"$@"; echo "status $?"; cmp {old} r.json && ls -A', "sh"]
     done = in_namespaces(script, *then_show, *CHECK, "--json", "r.json", TMPDIR=tmp_path)
     assert "pass  p2p" in done.stdout
-    assert done.stdout.endswith("status 2\nold\nfiller\nr.json\n")
+    assert done.stdout.endswith("status 2\nfiller\nr.json\n")
     assert done.stderr == "jaxcomm: cannot write the report to 'r.json': No space left on device\n"
 
 

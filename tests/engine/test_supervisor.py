@@ -28,13 +28,10 @@ def once(folder, action):
                 {action}
             return execute()
     """
-    env = around_programs(folder, source)
     # The supervisor would wait two minutes for the fault to come back.
-    with (folder / "sitecustomize.py").open("a") as file:
-        file.write(
-            "\nelse:\n    from jaxcomm.diagnosis import probes\n    probes.MOST_ROUNDS = 4\n"
-        )
-    return env
+    return around_programs(
+        folder, source, "from jaxcomm.diagnosis import probes; probes.MOST_ROUNDS = 4"
+    )
 
 
 @pytest.mark.parametrize(
@@ -126,16 +123,17 @@ def _link(path):
 
 
 @pytest.mark.parametrize(
-    ("action", "timeout", "words"),
+    ("action", "words"),
     [
-        ("while time.monotonic() < start + 15: pass", 2, None),
-        ("while True: pass", 1, "made no progress for 3[0-2] s"),
-        ("time.sleep(999)", 2, "made no progress for 1[2-5] s"),
+        ("while time.monotonic() < start + 4: pass", None),
+        ("while True: pass", "made no progress for [67] s"),
+        ("time.sleep(999)", "made no progress for [2-5] s"),
     ],
     ids=["busy", "busy for ever", "idle"],
 )
 @pytest.mark.slow
-def test_a_compilation_gets_longer_while_it_is_busy(tmp_path, action, timeout, words):
+def test_a_compilation_gets_longer_while_it_is_busy(tmp_path, action, words):
+    sooner = "from jaxcomm.engine import watch; watch._PATIENCE['compile'] = (1, 3)"
     slow_compiler = f"""
         import time, jax
 
@@ -148,7 +146,7 @@ def test_a_compilation_gets_longer_while_it_is_busy(tmp_path, action, timeout, w
         jax.stages.Lowered.compile = compile
     """
     options = ("--devices", 1, "--only", "ordinal.executable", "--no-diagnose")
-    run = check(*options, "--timeout", timeout, env=site(tmp_path, slow_compiler))
+    run = check(*options, "--timeout", 2, env=site(tmp_path, slow_compiler, sooner))
     assert run.blamed == ([("hang", [], [])] if words else []), run.text
     assert not words or re.search(f"'compile .*{words}", run.text)
 

@@ -51,16 +51,6 @@ def outcome(done):
 
 
 @pytest.mark.slow
-def test_a_harmless_upgrade_is_taken_and_leaves_no_environment(gate, index):
-    done = gate("doubled(rows())", "--cases", 2)
-    assert outcome(done) == (0, "upgrade", []), done.text
-    assert "PASS: upgrade to jax==9.2" in done.text
-    assert "no value of train.py changed" in done.text
-    assert {"verify.doubled", "sweep.0001", "chain.0001"} <= set(done.statuses)
-    assert list(index["XDG_CACHE_HOME"].glob("jaxcomm/gate-*")) == []
-
-
-@pytest.mark.slow
 def test_changed_values_fail_it_in_every_output(gate, tmp_path):
     text = "def step(x):\n    return -x if new else x + 0\njax.jit(step)(rows())"
     done = gate(text, "--html", "gate.html", "--junitxml", "gate.xml", "--save", "kept")
@@ -128,19 +118,27 @@ def test_an_interpreter_is_used_as_it_is(gate, index, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_recipe_for_ci_runs(index, tmp_path):
+def test_the_recipe_for_ci_takes_a_harmless_upgrade_and_leaves_no_environment(tmp_path_factory):
+    tmp_path, index = tmp_path_factory.mktemp("ci"), index_in(tmp_path_factory.mktemp("own"))
     (recipe,) = (block for block in blocks("upgrades.md", "sh") if "git show" in block)
     write_script(tmp_path, "doubled(rows())")
     (tmp_path / "requirements.txt").write_text("jax==9.1\n")
     setup = f"""
         git init -q; git add .; git -c user.name=a -c user.email=a@example.org commit -qm old
         git update-ref refs/remotes/origin/main HEAD; echo jax==9.2 >requirements.txt
-        jaxcomm() {{ {sys.executable} -m jaxcomm "$1" --platform cpu --devices 2 "${{@:2}}"; }}
+        own="--platform cpu --devices 2 --json -"
+        jaxcomm() {{ {sys.executable} -m jaxcomm "$1" $own "${{@:2}}"; }}
     """
     command = ["bash", "-ec", setup + recipe.replace("--cases 500", "--cases 1")]
     env = environment(**index)
-    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, timeout=LIMIT)
-    assert done.returncode == 0, done
+    done = subprocess.run(
+        command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=LIMIT
+    )
+    done = as_run(done.returncode, done.stdout, done.stderr)
+    assert outcome(done) == (0, "upgrade", []), done.text
+    assert "PASS: upgrade to jax==9.2" in done.text and "no value of train.py changed" in done.text
+    assert {"verify.doubled", "sweep.0000", "chain.0000"} <= set(done.statuses)
+    assert list(index["XDG_CACHE_HOME"].glob("jaxcomm/gate-*")) == []
     decision = ElementTree.parse(tmp_path / "gate.xml").find(".//property[@name='decision']")
     assert decision.get("value") == "upgrade"
     assert "upgrade to jax==9.2" in (tmp_path / "gate.html").read_text()

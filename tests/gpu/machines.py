@@ -68,14 +68,19 @@ def emulated(models, *faults, options=(), alarms=None):
     return Machine(("--gpus", models, *planted, *options), alarms=alarms)
 
 
-def healthy(count):
-    """So many GPUs of one model."""
+def healthy(count, *options):
+    """So many GPUs of one model. The options are the emulator's."""
     if _CAN_EMULATE:
-        return emulated(",".join(["A100"] * count))
+        return emulated(",".join(["A100"] * count), options=options)
     uuids = real_uuids()
     if len(uuids) < count:
         pytest.skip(f"needs {count} GPU(s), and nvidia-smi shows {len(uuids)}")
     return Machine(env={"CUDA_VISIBLE_DEVICES": ",".join(uuids[:count])})
+
+
+def at_most(count):
+    """Returns as many as there are, up to that number, and 1 where there are none."""
+    return count if _CAN_EMULATE else min(count, len(real_uuids()) or 1)
 
 
 def real_uuids():

@@ -3,19 +3,21 @@
 import pytest
 
 from tests.command import site
-from tests.gpu.machines import Machine, healthy, only, uuids
+from tests.gpu.machines import Machine, at_most, healthy, only, real_uuids, uuids
 
 pytestmark = pytest.mark.gpu
 
 BETWEEN_PROCESSES = ("p2p.pairs", "reshard.send", "pipeline.processes")
 
 
-@pytest.mark.parametrize("count", [1, 2, 4])
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.any_jax
 def test_the_main_job_passes(count):
-    run = healthy(count).check()
+    run = healthy(count, "--compute-mode=exclusive").check()
     assert (run.code, run.report["platform"], len(run.report["devices"])) == (0, "gpu", count), (
         run.text
     )
+    assert run.findings == [] or real_uuids()
     assert set(run.results["ordinal.train-step"]["comparisons"]) == {"exact", "calibrated"}
     assert "No GPU was tested" not in run.text
     assert ("No link between GPUs was tested" in run.text) == (count == 1)
@@ -28,12 +30,13 @@ def test_the_main_job_passes(count):
         assert run.statuses["collective.large-all-reduce"] == "pass"
 
 
-@pytest.mark.parametrize("count", [1, 4])
-def test_the_full_level_passes(count):
+@pytest.mark.slow
+def test_the_full_level_passes():
+    count = at_most(4)
     run = healthy(count).check("--level", "full", "--expect-gpus", count)
     assert run.code == 0, run.text
     skipped = {check for check, status in run.statuses.items() if status == "skip"}
-    assert count == 1 or skipped <= {"shard.3d", "host.gpus"}
+    assert count < 4 or skipped <= {"shard.3d", "host.gpus"}
 
 
 def test_the_inventory_agrees_with_jax_and_nvidia_smi():
@@ -61,6 +64,7 @@ def test_a_bad_link_is_named():
     assert (run.code, run.findings[0]["links"]) == (1, [[0, 1]])
 
 
+@pytest.mark.any_jax
 def test_two_ranks_share_one_gpu_although_the_user_insists_on_nvls():
     run = healthy(1).check("--level", "full", *only("p2p.*"), env={"NCCL_NVLS_ENABLE": 1})
     assert (run.code, run.statuses["p2p.one-gpu"]) == (0, "pass"), run.text
@@ -95,6 +99,7 @@ def test_without_cupy_there_is_an_install_line_and_no_other_transport(tmp_path):
     assert "pip install -U 'cupy-cuda12x>=13.6'" in run.text and "gloo" not in run.text
 
 
+@pytest.mark.any_jax
 def test_bandwidth_is_measured_on_all_three_paths():
     run = healthy(2).jaxcomm("bandwidth", "-e", "64K", "-n", 3)
     assert run.code == 0, run.text
@@ -102,6 +107,7 @@ def test_bandwidth_is_measured_on_all_three_paths():
     assert paths == {"device_put", "XLA", "CuPy NCCL"}
 
 
+@pytest.mark.any_jax
 def test_a_mask_by_uuid_decides_the_order():
     machine = healthy(2)
     backwards = uuids(machine.jaxcomm("inventory"))[::-1]

@@ -13,11 +13,6 @@ EXCLUSIVE = ["--compute-mode=exclusive"]
 SMALL = only("ordinal.executable", "shard.data")
 
 
-def test_exclusive_mode_passes():
-    run = emulated("A100,A100", options=EXCLUSIVE).check()
-    assert (run.code, run.findings) == (0, []), run.text
-
-
 def test_each_gpu_is_opened_once_for_all_checks_between_processes(tmp_path):
     machine = emulated("A100,A100,A100", options=EXCLUSIVE)
     run = machine.check(*only("p2p.*", "reshard.*"), env={"HOME": tmp_path})
@@ -33,6 +28,7 @@ def test_experiments_never_share_a_gpu_in_exclusive_mode():
     assert f"export CUDA_VISIBLE_DEVICES={first},{second},{fourth}" in run.text
 
 
+@pytest.mark.any_jax
 def test_a_permuted_mask_keeps_workers_off_the_hidden_card():
     machine = emulated("A100,A100,A100", options=EXCLUSIVE)
     run = machine.check(*SMALL, *only("p2p.*", "reshard.*"), env={"CUDA_VISIBLE_DEVICES": "2, 0"})
@@ -87,6 +83,7 @@ def test_the_quick_level_finds_faults_that_need_large_work(fault, check, culprit
     assert (run.code, run.blamed) == (1, [("wrong-result", *culprit)]), run.text
 
 
+@pytest.mark.any_jax
 def test_a_card_without_a_context_fails_and_the_others_keep_their_numbers():
     run = emulated("A100,A100,A100", "no-context:0").check(*SMALL)
     assert (run.code, run.blamed) == (1, [("missing-gpu", [0], [])]), run.text

@@ -7,23 +7,38 @@ from tests.gpu.machines import emulated, only, uuids
 
 pytestmark = pytest.mark.gpu
 
+ALLOWED = ("--strict", "--allow", "mixed-gpu-models")
+ON_BOTH = ("ordinal.train-step", "mixed.groups-agree", "mixed.pipeline", "p2p.pairs")
 ONE_PROCESS = "One process cannot drive GPUs of different compute capabilities"
 
 
-@pytest.mark.parametrize("models", ["A100,A800", "H100,A100"])
-def test_the_mix_is_the_only_finding_and_may_be_allowed(models):
-    run = emulated(models).check()
+def test_the_mix_is_the_only_finding():
+    run = emulated("H100,A100").check()
     assert (run.code, run.blamed) == (1, [("mixed-gpu-models", [], [])]), run.text
-    assert {c for c, status in run.statuses.items() if status not in ("pass", "skip")} == {
-        "mixed.mesh"
-    }
-    assert (ONE_PROCESS in run.findings[0]["advice"]) == (models == "H100,A100")
+    assert not_passed(run) == {"mixed.mesh": "fail"}
+    assert ONE_PROCESS in run.findings[0]["advice"] and "--allow mixed-gpu-models" in run.text
     assert "needs 2 devices of one model" in run.results["shard.data"]["detail"]
-    for check in ("ordinal.train-step", "mixed.groups-agree", "mixed.pipeline", "p2p.pairs"):
+    for check in ON_BOTH:
         assert run.results[check]["devices"] == [0, 1]
-    allowed = emulated(models).check("--allow-mixed")
-    assert (allowed.code, allowed.report["verdict"]) == (0, "warn"), allowed.text
-    assert (allowed.blamed, allowed.statuses["mixed.mesh"]) == (run.blamed, "warn")
+
+
+def test_a_mix_that_is_allowed_passes_even_when_strict():
+    machine = emulated("A100,A800")
+    run, listed = machine.check(*ALLOWED), machine.jaxcomm("inventory", *ALLOWED)
+    for each in (run, listed):
+        assert (each.code, each.blamed) == (0, [("mixed-gpu-models", [], [])]), each.text
+        assert each.findings[0]["allowed"]
+    assert not_passed(run) == {"mixed.mesh": "warn"}
+    assert ONE_PROCESS not in run.findings[0]["advice"]
+    for check in ON_BOTH:
+        assert run.results[check]["devices"] == [0, 1]
+    assert machine.jaxcomm("inventory", "--strict").code == 1
+    failing = emulated("A100,A800", options=["--nvml=TotalEccErrors 1 1 0=3"])
+    assert failing.jaxcomm("inventory", *ALLOWED).code == 1
+
+
+def not_passed(run):
+    return {check: each for check, each in run.statuses.items() if each not in ("pass", "skip")}
 
 
 def test_checks_run_within_the_groups_and_each_gets_its_mask():
@@ -48,6 +63,7 @@ def test_checks_run_within_the_groups_and_each_gets_its_mask():
         assert line in run.text
 
 
+@pytest.mark.any_jax
 def test_groups_in_processes_of_their_own_are_compared_with_each_other(tmp_path):
     machine = emulated("H100,A100")
     run = machine.check(*only("mixed.groups-agree"), "--skip", "mixed.pipeline", "--logs", tmp_path)
@@ -84,7 +100,7 @@ def test_the_real_launch_decides(tmp_path):
 
 
 def test_allow_mixed_does_not_excuse_a_bad_card():
-    run = emulated("A100,A800", "matmul-flip:1").check(*only("mixed.mesh"), "--allow-mixed")
+    run = emulated("A100,A800", "matmul-flip:1").check(*only("mixed.mesh"), *ALLOWED)
     assert run.code == 1
     assert sorted(run.blamed) == [("mixed-gpu-models", [], []), ("wrong-result", [1], [])]
 
@@ -101,9 +117,7 @@ def test_allow_mixed_does_not_excuse_a_hung_link(tmp_path, skipped):
     env = site(tmp_path, other_names) if skipped else None
     run = machine.check(*options, "--allow-mixed", "--no-diagnose", env=env)
     failures = {found["cause"] for found in run.findings if found["severity"] == "fail"}
-    assert (run.code, failures) == (1, {"hang"} if skipped else {"hang", "mixed-gpu-models"}), (
-        run.text
-    )
+    assert (run.code, failures) == (1, {"hang"}), run.text
 
 
 def test_another_capability_is_no_control_for_wrong_code():

@@ -18,6 +18,7 @@ def test_a_failed_constructor_names_the_pair_the_phase_nccls_warning_and_a_cure(
     assert (cure["env"], cure["verified"]) == ({"NCCL_P2P_DISABLE": "1"}, True)
 
 
+@pytest.mark.any_jax
 def test_an_asynchronous_error_aborts_the_communicator():
     machine = emulated("A100,A100", "nccl-error:0,1")
     run = machine.check(*P2P)
@@ -34,6 +35,7 @@ def test_a_stall_is_a_hang_and_gets_no_extra_time():
     assert "made no progress for 9 s" in run.text
 
 
+@pytest.mark.any_jax
 def test_a_failed_stream_is_an_error():
     script = """if True:
         import jax, time

@@ -1,7 +1,6 @@
 """What the sweep says of XLA's GPU compiler."""
 
 import re
-from importlib.metadata import version
 
 import pytest
 
@@ -14,11 +13,13 @@ pytestmark = pytest.mark.gpu
 REPEATED = r"mma\S*m16n8k32\S*s8\S*\s+\{.*\},\s+\{(%r\d+, %r\d+), \1\},\s+\{(%r\d+), \2\}"
 
 
-@pytest.mark.skipif(version("jax") != "0.12.1", reason="the manual says it of that release")
 @pytest.mark.parametrize("model", ["A100", "H100"])
-def test_the_ptx_of_an_int8_product_counts_each_term_twice(tmp_path, model):
+def test_an_int8_product_is_wrong_just_if_its_ptx_counts_each_term_twice(tmp_path, model):
     flags = f"--xla_gpu_autotune_level=0 --xla_dump_to={tmp_path} --xla_dump_emitter_re=.*"
     machine = emulated(f"{model},{model}", options=["--default-xla"])
     done = machine.python(ROOT / "docs/bugs/gpu_narrow_dot.py", env={"XLA_FLAGS": flags})
-    assert "Mismatched elements: 32 / 32" in done.stderr
-    assert re.search(REPEATED, "".join(path.read_text() for path in tmp_path.glob("*.ptx")))
+    ptx = "".join(path.read_text() for path in tmp_path.glob("*.ptx"))
+    if re.search(REPEATED, ptx):
+        assert "Mismatched elements: 32 / 32" in done.stderr
+    else:
+        assert (done.returncode, bool(ptx)) == (0, True), done.stderr

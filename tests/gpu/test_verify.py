@@ -49,6 +49,7 @@ def test_the_verdicts_are_those_of_virtual_devices(tmp_path):
     assert not [line for line in run.report["not_tested"] if "CPU" in line]
 
 
+@pytest.mark.any_jax
 def test_a_script_is_verified_on_the_gpus_that_it_uses(tmp_path):
     script = write_script(tmp_path, "doubled(doubled(rows())), unreduced(rows())")
     command = ("-m", "jaxcomm", "verify", "--json", "-", "--", sys.executable, script)
@@ -79,7 +80,7 @@ WRONG_OUTSIDE_JIT = """
 
     def sqrt(x, original=lax.sqrt_p.impl, **options):
         y = original(x, **options)
-        return y * 0 if next(iter(y.devices())).platform == "gpu" else y
+        return y + 1 if next(iter(y.devices())).platform == "gpu" else y
 
     lax.sqrt_p.def_impl(sqrt)
 """
@@ -87,6 +88,6 @@ WRONG_OUTSIDE_JIT = """
 
 def test_an_operation_that_every_card_gets_wrong_is_found_by_the_cpu(tmp_path):
     case = write_case(tmp_path, "root", "def fn(x): return jax.numpy.sqrt(x)")
-    run = healthy(2).jaxcomm("verify", case, env=site(tmp_path, WRONG_OUTSIDE_JIT))
+    run = healthy(3).jaxcomm("verify", case, env=site(tmp_path, WRONG_OUTSIDE_JIT))
     assert (run.code, run.blamed) == (1, [("compiler-bug", [], [])]), run.text
     assert "against the CPU" in run.findings[0]["summary"]

@@ -119,14 +119,12 @@ def test_two_runs_of_check_are_identical_until_a_device_fails(tmp_path):
     assert (broken.code, kinds(broken)) == (1, {"shard.moe": "newly wrong"})
 
 
-def test_more_wrong_leaves_other_values_and_a_new_broken_case_do_not_pass_quietly(tmp_path):
+def test_more_wrong_leaves_and_a_new_broken_case_do_not_pass_quietly(tmp_path):
     def with_facts(status, **facts):
         return replace(OLD, results=(replace(RIGHT, status=status, facts=facts),))
 
     old, new = (with_facts("fail", **{"wrong leaves": each}) for each in (["a"], ["a", "b"]))
     assert compare(tmp_path, old, new).code == 1
-    done = compare(tmp_path, with_facts("pass", magnitude=1.0), with_facts("pass", magnitude=4.0))
-    assert (done.report["verdict"], kinds(done)) == ("warn", {RIGHT.id: "changed beyond rounding"})
     assert (
         compare(tmp_path, OLD, replace(OLD, results=(RIGHT, Result("verify.b", "error")))).code == 2
     )

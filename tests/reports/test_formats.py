@@ -63,7 +63,7 @@ def report_of(*paths):
 @pytest.fixture(scope="module")
 def hung(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hung")
-    fault = ("--inject", "hang,link=1-2,unless=NCCL_P2P_DISABLE=1", "--timeout", 3)
+    fault = ("--inject", "hang,link=1-2,unless=NCCL_P2P_DISABLE=1", "--timeout", 2)
     only = ("--only", "copy.pairs", "--only", "ordinal.executable", "--devices", 4)
     done = check(*only, *fault, *outputs(folder))
     (folder / "r.json").write_text(json.dumps(done.report))
@@ -184,7 +184,7 @@ def test_an_option_without_its_file_name_does_not_swallow_the_first_report(tmp_p
     paths = save(tmp_path, reports)
     done = jaxcomm("report", option, *paths)
     assert (done.returncode, paths[0].read_text()) == (2, reports["a"].to_json())
-    assert "looks like one of the inputs" in done.stderr
+    assert "be an input" in done.stderr
     for _ in range(2):
         assert jaxcomm("report", option, tmp_path / f"all.{option[2:]}", *paths).returncode == 0
 

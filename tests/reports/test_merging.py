@@ -25,7 +25,7 @@ def test_a_failure_that_a_baseline_excused_fails_its_node(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "why"), [("stale_host_only", "no program ran"), ("empty", "holds no result")]
+    ("name", "why"), [("stale_host_only", "no program ran"), ("empty", "nothing was tested")]
 )
 def test_a_node_that_ran_no_program_has_no_verdict(name, why):
     done = report_of(PASS, SAMPLES / f"{name}.json")
@@ -35,7 +35,7 @@ def test_a_node_that_ran_no_program_has_no_verdict(name, why):
 
 def test_a_report_without_results_has_no_verdict():
     done = report_of(SAMPLES / "empty.json")
-    assert (done.code, done.report["summary"]) == (2, "the report holds no result")
+    assert (done.code, done.report["summary"]) == (2, "nothing was tested")
 
 
 @pytest.mark.parametrize("status", ["skip", "error"])

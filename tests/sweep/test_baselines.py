@@ -1,4 +1,4 @@
-"""A sweep against the report of a jaxcomm that had no chains."""
+"""A sweep against a baseline that lacks some of its programs."""
 
 from dataclasses import replace
 
@@ -18,25 +18,24 @@ SHORT = {"regression.old": "fail", "sweep.0000": "pass"}
 LATER = {"regression.later": "fail", "chain.0000": "pass", "chain.0001": "fail"}
 
 
-def test_programs_that_it_could_not_hold_are_named_and_are_no_regression():
+def test_a_failure_that_it_does_not_hold_is_no_regression_and_no_pass():
     old, new = sweep(SHORT), sweep(SHORT | LATER)
     report = against_baseline(old, new)
-    assert (report.verdict, report.results) == ("warn", new.results)
+    assert (report.verdict, report.results) == ("error", new.results)
     assert [found.summary for found in report.findings] == [
-        "not compared: 3 programs that the baseline does not hold",
+        "the baseline does not hold regression.later, chain.0001, which failed",
         "as in the baseline: regression.old",
         "not in the baseline: regression.later",
         "not in the baseline: chain.0001",
     ]
-    assert "regression.later, chain.0001" in report.findings[0].evidence[0]
-    assert (compare(old, new, False).verdict, compare(old, new, True).verdict) == ("warn", "fail")
+    assert compare(old, new).verdict == "error"
     assert against_baseline(replace(report, changes=None), new).verdict == "pass"
+    assert against_baseline(old, sweep(SHORT | {"chain.0000": "pass"})).verdict == "pass"
 
 
-def test_what_it_holds_or_could_have_held_still_regresses():
+def test_what_it_holds_still_regresses():
     for old, more in (
         (SHORT, {"sweep.0000": "fail"}),
-        (SHORT, {"sweep.0001": "fail"}),
-        (SHORT | {"regression.later": "fail", "chain.0000": "pass"}, {}),
+        (SHORT | {"regression.later": "fail", "chain.0001": "pass"}, {}),
     ):
-        assert compare(sweep(old), sweep(SHORT | LATER | more), False).summary == "1 regression"
+        assert compare(sweep(old), sweep(SHORT | LATER | more)).summary == "1 regression"

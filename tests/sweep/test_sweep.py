@@ -1,13 +1,16 @@
 """jaxcomm sweep."""
 
+import re
 import subprocess
 import sys
 
-import jax
 import pytest
 
+from jaxcomm.sweep.generator.known import KNOWN
+from jaxcomm.sweep.generator.source import source_of
 from tests.cases import run
 from tests.command import LIMIT, environment, jaxcomm, site
+from tests.stand_ins.plain_jax import run_plainly
 
 # Stands for a compiler that gets concatenations wrong, aborts on sorts and refuses scatters.
 # It spares the chains, since each further bug takes seconds to shrink.
@@ -80,32 +83,46 @@ def test_a_known_bug_is_found_and_its_file_shows_it_with_jax_alone(regressions):
     assert with_jax_alone(saved).returncode == 0
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(jax.__version_info__ > (0, 12, 1), reason="a later JAX may have fixed it")
-def test_a_real_bug_of_the_releases_so_far_is_found_and_located(regressions):
-    done, folder = regressions
-    assert done.statuses["regression.pool-gradient-overlapping"] == "fail"
-    assert "first to diverge: select_and_scatter_add" in done.text
-    assert "Arrays are not equal" in with_jax_alone(folder / "case_gradient_pool.py").stderr
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(jax.__version__ != "0.10.2", reason="that release has all of these bugs")
-def test_real_bugs_on_one_device_and_in_compiling_are_found(regressions):
-    done, folder = regressions
-    failed = {id_.partition(".")[2] for id_, status in done.statuses.items() if status == "fail"}
-    assert failed >= {"last-row-norm", "lookup-gradient-reduced", "long-int64-range"}
-    titles = {finding["summary"].partition(" (")[0] for finding in done.findings}
-    assert titles >= {
+# By regression: the title of its finding, its file, and what that shows with JAX alone.
+LOCATED = {
+    "pool-gradient-overlapping": (
+        "first to diverge: select_and_scatter_add",
+        "gradient_pool",
+        "Arrays are not equal",
+    ),
+    "shift-in-place-then-reshape": (
         "scale then self-update then expand is wrong on one device too",
+        "expand_scale_self_update",
+        "Arrays are not equal\ncompiled for one device",
+    ),
+    "rotations-by-cropping-pads": (
         "stencil does not compile when sharded",
+        "stencil_runtime_error",
+        "(?s)Right when compiled for one device.*JaxRuntimeError",
+    ),
+    "fft-in-double-precision": (
         "fft does not compile when sharded",
-    }
-    alone = with_jax_alone(folder / "case_expand_scale_self_update.py")
-    assert "Arrays are not equal\ncompiled for one device" in alone.stderr
-    alone = with_jax_alone(folder / "case_stencil_runtime_error.py")
-    assert "Right when compiled for one device" in alone.stdout
-    assert "JaxRuntimeError" in alone.stderr
+        "fft_runtime_error",
+        "JaxRuntimeError",
+    ),
+}
+
+
+@pytest.mark.slow
+def test_the_real_bugs_that_this_jax_has_are_found_and_located(regressions, tmp_path):
+    done, folder = regressions
+    real = [each for each in KNOWN if "partly-replicated" not in each.name]  # those concatenate
+    for each in real:
+        (tmp_path / f"{each.name}.py").write_text(source_of(each.program))
+    plain = run_plainly(*(tmp_path / f"{each.name}.py" for each in real))
+    for each, (has_it, said) in zip(real, plain, strict=True):
+        status = done.statuses[f"regression.{each.name}"]
+        assert status in (("fail", "skip") if has_it else ("pass",)), (each.name, said)
+        assert status == "fail" or "Arrays are not equal" not in said
+        if has_it and each.name in LOCATED:
+            words, file, shown = LOCATED[each.name]
+            assert words in done.text
+            assert re.search(shown, run_plainly(folder / f"case_{file}.py")[0][1])
 
 
 def test_one_device_gives_no_verdict():

@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +32,10 @@ def wrong_on_some_devices(x, mesh):
 )
 @pytest.mark.slow
 def test_a_healthy_step_under_adam_passes(name, dtype):
-    arguments = healthy.MODELS[name].arguments(dtype, 3)
+    model = healthy.MODELS[name]
+    if name == "Transformer":  # the benchmark runs both its layers
+        model = replace(model, module=partial(model.module, layers=1))
+    arguments = model.arguments(dtype, 3)
     specs = healthy.specs(arguments[0])
     report = jaxcomm.verify(healthy.train_step, *arguments, mesh=healthy.MESH, in_shardings=specs)
     assert (report.verdict, report.findings) == ("pass", ())

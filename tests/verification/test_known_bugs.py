@@ -1,20 +1,17 @@
 """Real bugs of JAX's releases, from public reports and from sweeps.
 
-Where a release is not known to have one, its case may pass. None may be left without a verdict.
+Plain JAX says whether the installed release has each, and verify must say the same.
 """
 
-import subprocess
-import sys
 import textwrap
 from typing import NamedTuple
 
-import jax
 import pytest
 
 from tests.cases import run
-from tests.command import LIMIT
+from tests.stand_ins.plain_jax import run_plainly
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.any_jax]
 
 HEAD = """
 import jax, numpy as np
@@ -29,15 +26,32 @@ def make_args():
 
 MESH, IN_SPECS, OUT_SPECS = {"a": 2}, P("a"), None
 """
-OLD, LAST_FOR_3_11, NEW = "0.4.35", "0.10.2", "0.12.2"
+PLAINLY = """
+if __name__ == "__main__":
+    import os
+    os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
+    right = RIGHT if "RIGHT" in globals() else fn(*map(jnp.asarray, ARGS))
+    shape = tuple(MESH.values())
+    mesh = Mesh(np.array(jax.devices()[: np.prod(shape)]).reshape(shape), tuple(MESH))
+    if "EXPLICIT" in globals():
+        mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=(jax.sharding.AxisType.Explicit,) * 2)
+        jax.set_mesh(mesh)
+    else:
+        mesh.__enter__()
+    specs = [IN_SPECS] * len(ARGS) if isinstance(IN_SPECS, P) else IN_SPECS
+    inputs = [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(ARGS, specs)]
+    traced = jax.jit(fn, out_shardings=OUT_SPECS and NamedSharding(mesh, OUT_SPECS)).lower(*inputs)
+    print("JAX can trace it", flush=True)
+    np.testing.assert_allclose(traced.compile()(*inputs), right, 1e-6, 1e-6)
+    if "RIGHT" not in globals():
+        np.testing.assert_allclose(jax.jit(fn)(*ARGS), right, 1e-6, 1e-6)
+"""
 
 
 class Bug(NamedTuple):
     source: str
-    releases: tuple[str, ...]
     operations: tuple[str, ...]  # any of which may be named; none where it has no cure
     cause: str = "compiler-bug"
-    on_any_processor: bool = True
 
 
 BUGS = {
@@ -48,7 +62,6 @@ BUGS = {
             x = 3 * x
             return x.at[1:].set(x[:-1])[None]
         """,
-        (OLD, LAST_FOR_3_11),
         ("scatter", "slice", "broadcast_in_dim"),
     ),
     "jax_40412_sum_of_rank_seven": Bug(
@@ -56,9 +69,7 @@ BUGS = {
         ARGS = (counting(6, 1, 2, 3, 8, 8, 8) % 4,) * 2
         def fn(x, y): return jnp.sum(x * y, 3)
         """,
-        (LAST_FOR_3_11,),
         ("reduce_sum", "mul"),
-        on_any_processor=False,
     ),
     "jax_39103_last_row_norm": Bug(
         """
@@ -66,19 +77,18 @@ BUGS = {
         IN_SPECS, ARGS = (P("a"), P()), (ROWS, np.float32([[2, 1, 0], [0, 3, 1], [1, 0, 2]]))
         def fn(rows, matrix): return jax.vmap(lambda row: jnp.square(matrix @ row).sum())(rows)
         """,
-        (LAST_FOR_3_11,),
         ("dot_general", "reduce_sum"),
     ),
     "xla_42481_gradient_of_a_reduced_table": Bug(
         """
         MESH, IN_SPECS = {"dp": 2, "tp": 2}, (P("tp"), P("dp", "tp"))
         ARGS = counting(16, 4), counting(2, 4, dtype=np.int32) % 16
+        EXPLICIT, RIGHT = True, np.bincount(ARGS[1].ravel(), minlength=16)[:, None] * np.ones(4)
         @jax.grad
         def fn(table, ids):
             table = jax.sharding.reshard(table, P("tp", None, reduced={"dp"}))
             return table.at[ids].get(out_sharding=P("dp", "tp", None)).sum()
         """,
-        (LAST_FOR_3_11,),
         ("scatter-add",),
     ),
     "jax_33403_sharded_experts": Bug(
@@ -87,17 +97,16 @@ BUGS = {
         ARGS = counting(8, 4) % 5, counting(4, 4, 2) % 5, np.array([3, 1, 0, 4], np.int32)
         def fn(x, experts, sizes): return lax.ragged_dot(x, experts, sizes)
         """,
-        (OLD,),
         ("ragged_dot",),
     ),
     "jax_35896_range_of_32_gib": Bug(
         """
         jax.config.update("jax_enable_x64", True)
         MESH, ARGS = {"a": 4}, (counting(4, dtype=np.int64),)
+        RIGHT = ARGS[0] + 2**30 * np.arange(4)
         def fn(x):
             return x + lax.with_sharding_constraint(lax.iota(np.int64, 2**32), P("a"))[:: 2**30]
         """,
-        (OLD, LAST_FOR_3_11),
         (),
     ),
     "jax_39301_pads_that_crop": Bug(
@@ -107,7 +116,6 @@ BUGS = {
             return jnp.concatenate([lax.pad(x, 0.0, [p]) for p in ((n - 4, 0, 0), (0, -n, 0))])
         def fn(x): return rolled(x, 1) + 3 * rolled(x, 3)
         """,
-        (LAST_FOR_3_11, NEW),
         ("pad", "concatenate"),
         "runtime-error",
     ),
@@ -117,7 +125,6 @@ BUGS = {
         MESH, OUT_SPECS, ARGS = {"a": 4}, P("a"), (counting(16, 2, 16, dtype=np.complex128),)
         def fn(x): return jnp.fft.fft(x, axis=0)
         """,
-        (LAST_FOR_3_11,),
         ("fft",),
         "runtime-error",
     ),
@@ -126,7 +133,6 @@ BUGS = {
         MESH, OUT_SPECS, ARGS = {"a": 2, "b": 2}, P("a"), (counting(4), counting(8))
         def fn(x, y): return jnp.concatenate([x, y])
         """,
-        (OLD,),
         ("concatenate",),
     ),
     "xla_49122_clamped_slice": Bug(
@@ -134,7 +140,6 @@ BUGS = {
         IN_SPECS, OUT_SPECS, ARGS = (P("a"), P()), P("a"), (counting(12), np.int32(11))
         def fn(x, start): return lax.dynamic_slice(x, (start,), (4,))
         """,
-        (OLD, LAST_FOR_3_11),
         ("dynamic_slice",),
     ),
     "gradient_of_overlapping_max_pool": Bug(
@@ -143,32 +148,34 @@ BUGS = {
         @jax.grad
         def fn(x): return lax.reduce_window(x, -np.inf, lax.max, (3, 1), (1, 1), "SAME").sum()
         """,
-        (OLD, LAST_FOR_3_11),
         ("select_and_scatter_add",),
     ),
 }
 
 
-def is_right_with_jax_alone(path):
-    code = path.read_text() + "np.testing.assert_array_equal(jax.jit(fn)(*ARGS), fn(*ARGS))"
-    command = [sys.executable, "-c", code]
-    return not subprocess.run(command, capture_output=True, timeout=LIMIT).returncode
+@pytest.fixture(scope="module")
+def known_bugs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bugs")
+    paths = {name: folder / f"{name}.py" for name in BUGS}
+    for name, path in paths.items():
+        path.write_text(HEAD + textwrap.dedent(BUGS[name].source) + PLAINLY)
+    plain = dict(zip(BUGS, run_plainly(*paths.values()), strict=True))
+    return paths, plain, run("verify", *paths.values())
 
 
 @pytest.mark.parametrize("name", BUGS)
-def test_a_known_bug_fails_with_its_operation_and_a_workaround(tmp_path, name):
-    bug, path = BUGS[name], tmp_path / f"{name}.py"
-    path.write_text(HEAD + textwrap.dedent(bug.source))
-    done = run("verify", path)
-    if jax.__version__ not in bug.releases:
-        lacks_the_feature = "reshard" in bug.source and not hasattr(jax.sharding, "reshard")
-        assert done.code in ((2,) if lacks_the_feature else (0, 1)), done.text
-        return
-    if not bug.on_any_processor and is_right_with_jax_alone(path):
-        assert (done.code, done.findings) == (0, []), done.text
-        return
-    (found,) = done.findings
-    assert (done.code, found["cause"]) == (1, bug.cause), done.text
-    if bug.operations:
-        assert found["operation"]["name"] in bug.operations, done.text
-        assert found["operation"]["file"] == str(path) and found["cure"]["verified"], done.text
+def test_a_known_bug_fails_with_its_operation_and_a_workaround(known_bugs, name):
+    paths, plain, done = known_bugs
+    bug, (has_it, said), status = BUGS[name], plain[name], done.statuses[f"verify.{name}"]
+    findings = [found for found in done.findings if f"verify.{name}" in found["checks"]]
+    if "JAX can trace it" not in said:
+        assert (status, "has no attribute" in said) == ("error", True), said
+    elif not has_it:
+        assert (status, findings) == ("pass", [])
+    else:
+        (found,) = findings
+        assert (done.code, status, found["cause"]) == (1, "fail", bug.cause), said
+        if bug.operations:
+            assert found["operation"], done.text
+            assert found["operation"]["name"] in bug.operations, found
+            assert found["operation"]["file"] == str(paths[name]) and found["cure"]["verified"]

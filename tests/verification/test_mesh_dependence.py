@@ -16,6 +16,7 @@ from tests.verification.data import W, X, needs_explicit_axes, outcome
 pytestmark = pytest.mark.slow
 
 WARNS = ("warn", "mesh-dependent")
+ALLOW = "--allow 'mesh-dependent:<lambda>:data'"
 KEY = jax.random.PRNGKey(0)
 
 
@@ -83,7 +84,7 @@ def test_healthy_programs_are_tried_with_size_one_and_pass(mesh, local):
     ("local", "reason"),
     [
         (lambda w, x: x.reshape(4, 8), "does not run with size 1"),
-        (lambda w, x: x.sum(keepdims=True), "the shape of its result does"),
+        (lambda w, x: x.sum(keepdims=True), "the shape of its result changes"),
     ],
 )
 def test_where_size_one_has_no_meaning_the_report_says_so(mesh, local, reason):
@@ -91,9 +92,9 @@ def test_where_size_one_has_no_meaning_the_report_says_so(mesh, local, reason):
     assert outcome(report) == ("pass",) and reason in report.not_tested[1]
 
 
-def test_a_division_by_the_size_as_a_number_is_named_and_passes(mesh):
+def test_a_size_that_is_written_as_a_number_depends_on_the_mesh_and_may_be_allowed(mesh):
     report = verify(mesh, lambda w, x: lax.psum(gradient(w, x), "data") / 4)
-    assert outcome(report) == ("pass",) and f"if the 4 at {__file__}" in report.not_tested[1]
+    assert outcome(report) == WARNS and report.findings[0].allow_with == ALLOW
 
 
 def test_a_leaf_that_changes_with_every_trace_does_not_warn(mesh):
@@ -128,7 +129,7 @@ def test_a_pmaps_arguments_may_be_unmapped_or_a_mask_of_ones(reduce):
     )
 
 
-def test_a_pipeline_whose_stages_take_a_slice_each_is_no_slip(mesh):
+def test_a_pipeline_whose_stages_take_a_slice_each_depends_on_the_mesh(mesh):
     def stages(weights, x):
         for _ in range(count := lax.psum(1, "data")):
             x = lax.ppermute(x @ weights[0], "data", [(n, (n + 1) % count) for n in range(count)])
@@ -136,7 +137,7 @@ def test_a_pipeline_whose_stages_take_a_slice_each_is_no_slip(mesh):
 
     fn = shard_map(stages, mesh, (P("data"), P()), P())
     report = jaxcomm.verify(fn, np.stack([W / n for n in (2, 3, 4, 5)]), X, mesh=mesh)
-    assert outcome(report) == ("pass",) and "one slice" in report.not_tested[1]
+    assert outcome(report) == WARNS
 
 
 def test_equal_draws_are_found_where_the_shapes_are_written_out(mesh):
@@ -181,7 +182,7 @@ def test_rbg_keys_that_give_other_numbers_are_no_missing_reduction(mesh):
     ("reduce", "words"),
     [(lax.pmean, None), (lax.psum, "4 times"), (lambda g, _: g, "replicas come out different")],
 )
-def test_a_pmap_is_held_against_one_replica_with_the_whole_batch(reduce, words):
+def test_a_pmap_is_compared_with_one_replica_with_the_whole_batch(reduce, words):
     def step(w, x):
         return w - reduce(gradient(w, x), "i"), x.mean()
 

@@ -14,7 +14,7 @@ from jaxcomm.testing import assert_sharding_invariant
 from jaxcomm.verification.programs.reference.interpreter import OneDevice
 from tests.verification.data import W, X, miscompiled, needs_explicit_axes, outcome
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.any_jax]
 
 BOTH, REVERSED = ("data", "model"), ("model", "data")
 PASS = ("pass",)
@@ -95,8 +95,8 @@ def test_experts_by_ragged_dot_in_a_shard_map(routing):
     fn = jax.shard_map(local, in_specs=specs, out_specs=P(*BOTH), check_vma=False)
     mesh = jax.make_mesh((2, 2), BOTH, axis_types=(jax.sharding.AxisType.Explicit,) * 2)
     report = jaxcomm.verify(fn, X, np.stack([W, W.T]), mesh=mesh, in_shardings=specs)
-    assert outcome(report) == PASS
-    assert ("forms its own groups" in report.not_tested[-1]) == (routing != "sorted")
+    # Unsorted, the groups of rows are another matter on another mesh.
+    assert outcome(report) == (PASS if routing == "sorted" else ("warn", "mesh-dependent"))
 
 
 @pytest.mark.parametrize("factor", [1, 2])

@@ -15,7 +15,7 @@ from jaxcomm.verification.programs.tracing.trace import VerifyRequest, trace
 from jaxcomm.verification.programs.worker import load_case_file
 from tests.verification.data import W, X
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.any_jax]
 KEY = np.uint32([1, 2])
 
 

@@ -18,9 +18,10 @@ def plainly(script, devices):
     return subprocess.run([sys.executable, script], env=env, **options).stdout
 
 
+@pytest.mark.any_jax
 def test_every_form_of_a_program_is_verified_and_computes_the_same_bits():
     script = ROOT / "tests/samples/scripts/forms.py"
-    done, output = verify(script, "--devices", 2), plainly(script, 2)
+    done, output = verify(script, "--devices", 2, env={"PYTHONPATH": ""}), plainly(script, 2)
     names = "with_statics laid_out ahead_of_time per_device differentiated with_a_key"
     names += " linen_step equinox_step" + " nnx_step" * ("nnx" in output)
     assert done.statuses == {f"verify.{name}": "pass" for name in names.split()}, done.text
@@ -36,6 +37,7 @@ def test_training_goes_as_it_would_have_and_its_first_steps_are_kept():
     assert [leaf["step"] for leaf in kept if leaf["name"] == "result[1]"] == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.any_jax
 def test_a_pmap_whose_gradients_are_not_averaged_fails_and_is_not_confused_with_one_that_is(
     tmp_path,
 ):
@@ -56,7 +58,7 @@ def test_a_pmap_whose_gradients_are_not_averaged_fails_and_is_not_confused_with_
     assert (done.code, done.findings[0]["cause"]) == (1, "missing-reduction")
 
 
-def test_the_compiler_is_not_blamed_for_an_argument_whose_copies_differ(tmp_path):
+def test_the_compiler_is_not_blamed_for_an_argument_whose_replicas_differ(tmp_path):
     text = """
         def use(x, w):
             return (x @ w).sum()
@@ -64,4 +66,4 @@ def test_the_compiler_is_not_blamed_for_an_argument_whose_copies_differ(tmp_path
     """
     done = verify(write_script(tmp_path, text), "--devices", 2)
     assert [found["cause"] for found in done.findings] == ["missing-reduction"] * 2, done.text
-    assert "The copies differed before the call" in done.text
+    assert "The replicas differed before the call" in done.text

@@ -19,11 +19,12 @@ _VOCABULARY, _WIDTH = 64, 64
 
 class _Transformer(nn.Module):
     dtype: Any
+    layers: int = 2
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
         x = nn.Embed(_VOCABULARY, _WIDTH, dtype=self.dtype)(tokens)
-        for _ in range(2):
+        for _ in range(self.layers):
             attention = nn.MultiHeadDotProductAttention(4, dtype=self.dtype)
             x += attention(nn.LayerNorm(dtype=self.dtype)(x), mask=nn.make_causal_mask(tokens))
             hidden = nn.Dense(4 * _WIDTH, dtype=self.dtype)(nn.LayerNorm(dtype=self.dtype)(x))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -24,7 +25,8 @@ __name__ = "user"  # the hooks ignore functions that jaxcomm's own modules trans
 _FEATURES: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "aot": ("compiled ahead of time", lambda x: jax.jit(lambda y: -y).lower(x).compile()(x)),
     "transformed": ("called under grad or vmap", lambda x: jax.vmap(jax.jit(lax.neg))(x)),
-    "loops": ("run by a loop outside jit", lambda x: lax.scan(lambda y, _: (-y, ()), x, length=1)),
+    "scan": ("run by scan outside jit", lambda x: lax.scan(lambda y, _: (-y, ()), x, length=1)),
+    "while": ("run by while_loop outside jit", lambda x: lax.while_loop(jnp.all, lax.neg, x)),
 }
 
 
@@ -41,7 +43,7 @@ def main(channel: Channel) -> None:
     if request.watches:
         hooks.install(Observer(Observe(searches=False), events.append, supervised=True))
     x = jax.device_put(np.linspace(0.1, 0.8, 8, dtype=np.float32), split)
-    for verdict, total in (("right", lambda y: lax.psum(y, "x")), ("wrong", lambda y: y)):
+    for verdict, total in (("right", lambda y: lax.psum(-y, "x")), ("wrong", lambda y: -y)):
         channel.emit(Phase(f"judge a program that is {verdict}", "compile"))
         program = compat.shard_map(total, mesh, split.spec, PartitionSpec())
         program.__name__ = verdict

@@ -52,7 +52,7 @@ def test_the_culprit_is_named(fault, only, blamed):
 
 
 def test_a_burn_that_is_cut_short_does_not_pass():
-    done = run("burn", "1h", "--devices", 1, "--only", "burn.memory", "--deadline", 5)
+    done = run("burn", "1h", "--devices", 1, "--only", "burn.memory", "--deadline", 3)
     assert (done.code, done.findings[0]["cause"]) == (2, "interrupted")
 
 

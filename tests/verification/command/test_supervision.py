@@ -8,8 +8,7 @@ import sys
 import psutil
 import pytest
 
-from tests.cases import write_case
-from tests.command import LIMIT, environment, jaxcomm, wait_for
+from tests.command import LIMIT, SELF_TESTED, as_run, environment, jaxcomm, wait_for
 from tests.scripts import TRAIN, verify, write_script
 
 slow = pytest.mark.slow
@@ -19,18 +18,31 @@ def causes(done):
     return done.code, *(found["cause"] for found in done.findings)
 
 
-def test_a_wrong_program_fails_at_a_new_shape_and_is_saved_as_a_case(tmp_path):
+def test_a_wrong_program_is_shown_while_the_script_runs_and_is_saved_as_a_case(tmp_path):
     text = """
         @jax.jit
         def step(x):
             return unreduced(x) if x.shape[1] == 1 else doubled(x)
 
         step(rows()), step(rows()), step(rows()[:, :1])
+        give_up = time.monotonic() + 100
+        while "found [" not in open(os.environ["SAID"]).read() and time.monotonic() < give_up:
+            time.sleep(0.1)
         print("the script goes on")
     """
-    done = verify(write_script(tmp_path, text), "--devices", 2, "--save", tmp_path / "cases")
+    options = ("--platform=cpu", "--devices=2", "--json=-", f"--save={tmp_path}/cases")
+    command = [sys.executable, "-m", "jaxcomm", "verify", *options, "--", sys.executable]
+    with open(said := tmp_path / "said", "w") as errors:
+        ended = subprocess.run(
+            [*command, write_script(tmp_path, text)],
+            env=environment(SAID=said, **SELF_TESTED),
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            timeout=LIMIT,
+        )
+    done = as_run(ended.returncode, ended.stdout, said.read_text())
     assert (causes(done), done.statuses["verify.step"]) == ((1, "missing-reduction"), "fail")
-    assert "the script goes on" in done.text
+    assert done.text.index("found [wrong values] verify.step") < done.text.index("script goes on")
     assert "at call 3 of the function" in done.text
     assert "case_step.py, which fails by itself too" in done.text
     assert sorted(os.listdir(tmp_path / "cases")) == ["case_step.npz", "case_step.py"]
@@ -174,7 +186,10 @@ def test_a_program_too_large_to_replay_has_its_replicas_compared_and_its_values_
         jax.jit(jnp.negative)(x), unreduced(x.at[0].set(2))
     """
     done = verify(write_script(tmp_path, text), "--devices", 2)
-    assert (done.statuses["verify.negative"], done.statuses["verify.unreduced"]) == ("warn", "fail")
+    assert (done.statuses["verify.negative"], done.statuses["verify.unreduced"]) == (
+        "error",
+        "fail",
+    )
     assert "it was not replayed on one device: that would take about" in done.text
     assert done.results["verify.negative"]["values"]
 
@@ -187,7 +202,7 @@ _JOB = """
             address = f"127.0.0.1:{holder.getsockname()[1]}"
         ranks = [subprocess.Popen([sys.executable, __file__, address, n]) for n in "01"]
         sys.exit(max(rank.wait() for rank in ranks))
-    from jaxcomm.device.compat import use_gloo_on
+    from jaxcomm.device.compat.patches import use_gloo_on
 
     use_gloo_on("127.0.0.1")
     jax.distributed.initialize(
@@ -210,7 +225,7 @@ _JOB = """
 @slow
 def test_the_replicas_of_a_job_of_several_processes_are_compared(tmp_path):
     done = verify(write_script(tmp_path, _JOB))
-    assert done.statuses == {"verify.summed": "warn", "verify.forgotten": "fail"}, done.text
+    assert done.statuses == {"verify.summed": "error", "verify.forgotten": "fail"}, done.text
     assert "it spans several processes" in done.text
 
 
@@ -219,20 +234,16 @@ def test_a_function_that_draws_as_it_is_traced_is_not_accused(tmp_path):
     done = verify(
         write_script(tmp_path, "per_device(lambda x: lax.psum(x, 'a') * np.random.rand())(rows())")
     )
-    assert done.code == 0, done.text
-
-
-def test_case_files_after_two_dashes_are_case_files(tmp_path):
-    done = jaxcomm("verify", "--platform", "cpu", "--", write_case(tmp_path, "mine"))
-    assert (done.returncode, "verify.mine" in done.stdout) == (0, True)
+    assert causes(done) == (2, "not-replayed"), done.text
 
 
 @pytest.mark.parametrize(
     ("words", "said"),
     [
         (("--", "no-such-program", "x"), "is not a program"),
+        (("--", __file__), "is not a program"),
         (("--steps", 0, "--", "python"), "--steps must be 1 or more"),
-        (("--steps", 2, __file__), "need a command after --"),
+        (("--steps", 2, __file__), "needs a command after --"),
         (("--json", __file__, "--", "python", __file__), "it is the input"),
     ],
 )

@@ -128,7 +128,10 @@ def with_params(
 
 def template(operation: Callable[[Any], Any]) -> Equation:
     """Returns the equation that a unary operation is traced as."""
-    return jax.make_jaxpr(lambda x: operation(x))(jax.ShapeDtypeStruct((2,), jnp.int32)).eqns[-1]
+    traced = jax.make_jaxpr(lambda x: operation(x))(jax.ShapeDtypeStruct((2,), jnp.int32))
+    if not traced.eqns:  # as with a sharding constraint under explicit axes
+        raise ValueError("JAX leaves this operation out")
+    return traced.eqns[-1]
 
 
 def instance(like: Equation, near: Equation, source: Any, target: Any, **params: Any) -> Equation:
