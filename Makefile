@@ -20,11 +20,11 @@ GPUS := $(shell timeout 30 nvidia-smi -L 2>/dev/null | grep '^GPU')
 run: $(VENV)/.run-$(CUDA)
 	@$(BIN)/python -m jaxcomm.test_install $(ARGS)
 
-# More than there are cores, because many tests wait for a planted hang.
-PARALLEL := --numprocesses 3 --dist loadgroup
-
+# There are more processes than cores, because many tests wait for a planted hang. The tests of a
+# file share fixtures and compiled programs, so they stay together.
 test: $(VENV)/.dev-$(CUDA)
-	$(BIN)/python -m pytest $(PARALLEL) -m '$(or $(MARKS),not gpu and not slow)' $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder \
+	  -m '$(or $(MARKS),not gpu and not slow)' $(ARGS)
 
 test-all:
 	$(MAKE) test MARKS='not gpu'
@@ -38,7 +38,8 @@ test-gpu: $(VENV)/.dev-$(CUDA)
 endif
 
 test-emulated: softgpu
-	JAXCOMM_TEST_EVERYTHING=1 $(EMULATED)/bin/python -m pytest $(PARALLEL) -m '$(or $(MARKS),gpu)' tests/gpu $(ARGS)
+	JAXCOMM_TEST_EVERYTHING=1 $(EMULATED)/bin/python -m pytest --numprocesses 4 --dist loadgroup \
+	  -m '$(or $(MARKS),gpu)' tests/gpu $(ARGS)
 
 # The emulator's own tests. The flags have as much as possible done in PTX.
 test-softgpu: softgpu

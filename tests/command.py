@@ -127,7 +127,7 @@ def site(folder, source, supervisor=""):
     workers, own = (textwrap.indent(textwrap.dedent(x), "    ") for x in (source, supervisor))
     (folder / "sitecustomize.py").write_text(
         f"import sys\nif any(word.endswith('boot.py') for word in sys.orig_argv):\n{workers}\n"
-        f"    pass\nelif sys.orig_argv[1:2] == ['-m']:\n{own}\n    pass\n"
+        f"    pass\nelif sys.orig_argv[1:3] == ['-m', 'jaxcomm']:\n{own}\n    pass\n"
     )
     return {"PYTHONPATH": str(folder)}
 

@@ -1,12 +1,9 @@
 import os
 
-import pytest
-
 from jaxcomm.engine import environment
 
 # Commands get the environment as it was.
 USER_ENVIRONMENT = dict(os.environ)
-_COSTLY_FIXTURES = {"healthy", "hung", "known_bugs", "regressions"}
 
 
 def pytest_collection():
@@ -17,10 +14,6 @@ def pytest_collection():
     os.environ.update(environment.for_workers(os.environ, 8, cpu_only=True))
 
 
-@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The tests that share a costly fixture run in one process, and slow tests start first."""
-    for item in items:
-        for name in _COSTLY_FIXTURES.intersection(item.fixturenames):
-            item.add_marker(pytest.mark.xdist_group(name))
+    """Slow tests start first, so that no process is left with one at the end."""
     items.sort(key=lambda item: not item.get_closest_marker("slow"))

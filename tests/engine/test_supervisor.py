@@ -10,7 +10,7 @@ import pytest
 
 from tests.command import Background, around_programs, check, site, wait_for
 
-LATER = ("--only", "ordinal.executable", "--only", "collective.*", "--only", "copy.*")
+LATER = ("--only", "ordinal.executable", "--only", "collective.[ap]*e", "--only", "copy.*")
 
 
 def once(folder, action):

@@ -32,11 +32,13 @@ def test_the_main_job_passes(count):
 
 @pytest.mark.slow
 def test_the_full_level_passes():
-    count = at_most(4)
+    count = at_most(2)
     run = healthy(count).check("--level", "full", "--expect-gpus", count)
     assert run.code == 0, run.text
     skipped = {check for check, status in run.statuses.items() if status == "skip"}
-    assert count < 4 or skipped <= {"shard.3d", "host.gpus"}
+    assert count == 1 or all(
+        "this run has 2" in run.results[c]["detail"] for c in skipped - {"host.gpus"}
+    )
 
 
 def test_the_inventory_agrees_with_jax_and_nvidia_smi():

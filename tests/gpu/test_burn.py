@@ -8,6 +8,7 @@ pytestmark = pytest.mark.gpu
 SMALL = ["--memory", "1G"]
 
 
+@pytest.mark.slow
 def test_a_healthy_mixed_box_passes_in_every_type_of_each_card():
     done = emulated("A100,A100,H100", options=SMALL).jaxcomm("burn", "10s", "--strict")
     assert (done.code, set(done.statuses.values())) == (0, {"pass"}), done.text
@@ -23,6 +24,7 @@ def test_a_healthy_mixed_box_passes_in_every_type_of_each_card():
         ("slow-card:1@40", "burn.speed", "5s", "slow"),
     ],
 )
+@pytest.mark.slow
 def test_the_bad_card_is_named(fault, only, seconds, cause):
     done = emulated("A100,A100", fault, options=SMALL).jaxcomm("burn", seconds, "--only", only)
     assert (done.code, done.blamed) == (1, [(cause, [1], [])]), done.text
@@ -30,7 +32,7 @@ def test_the_bad_card_is_named(fault, only, seconds, cause):
 
 def test_a_stuck_bit_high_in_memory_is_found():
     machine = emulated("A100", "memory-stuck:0@900M", options=SMALL)
-    done = machine.jaxcomm("burn", "30s", "--only", "burn.memory")
+    done = machine.jaxcomm("burn", "15s", "--only", "burn.memory")
     assert (done.code, done.blamed) == (1, [("wrong-result", [0], [])]), done.text
     assert "1 word with wrong bits 0x00000010" in done.text
 

@@ -119,6 +119,7 @@ def test_a_hung_card_is_named_before_xla_tunes_kernels_on_it():
     assert (run.code, run.blamed) == (1, [("hang", [1], [])]), run.text
 
 
+@pytest.mark.slow
 def test_a_card_that_hangs_the_start_of_jax_is_named():
     run = emulated("A100,A100", "context-hang:1").check("--timeout", 2)
     assert (run.code, run.blamed) == (1, [("hang", [1], [])]), run.text

@@ -32,6 +32,7 @@ def results(folder):
     return {r["id"]: r for r in json.loads((folder / "report.json").read_text())["results"]}
 
 
+@pytest.mark.slow
 def test_the_health_check_drains_a_node_that_hangs_and_not_one_that_is_slow(tmp_path):
     machines = {
         "nvml": emulated("A100,A100", options=["--nvml=Init=hang"]),

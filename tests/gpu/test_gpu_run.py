@@ -24,6 +24,7 @@ def test_one_healthy_gpu_passes_with_no_link_to_measure(tmp_path):
     assert reports == {"inventory", "planted", "verify"}
 
 
+@pytest.mark.slow
 def test_a_burn_is_held_against_a_bare_loop(tmp_path):
     done = gpu_run(emulated("T4", options=["--memory", "1G"]), tmp_path, "burn")
     assert done.returncode == 0, done.stdout

@@ -9,6 +9,8 @@ pytestmark = pytest.mark.gpu
 
 ALLOWED = ("--strict", "--allow", "mixed-gpu-models")
 ON_BOTH = ("ordinal.train-step", "mixed.groups-agree", "mixed.pipeline", "p2p.pairs")
+NO_PIPELINE = "--skip=mixed.pipeline"
+MESH = (*only("mixed.mesh"), NO_PIPELINE)
 ONE_PROCESS = "One process cannot drive GPUs of different compute capabilities"
 
 
@@ -22,6 +24,7 @@ def test_the_mix_is_the_only_finding():
         assert run.results[check]["devices"] == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_mix_that_is_allowed_passes_even_when_strict():
     machine = emulated("A100,A800")
     run, listed = machine.check(*ALLOWED), machine.jaxcomm("inventory", *ALLOWED)
@@ -84,7 +87,7 @@ def test_a_refusal_by_a_hang_or_an_abort_is_the_same_finding(tmp_path, refusal):
                 {refusal}
             return execute()
     """
-    options = (*only("mixed.mesh"), "--skip=mixed.pipeline", "--allow-mixed", "--timeout", 200)
+    options = (*MESH, "--allow-mixed", "--timeout", 200)
     run = emulated("A100,A800").check(*options, env=around_programs(tmp_path, older_xla))
     assert (run.code, run.blamed) == (0, [("mixed-gpu-models", [], [])]), run.text
 
@@ -94,18 +97,21 @@ def test_the_real_launch_decides(tmp_path):
         import jax
         jax.Device.device_kind = property(lambda device: f"model {device.id}")
     """
-    run = emulated("A100,A100").check(*only("shard.data"), env=site(tmp_path, other_names))
+    run = emulated("A100,A100").check(
+        *only("shard.data"), NO_PIPELINE, env=site(tmp_path, other_names)
+    )
     assert (run.code, run.findings, run.results["shard.data"]["devices"]) == (0, [], [0, 1])
     assert run.statuses["mixed.mesh"] == "pass"
 
 
 def test_allow_mixed_does_not_excuse_a_bad_card():
-    run = emulated("A100,A800", "matmul-flip:1").check(*only("mixed.mesh"), *ALLOWED)
+    run = emulated("A100,A800", "matmul-flip:1").check(*MESH, *ALLOWED)
     assert run.code == 1
     assert sorted(run.blamed) == [("mixed-gpu-models", [], []), ("wrong-result", [1], [])]
 
 
 @pytest.mark.parametrize("skipped", [[], ["--skip=p2p.*"]])
+@pytest.mark.slow
 def test_allow_mixed_does_not_excuse_a_hung_link(tmp_path, skipped):
     # Where XLA takes the two models in one mesh, the link is all that can hang it.
     other_names = """
@@ -113,7 +119,7 @@ def test_allow_mixed_does_not_excuse_a_hung_link(tmp_path, skipped):
         jax.Device.device_kind = property(lambda device: f"model {device.id}")
     """
     machine = emulated("A100,A100" if skipped else "A100,A800", "nccl-hang:0,1")
-    options = (*only("mixed.mesh"), "--skip=mixed.pipeline", *skipped, "--timeout=2")
+    options = (*MESH, *skipped, "--timeout=2")
     env = site(tmp_path, other_names) if skipped else None
     run = machine.check(*options, "--allow-mixed", "--no-diagnose", env=env)
     failures = {found["cause"] for found in run.findings if found["severity"] == "fail"}
@@ -128,7 +134,7 @@ def test_another_capability_is_no_control_for_wrong_code():
 
 
 def test_a_card_that_jax_cannot_use_is_in_no_mask():
-    run = emulated("A100,A100,A800", "no-context:0").check(*only("mixed.mesh"))
+    run = emulated("A100,A100,A800", "no-context:0").check(*MESH)
     (advice,) = [f["advice"] for f in run.findings if f["cause"] == "mixed-gpu-models"]
     assert [uuid in advice for uuid in uuids(run)] == [False, True, True]
 

@@ -50,6 +50,7 @@ def test_a_failed_stream_is_an_error():
     assert done.stdout == "True\n" and "CUDARuntimeError: cudaErrorECCUncorrectable" in done.stderr
 
 
+@pytest.mark.slow
 def test_corrupted_data_names_its_link_and_the_cost_of_its_cure():
     run = emulated("A100,A100,A100", "nccl-flip:0,2").check(*only("p2p.*"))
     assert (run.code, run.blamed) == (1, [("wrong-result", [], [[0, 2]])]), run.text
@@ -57,6 +58,7 @@ def test_corrupted_data_names_its_link_and_the_cost_of_its_cure():
     assert "export NCCL_P2P_DISABLE=1" in run.text and "changes a healthy link from" in run.text
 
 
+@pytest.mark.slow
 def test_a_hung_link_is_named_and_its_cure_verified():
     run = emulated("A100,A100,A100", "nccl-hang:1,2").check(
         *only("collective.all-reduce", "p2p.*"), "--timeout", 3
@@ -66,6 +68,7 @@ def test_a_hung_link_is_named_and_its_cure_verified():
     assert (cure["env"], cure["verified"]) == ({"NCCL_P2P_DISABLE": "1"}, True)
 
 
+@pytest.mark.slow
 def test_a_slow_start_is_no_hang():
     machine = emulated("A100,A100", "nccl-slow-start:0@12000", "nccl-slow-start:1@12000")
     chosen = only("collective.all-reduce", "p2p.pairs", "collective.processes-xla")
@@ -73,6 +76,7 @@ def test_a_slow_start_is_no_hang():
     assert (run.code, run.findings) == (0, []), run.text
 
 
+@pytest.mark.slow
 def test_a_start_that_never_ends_is_a_hang_at_the_limit():
     run = emulated("A100,A100", "nccl-slow-start:1@999000").check(*P2P, "--timeout", 2)
     assert (run.code, run.findings[0]["cause"]) == (1, "hang")

@@ -45,7 +45,7 @@ def test_the_verdicts_are_those_of_virtual_devices(tmp_path):
     found = {each["cause"]: each for each in run.findings}
     assert set(found) == {"missing-reduction", "mesh-dependent", "compiler-bug"}, run.text
     assert found["compiler-bug"]["cure"]["verified"]
-    assert "rotated, the wrong values stay at their place" in run.text
+    assert "with the devices rotated, it is wrong on devices 0, 1" in run.text
     assert not [line for line in run.report["not_tested"] if "CPU" in line]
 
 
