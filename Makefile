@@ -15,14 +15,16 @@ comma := ,
 EMULATED := $(VENV)-softgpu/jax-$(JAX)-cupy-$(CUPY)
 GPUS := $(shell timeout 30 nvidia-smi -L 2>/dev/null | grep '^GPU')
 
-.PHONY: run test test-all test-gpu test-emulated test-softgpu softgpu lint benchmark clean
+.PHONY: run dev test test-all test-gpu test-emulated test-softgpu softgpu lint benchmark clean
 
 run: $(VENV)/.run-$(CUDA)
 	@$(BIN)/python -m jaxcomm.test_install $(ARGS)
 
+dev: $(VENV)/.dev-$(CUDA)
+
 # There are more processes than cores, because many tests wait for a planted hang. The tests of a
 # file share fixtures and compiled programs, so they stay together.
-test: $(VENV)/.dev-$(CUDA)
+test: dev
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder \
 	  -m '$(or $(MARKS),not gpu and not slow)' $(ARGS)
 
@@ -33,7 +35,7 @@ ifeq ($(GPUS),)
 test-gpu: test-emulated
 else
 # One at a time, as the tests share the cards.
-test-gpu: $(VENV)/.dev-$(CUDA)
+test-gpu: dev
 	$(BIN)/python -m pytest -m '$(or $(MARKS),gpu)' tests/gpu $(ARGS)
 endif
 
@@ -50,13 +52,13 @@ test-softgpu: softgpu
 softgpu: $(EMULATED)/.ready
 	@$(MAKE) -s -C tools/softgpu -j$(shell nproc) BUILD="$$(realpath $(VENV)-softgpu/build)"
 
-lint: $(VENV)/.dev-$(CUDA)
+lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: $(VENV)/.dev-$(CUDA)
+benchmark: dev
 	$(BIN)/python -m tools.benchmark $(ARGS)
 
 clean:

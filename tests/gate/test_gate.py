@@ -9,7 +9,7 @@ import pytest
 
 from jaxcomm.verification.workload import Workload
 from tests.cases import UNREDUCED, write_case
-from tests.command import LIMIT, as_run, environment, jaxcomm
+from tests.command import LIMIT, as_run, environment, jaxcomm, site
 from tests.scripts import write_script
 from tests.stand_ins.releases import index_in
 from tests.test_docs import blocks
@@ -130,7 +130,9 @@ def test_the_recipe_for_ci_takes_a_harmless_upgrade_and_leaves_no_environment(tm
         jaxcomm() {{ {sys.executable} -m jaxcomm "$1" $own "${{@:2}}"; }}
     """
     command = ["bash", "-ec", setup + recipe.replace("--cases 500", "--cases 1")]
-    env = environment(**index)
+    # The sweep's own tests run all of the regression set.
+    fewer = "from jaxcomm.sweep.generator import known; known.KNOWN = known.KNOWN[:1]"
+    env = environment(**index | site(tmp_path_factory.mktemp("site"), "", fewer))
     done = subprocess.run(
         command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=LIMIT
     )

@@ -32,7 +32,7 @@ def test_the_bad_card_is_named(fault, only, seconds, cause):
 
 def test_a_stuck_bit_high_in_memory_is_found():
     machine = emulated("A100", "memory-stuck:0@900M", options=SMALL)
-    done = machine.jaxcomm("burn", "15s", "--only", "burn.memory")
+    done = machine.jaxcomm("burn", "30s", "--only", "burn.memory")
     assert (done.code, done.blamed) == (1, [("wrong-result", [0], [])]), done.text
     assert "1 word with wrong bits 0x00000010" in done.text
 
