@@ -66,6 +66,21 @@ def test_a_lost_patch_costs_only_its_feature(tmp_path):
     assert (done.code, done.statuses["verify.doubled"]) == (0, "pass"), done.text
 
 
+def test_pytest_does_not_pass_on_a_jax_that_fails_the_self_test(tmp_path):
+    python = python_with_renamed(tmp_path / "later", "trace_state_clean")
+    write_script(tmp_path, "def test_wrong(): unreduced(rows())", "test_own")
+    options = ("-p", "jaxcomm.pytest_plugin", "--jaxcomm-verify", "--jaxcomm-allow=unsupported-jax")
+    done = subprocess.run(
+        [python, "-m", "pytest", *options, "test_own.py"],
+        env=environment(PYTEST_DISABLE_PLUGIN_AUTOLOAD=1, JAX_PLATFORMS="cpu"),
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        timeout=LIMIT,
+    )
+    assert (done.returncode, "no verdict: " in done.stdout) == (1, True), done.stdout
+
+
 def test_a_failure_of_ours_is_named_and_the_script_gets_its_results(tmp_path):
     text = """
         from jaxcomm.device.compat import internals

@@ -7,6 +7,7 @@ from packaging.version import Version
 from jaxcomm.core import causes
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.report import Finding, Report, Result
+from jaxcomm.core.verdict import is_unproved
 from jaxcomm.reports import compare
 
 _UNEXPECTED = "unexpected-result"
@@ -40,7 +41,8 @@ class Symptom:
         own = [found for found in report.findings if self.check in found.checks]
         if unsharded := next((found for found in own if found.cause == "not-sharded"), None):
             return "" if self.good else unsharded.summary
-        if not any(r.id == self.check and r.status in ("pass", "warn") for r in report.results):
+        ran = (r for r in report.results if r.id == self.check and r.status in ("pass", "warn"))
+        if not any((self.good and r.values) or not is_unproved(r) for r in ran):
             return next(map(_in_words, (*own, *report.findings)), f"{self.check} did not run")
         changes = compare.against_baseline(self.good, report).changes if self.good else None
         if self.good and not changes:

@@ -654,7 +654,8 @@ CAUSES = (
     Cause(
         "not-replayed",
         "Verify the same code in one process and with a smaller model or batch as well. An error "
-        "that all replicas share shows only against one device, or against a baseline.",
+        "that is in all replicas shows only against one device, or against a baseline that was "
+        "saved with --allow not-replayed.",
         no_verdict=True,
         ours=True,
         may_be_meant=True,

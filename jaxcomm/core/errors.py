@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,6 +11,8 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # XLA's errors come from native code, so their innermost frame is ours too. They have other types.
 _MISSING_NAMES = (AttributeError, ImportError, NameError, KeyError)
 _OTHER_SLIPS = (TypeError, IndexError, AssertionError)
+_WRONG_LENGTH = re.compile(r"zip\(\) argument|(too many|not enough) values to unpack")
+_LOOKS_UP_NAMES = re.compile(r"<frozen importlib|/importlib/|/jax/_src/deprecations\.py")
 
 
 class UsageError(ValueError):
@@ -17,16 +20,14 @@ class UsageError(ValueError):
 
 
 def is_own_failure(error: BaseException) -> bool:
-    """Tells whether jaxcomm's own code failed, as when JAX has renamed something that it uses."""
-    frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if not frames or not frames[-1].co_filename.startswith(_PACKAGE):
+    """Tells whether jaxcomm's code has raised it, as when JAX has renamed what that code uses."""
+    frames = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    *_, last = None, *(code for code in frames if not _LOOKS_UP_NAMES.search(code.co_filename))
+    if not last or not last.co_filename.startswith(_PACKAGE) or last is call_users.__code__:
         return False
-    if frames[-1] is call_users.__code__ or not isinstance(error, _MISSING_NAMES + _OTHER_SLIPS):
-        return False
-    may_be_jaxs = "JAX has removed its internal frames" in "".join(
-        traceback.format_exception(error)
-    )
-    return isinstance(error, _MISSING_NAMES) or not may_be_jaxs
+    if isinstance(error, _OTHER_SLIPS):  # with its frames removed, one of JAX's looks like ours
+        return "removed its internal frames" not in "".join(traceback.format_exception(error))
+    return isinstance(error, _MISSING_NAMES) or bool(_WRONG_LENGTH.match(str(error)))
 
 
 def call_users(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

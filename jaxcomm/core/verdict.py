@@ -73,6 +73,11 @@ def has_reference(result: Result) -> bool:
     return any(method != "replicas" for method in result.comparisons)
 
 
+def is_unproved(result: Result) -> bool:
+    """Tells whether only --allow keeps a program's result from being an error."""
+    return result.status == "warn" and catalog.is_program(result.id) and not has_reference(result)
+
+
 def require_allowance(text: str) -> None:
     """Raises UsageError unless the text has the form CAUSE[:NAME[:AXIS]]."""
     if not causes.of(cause := text.partition(":")[0]).advice:
@@ -129,7 +134,6 @@ def _has_evidence(report: Report) -> bool:
     if not programs and report.command in ("check", "inventory"):
         return any(result.status != "skip" for result in report.results)
     compared = report.changed("wrong in both", "identical", "changed within rounding")
-    compared |= report.changed("changed beyond rounding")
     ran = (result for result in programs if result.status != "skip")
     return any(r.status == "pass" or has_reference(r) or r.id in compared for r in ran)
 

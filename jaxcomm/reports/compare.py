@@ -1,7 +1,7 @@
 """What changed between two reports, and whether that is a regression."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import median
 
@@ -20,7 +20,7 @@ from jaxcomm.core.report import (
     Status,
 )
 from jaxcomm.core.text import clip, count, some
-from jaxcomm.core.verdict import is_ours, is_wrong, settle, with_allowances
+from jaxcomm.core.verdict import is_ours, is_unproved, is_wrong, settle, with_allowances
 from jaxcomm.reports.values import ValueChanges, are_identical, compare_values
 
 _COMMANDS = ("check", "verify", "sweep")
@@ -122,9 +122,9 @@ def _changes(old: Report, new: Report) -> tuple[Changes, ValueChanges]:
     # Divide out the median slowdown, so that a slower or busier machine does not flag everything.
     paces = [b.seconds / a.seconds for a, b in both if a.seconds > 0 and b.seconds > 0]
     pace = max(median(paces), 1.0) if len(paces) >= 5 else 1.0
-    worse = {
-        check for check, *_ in _attributions(new, ("fail",)) - _attributions(old, ("fail", "info"))
-    }
+    known = _attributions(f for f in old.findings if f.severity != "warn" or f.allowed)
+    failing = _attributions(found for found in new.findings if found.severity == "fail")
+    worse = {check for check, *_ in failing - known}
     # A result that differs from `expected` has kept its values too, and they may tell why.
     values = compare_values(
         [(a, b) for a, b in both if a.status in _RIGHT and (b.status in _RIGHT or b.values)]
@@ -136,7 +136,8 @@ def _changes(old: Report, new: Report) -> tuple[Changes, ValueChanges]:
 def _in_context(change: Change, result: Result | None, new: Report) -> Change:
     own = [found for found in new.findings if result is None or change.id in found.checks]
     cannot_write = result is not None and result.known.lacks_api
-    if change.kind == "vanished" and (cannot_write or any(map(is_ours, own))):
+    may_be_unseen = any(is_ours(found) or found.cause == "unsupported-jax" for found in own)
+    if change.kind == "vanished" and (cannot_write or may_be_unseen):
         return replace(change, kind="not run")  # which is jaxcomm's failure, and no regression
     if new.command == "sweep" and change.old is None and catalog.is_program(change.id):
         return replace(change, kind="new")  # every JAX gets some generated programs wrong
@@ -146,12 +147,11 @@ def _in_context(change: Change, result: Result | None, new: Report) -> Change:
     return change
 
 
-def _attributions(report: Report, severities: tuple[str, ...]) -> set[tuple[str, str, object]]:
+def _attributions(findings: Iterable[Finding]) -> set[tuple[str, str, object]]:
     """Returns a (check, cause, culprit) triple for each check that a finding broke."""
     return {
         (check, found.cause, culprit)
-        for found in report.findings
-        if found.severity in severities
+        for found in findings
         for check in found.checks
         for culprit in (None, *found.devices, *found.links, *found.nodes)
     }
@@ -166,14 +166,15 @@ def _change(
     notes: list[tuple[NoteTopic, str]] = []
     kind: ChangeKind
     if after == "fail":
-        kind = (
-            "wrong in both"
-            if old and before == "fail" and either.id not in worse and _no_worse(old, either)
-            else "newly wrong"
-        )
+        # A baseline that was saved with --allow holds its failures as warnings.
+        failed = old and (before == "fail" or old.wrong or old.breakdowns) and before != "error"
+        is_as_before = old and failed and either.id not in worse and _no_worse(old, either)
+        kind = "wrong in both" if is_as_before else "newly wrong"
     elif after not in _RIGHT:
         lost = before in _RIGHT or (before == "fail" and after != "skip")
         kind = "vanished" if lost or (new is None and before != "skip") else "not run"
+    elif is_unproved(either) and not (old and before in _RIGHT and old.values and either.values):
+        kind = "not run"
     elif before == "fail":
         kind = "fixed"
     elif before not in _RIGHT:

@@ -146,8 +146,11 @@ class _SweepRun:
         found = await asyncio.gather(*map(self._bug, bugs.grouped(simple)))
         cut_short = f"interrupted by {self._watcher.cancellation.reason}"
         results = [self._results.get(i) or Result(i, "skip", cut_short) for i in (*known, *numbers)]
-        unjudged = tuple(sorted(check for each in self._findings for check in each.checks))
-        others = [replace(each, checks=unjudged) for each in self._findings[:1]]
+        unjudged = sorted((check, each.cause) for each in self._findings for check in each.checks)
+        others = [
+            replace(each, checks=tuple(check for check, own in unjudged if own == cause))
+            for cause, each in {each.cause: each for each in self._findings}.items()
+        ]
         # A finding covers many results, so the first result carries all the findings.
         findings = (*map(self._on_the_same_gpus, found), *others)
         return [Judged(result, () if n else findings) for n, result in enumerate(results)]

@@ -3,13 +3,16 @@
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import pytest
 
-from jaxcomm.core.report import Report
+from jaxcomm.core import catalog
+from jaxcomm.core.errors import UsageError
+from jaxcomm.core.options import Options
+from jaxcomm.core.report import Report, Result, Status
 from jaxcomm.core.text import count, printable
-from jaxcomm.core.verdict import with_allowances
+from jaxcomm.core.verdict import has_reference, settle, with_allowances
 from jaxcomm.reports.render import lines
 from jaxcomm.verification.events import Observe
 from jaxcomm.verification.self_test import STARTUP
@@ -18,15 +21,19 @@ from jaxcomm.verification.startup.jaxcomm_import_hook import after_jax
 if TYPE_CHECKING:
     from jaxcomm.verification.in_process import Recorder
 
-_PROPERTY = "jaxcomm"  # a test's own properties also come back from pytest-xdist
+# A test's own properties also come back from pytest-xdist.
+_REMARK, _RESULT = "jaxcomm", "jaxcomm-result"
 
 
 class VerifyInTests:
     def __init__(self, allow: Sequence[str]) -> None:
-        self._allow = allow
+        try:
+            self._allow = Options(allow=tuple(allow)).allow
+        except UsageError as error:
+            raise pytest.UsageError(f"--jaxcomm-allow: {error}") from None
         self._recorder: Recorder | None = None
-        self._said: dict[str, None] = {}
-        self._programs: set[str] = set()
+        self._remarks: dict[str, None] = {}
+        self._results: set[tuple[str, ...]] = set()  # each a status and an id
         sys.path.append(STARTUP)  # where JAX finds the plugin that gives it virtual devices
         after_jax(self._watch)
 
@@ -59,26 +66,42 @@ class VerifyInTests:
         yield
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        for name, text in report.user_properties:
-            if name == _PROPERTY:
-                self._programs.add(str(text).partition(": ")[0])
-                self._said |= {str(text): None} if ": " in str(text) else {}
+        for name, value in report.user_properties:
+            if name == _REMARK:
+                self._remarks[str(value)] = None
+            elif name == _RESULT:
+                self._results.add(tuple(str(value).split(" ", 1)))
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """A program that is wrong has failed its own test. What is left may lack a verdict."""
+        results = tuple(Result(id_, cast(Status, status)) for status, id_ in self._results)
+        report = settle(Report(results=tuple(r for r in results if r.status != "fail")))
+        if report.results and report.exit_code and not session.exitstatus:
+            self._remarks[f"no verdict: {report.summary}"] = None
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        seen = count(len(self._programs), "function")
-        summary = f"jaxcomm: the tests ran {seen} on several devices"
-        terminalreporter.write_line(summary, yellow=not self._programs)
-        for text in self._said:
+        programs = {id_ for _, id_ in self._results if catalog.is_program(id_)}
+        summary = f"jaxcomm: the tests ran {count(len(programs), 'function')} on several devices"
+        terminalreporter.write_line(summary, yellow=not programs)
+        for text in self._remarks:
             terminalreporter.write_line(f"  {text}", yellow=True)
 
     def _wrong(self, properties: list[tuple[str, object]]) -> str:
+        """Returns the findings that fail this test. Those of the self-test are no test's fault."""
         shown: list[str] = []
         for judged in self._recorder.judge() if self._recorder else ():
-            findings = with_allowances(Report(findings=judged.findings), self._allow).findings
-            remarks = [f.summary for f in findings if f.severity == "warn" and not f.allowed]
-            properties += [(_PROPERTY, printable(x)) for x in remarks or [judged.result.id]]
-            for found in (each for each in findings if each.severity == "fail"):
+            report = Report(results=(judged.result,), findings=judged.findings)
+            report, before = with_allowances(report, self._allow), len(shown)
+            for found in (each for each in report.findings if not each.allowed):
                 option = found.allow_with and found.allow_with.replace("--", "--jaxcomm-", 1)
-                found = replace(found, allow_with=option)
-                shown += (lines.as_text(line) for line in lines.finding(found))
+                if found.severity == "fail" and catalog.is_program(judged.result.id):
+                    shown += map(lines.as_text, lines.finding(replace(found, allow_with=option)))
+                else:
+                    words = f"{found.summary} ({option})" if option else found.summary
+                    properties.append((_REMARK, printable(words)))
+            (result,) = report.results
+            status = "fail" if shown[before:] else "pass" if has_reference(result) else "warn"
+            status = "error" if result.status == "error" and status != "fail" else status
+            properties.append((_RESULT, f"{status} {printable(result.id)}"))
         return "\n".join(shown)

@@ -13,6 +13,7 @@ from jaxcomm.core.errors import UsageError, call_users, is_own_failure, optional
 from jaxcomm.core.report import Report, Result
 from jaxcomm.core.speed import shares_of_usual
 from jaxcomm.core.verdict import is_allowed, require_allowance, settle
+from jaxcomm.device.compat import internals
 from tests.command import ROOT
 
 PROVED = Result("verify.step", "pass", comparisons={"exact": 1})
@@ -131,6 +132,11 @@ def test_an_exception_is_ours_only_if_our_code_slipped():
     assert not is_own_failure(raised_by(require_allowance, "nothing"))
     assert not is_own_failure(raised_by(call_users, lambda: {}["key"]))
     assert not is_own_failure(raised_by(call_users, lambda: None, "one argument too many"))
+
+
+@pytest.mark.parametrize("place", [("jax.lax", "gone"), ("jax._src.gone", "name")])
+def test_so_is_a_name_that_jax_has_removed(place):
+    assert is_own_failure(raised_by(internals._find, *place))
 
 
 def test_an_optional_step_does_not_hide_a_failure_of_ours():

@@ -34,10 +34,19 @@ TREES = """
 """
 
 
+RING = """
+    from jax.sharding import Mesh, PartitionSpec as P
+    from jaxcomm.device.compat import shard_map
+
+    swap = lambda x: jax.lax.ppermute(x, "a", [(0, 1), (1, 0)])
+    fn = shard_map(swap, Mesh(jax.devices()[:2], ("a",)), P("a"), P("a"))
+"""
+
+
 def test_healthy_cases_pass_with_trees_neighbours_and_a_mesh_beyond_the_default(tmp_path):
     (tmp_path / "neighbour.py").write_text("SCALE = 0.3\n")
-    done = run("verify", write_case(tmp_path, "plain"), write_case(tmp_path, "trees", TREES))
-    assert (done.code, done.statuses) == (0, {"verify.plain": "pass", "verify.trees": "pass"})
+    done = run("verify", write_case(tmp_path, "ring", RING), write_case(tmp_path, "trees", TREES))
+    assert (done.code, done.statuses) == (0, {"verify.ring": "pass", "verify.trees": "pass"})
     assert len(done.results["verify.trees"]["devices"]) == 16
     assert "No GPU was tested" in done.text
 

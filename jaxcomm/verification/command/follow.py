@@ -1,6 +1,7 @@
 """Follows the user's command until it ends, and passes each finished call to the judge."""
 
 import asyncio
+import functools
 import os
 import time
 from dataclasses import dataclass, field, replace
@@ -76,12 +77,12 @@ class Follower:
     async def _tested(self) -> list[Judged]:
         return [each for lost in await asyncio.gather(*self._self_tests.values()) for each in lost]
 
-    def _show(self, cause: str, summary: str) -> None:
+    def _show(self, function: str, cause: str, summary: str) -> None:
         async def once_vouched_for() -> None:
             if not has_failed(await self._tested()):
                 self._progress.found(cause, summary)
 
-        if (function := summary.partition(": ")[0]) not in self._notices:
+        if function not in self._notices:
             self._notices[function] = asyncio.create_task(once_vouched_for())
 
     def _note_progress(self) -> None:
@@ -133,7 +134,8 @@ class Follower:
     async def _follow_call(
         self, call: ProgramCall, connection: Connection, last: WatchedCall | None
     ) -> WatchedCall:
-        started, hear = time.monotonic(), announcer(f"verify.{call.name}", self._show)
+        started = time.monotonic()
+        hear = announcer(f"verify.{call.name}", functools.partial(self._show, call.name))
         connection.take_log()
         self._in_calls += 1
         self._note_progress()

@@ -98,7 +98,7 @@ def _of_its_end(record: Record, judged: list[cases.Judged]) -> Iterator[cases.Ju
     elif record.status and not record.stopped:
         summary = f"the command {describe_exit(record.status)[1]}"
         yield cases.Judged.of(catalog.COMMAND, finding("command-failed", summary, evidence=lines))
-    elif not record.judge.calls:
+    elif not record.judge.calls and not record.tested:  # a lost patch may have hidden them
         seen = record.backend and count(len(record.backend.devices), "device")
         why = f"JAX had {seen}" if seen else "it called no jit, pmap or shard_map that jaxcomm saw"
         summary = f"the command ran no program on several devices: {why}"

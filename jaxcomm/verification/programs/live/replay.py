@@ -59,8 +59,8 @@ class _Draws:
 class Replay:
     """Replays a call. It is made before the call, which may donate arguments or change Refs."""
 
-    def __init__(self, call: Call, mesh_dependent: bool, emit: Emit) -> None:
-        self._call, self._mesh_dependent, self._emit = call, mesh_dependent, emit
+    def __init__(self, call: Call, emit: Emit) -> None:
+        self._call, self._emit = call, emit
         self._shardings = [getattr(leaf, "sharding", None) for leaf in call.leaves]
         self._before: Subject | None = None
 
@@ -101,7 +101,7 @@ class Replay:
             program = replace(program, layout=replace(program.layout, outputs=outputs))
         retrace = FlatFunction(again, Arguments(inputs, {}), traces_numbers=True)
         program = replace(program, input_names=call.names)
-        return Subject(program, retrace, mesh_dependent=self._mesh_dependent)
+        return Subject(program, retrace)
 
     def outputs(self, result: Any) -> list[Any]:
         """Copies the result's leaves and the updated Refs, in the program's output order."""

@@ -70,7 +70,7 @@ class WatchedCall:
     ) -> None:
         self._call, self._began, self._settings = call, began, settings
         self._send, self._keeper = emit, keeper
-        self._replay = Replay(call, settings.mesh_dependent, emit)
+        self._replay = Replay(call, emit)
         self._stage: CaseStage = "as called"
         self._inputs_are_kept = self._is_suspect = self.has_a_verdict = False
         self._draft: str | None = None

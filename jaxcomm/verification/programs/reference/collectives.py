@@ -104,7 +104,9 @@ def _permuted(group: _Group, value: Any, params: Any) -> Any:
     """Emulates ppermute. A device that is sent nothing gets zeros."""
     sources = np.full(group.size, -1, np.int32)
     for source, target in params["perm"]:
-        sources[target] = range(group.size)[source]
+        if max(source, target) >= group.size:
+            raise ValueError(f"the permutation does not fit an axis of size {group.size}")
+        sources[target] = source
     own = jnp.asarray(sources)[group.rank]
     return jnp.where(own < 0, jnp.zeros_like(value), group.gathered(value)[own])
 
