@@ -1,6 +1,5 @@
 """The protocol between the supervisor and the agent on each node of a cluster."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from jaxcomm.core.options import Options
@@ -19,7 +18,6 @@ class ToAgent(Message):
     """The supervisor sends this to an agent."""
 
 
-@dataclass(frozen=True)
 class Hello(FromAgent):
     """An agent's first message."""
 
@@ -29,26 +27,22 @@ class Hello(FromAgent):
     host: str = ""
 
 
-@dataclass(frozen=True)
 class Beat(FromAgent, ToAgent):
     """A heartbeat. It shows that the sender is alive, not that its workers make progress."""
 
 
-@dataclass(frozen=True)
 class Checked(FromAgent):
     """An agent has finished its node's own checks."""
 
     report: Report
 
 
-@dataclass(frozen=True)
 class WorkerOutput(FromAgent):
     worker: int
     stream: Stream
     data: str  # bytes, as Latin-1
 
 
-@dataclass(frozen=True)
 class State(FromAgent):
     """What an agent sees of one of its workers."""
 
@@ -59,7 +53,6 @@ class State(FromAgent):
     activity: Activity = "idle"
 
 
-@dataclass(frozen=True)
 class CheckNode(ToAgent):
     """Asks for the node's own checks."""
 
@@ -67,27 +60,23 @@ class CheckNode(ToAgent):
     checks: tuple[str, ...]
 
 
-@dataclass(frozen=True)
 class TakeInventory(ToAgent):
     """Asks for the inventory of all the node's GPUs, whatever the launcher hides."""
 
     timeout: float
 
 
-@dataclass(frozen=True)
 class Interrupt(ToAgent):
     reason: str
     expired: float | None = None  # the deadline, if that is the reason
 
 
-@dataclass(frozen=True)
 class Concluded(ToAgent):
     """The report of the whole run, for the nodes that are to exit with its verdict."""
 
     report: Report
 
 
-@dataclass(frozen=True)
 class Command(ToAgent):
     """What the supervisor wants an agent to do with one of its workers."""
 

@@ -41,7 +41,6 @@ Ending = Literal[
 ]
 
 
-@dataclass(frozen=True)
 class Phase(Event):
     """The step that a worker is about to take, sent before each operation that can block."""
 
@@ -67,7 +66,6 @@ class Mismatch:
     shard: str = ""  # the device's part of the leaf, such as "[0:4, :]"
 
 
-@dataclass(frozen=True)
 class Comparison(Event):
     """The outcome of comparing values with the expected ones."""
 
@@ -80,7 +78,6 @@ class Comparison(Event):
     digest: str = ""  # of the values, where they are free to differ between releases
 
 
-@dataclass(frozen=True)
 class Measurement(Event):
     """A timed operation. Sizes and bandwidths are defined as in nccl-tests."""
 
@@ -105,7 +102,6 @@ class Measurement(Event):
         return self.algbw * passes * (len(self.devices) - 1) / max(len(self.devices), 1)
 
 
-@dataclass(frozen=True)
 class Sample(Event):
     """A reading during a burn: a speed in percent of the model's usual, or degrees Celsius."""
 
@@ -115,14 +111,12 @@ class Sample(Event):
     value: float = 0.0
 
 
-@dataclass(frozen=True)
 class AllGatherRequest(Event):
     """A text for the other processes of the task. The sender waits until all have offered one."""
 
     text: str
 
 
-@dataclass(frozen=True)
 class Note(Event):
     """A detail that a report shows among a result's facts. No decision depends on it."""
 
@@ -130,7 +124,6 @@ class Note(Event):
     value: Any
 
 
-@dataclass(frozen=True)
 class Facts(Event):
     """Details that decisions depend on. A report stores them beside the notes."""
 
@@ -163,7 +156,6 @@ def _saved_key(name: str) -> str:
     return "FLOP/s" if name == "speeds" else name.replace("_", " ")
 
 
-@dataclass(frozen=True)
 class Notice(Event):
     """A line for the user during a long task. It is not kept."""
 
@@ -186,7 +178,6 @@ class Operation:
         return Operation(self.name)
 
 
-@dataclass(frozen=True)
 class NotTested(Event):
     """Something that a pass does not cover."""
 
@@ -198,7 +189,6 @@ class NotTested(Event):
         return optional(lambda error: emit(NotTested(f"{what} ({first_line(error)})")))
 
 
-@dataclass(frozen=True)
 class Failed(Event):
     """An error that keeps the worker from finishing its request."""
 
@@ -215,7 +205,6 @@ class Failed(Event):
         return Failed(message, stack, cause, type(error).__name__)
 
 
-@dataclass(frozen=True)
 class Done(Event):
     pass
 
@@ -230,7 +219,6 @@ class Device:
     node: str | None = None  # in a report of several nodes
 
 
-@dataclass(frozen=True)
 class Backend(Event):
     """What JAX found when it started."""
 
@@ -247,14 +235,12 @@ class Backend(Event):
         return platforms.named(self.name, is_nvidias=not self.foreign)
 
 
-@dataclass(frozen=True)
 class Started(Event):
     """A new process's id in /proc, which may belong to another PID namespace than its own."""
 
     proc_id: str
 
 
-@dataclass(frozen=True)
 class Exited(Event):
     """The fork server's report that one of its workers has ended."""
 

@@ -154,7 +154,6 @@ class SavedOutput:
     unread: tuple[str, ...] = field(default=(), compare=False)  # lines that were not understood
 
 
-@dataclass(frozen=True)
 class Node(Event):
     driver: Driver = Driver()
     gpus: tuple[Gpu, ...] = ()  # the visible ones, in CUDA's order

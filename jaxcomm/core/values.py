@@ -4,7 +4,6 @@ import base64
 import math
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from jaxcomm.core.wire import Event
 
@@ -13,7 +12,6 @@ KEPT_STEPS = 5  # how many calls are kept for each program of a user's command
 IN_FLOAT32 = " (in float32)"  # suffix for leaves from a half-precision program's float32 rerun
 
 
-@dataclass(frozen=True)
 class KeptLeaf(Event):
     """A sketch of an array: its elements, each times a fixed weight, summed into buckets.
 

@@ -5,7 +5,7 @@ import signal
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 from jaxcomm.core import codec
 
@@ -19,12 +19,22 @@ FORK_ORDER = struct.Struct("IB")
 _KINDS: dict[str, type["Message"]] = {}
 
 
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:
+
+    def dataclass_transform(**_: object) -> Callable[[type], type]:  # new in Python 3.11
+        return lambda kind: kind
+
+
+@dataclass_transform(frozen_default=True)
 class Message:
-    """The base of all messages. Each feature defines its own as frozen dataclasses."""
+    """The base of all messages. Each subclass becomes a frozen dataclass."""
 
     def __init_subclass__(cls) -> None:
         if _KINDS.setdefault(cls.__name__, cls) is not cls:
             raise TypeError(f"two kinds of message are called {cls.__name__}")
+        dataclass(frozen=True)(cls)
 
 
 class Request(Message):
@@ -39,7 +49,6 @@ class Event(FromWorker):
     """A message that the supervisor records. Verdicts are based on nothing else."""
 
 
-@dataclass(frozen=True)
 class FaultActed(FromWorker):
     """Says that a planted fault took effect. It is not an Event, so the diagnosis cannot see it."""
 

@@ -7,7 +7,6 @@ from jaxcomm.core.task import EnvOverrides, Groups, Task
 from jaxcomm.core.wire import Request
 
 
-@dataclass(frozen=True)
 class Preload(Request):
     """Tells a fork server what to import, and which module of jaxcomm its workers run."""
 
@@ -25,7 +24,6 @@ class Network:
     joins: bool  # by jax.distributed; NCCL connects workers without it
 
 
-@dataclass(frozen=True)
 class StartBackend(Request):
     """Asks a new worker to start JAX."""
 
@@ -39,7 +37,6 @@ class StartBackend(Request):
     network: Network | None = None
 
 
-@dataclass(frozen=True)
 class Assignment(Request):
     """Asks a worker to run its part of a task."""
 
@@ -47,7 +44,6 @@ class Assignment(Request):
     rank: int  # which of the task's processes it is
 
 
-@dataclass(frozen=True)
 class AllGatherReply(Request):
     """The texts that all ranks gave in their AllGatherRequests."""
 

@@ -1,19 +1,15 @@
 """The requests to the workers that read the node, and the events they send besides `Node`."""
 
-from dataclasses import dataclass
-
 from jaxcomm.core.node import Slowdown
 from jaxcomm.core.wire import Event, Request
 
 
-@dataclass(frozen=True)
 class Survey(Request):
     """Asks for the facts of the node."""
 
     use_cuda: bool
 
 
-@dataclass(frozen=True)
 class Monitor(Request):
     """Asks for readings of some cards, until the worker is ended."""
 
@@ -21,7 +17,6 @@ class Monitor(Request):
     interval: float
 
 
-@dataclass(frozen=True)
 class Reading(Event):
     """What NVML has shown of one card since the previous reading."""
 

@@ -26,14 +26,12 @@ CaseStage = Literal[
 EditKind = Literal["replicate", "reshard", "barrier", "isolate"]
 
 
-@dataclass(frozen=True)
 class CaseProgress(Event):
     """The stage that a case's examination has reached. It decides what a failure is blamed on."""
 
     name: CaseStage
 
 
-@dataclass(frozen=True)
 class Divergence(Event):
     """The first operation of a case whose sharded value differs from that on one device."""
 
@@ -42,7 +40,6 @@ class Divergence(Event):
     unreduced: bool = False  # a shard_map's replicas of one value differ
 
 
-@dataclass(frozen=True)
 class CardTrial(Event):
     """One experiment on some of the cards, run after a failure on GPUs."""
 
@@ -50,7 +47,6 @@ class CardTrial(Event):
     comparison: Comparison  # its devices are in mesh order
 
 
-@dataclass(frozen=True)
 class Attempt(Event):
     """An experiment in the search for a workaround."""
 
@@ -58,7 +54,6 @@ class Attempt(Event):
     succeeded: bool
 
 
-@dataclass(frozen=True)
 class Workaround(Event):
     """The result of the search: an edit around some operations, an XLA flag, or neither."""
 
@@ -67,7 +62,6 @@ class Workaround(Event):
     flag: str = ""
 
 
-@dataclass(frozen=True)
 class Caveat(Event):
     """A pass proves less than it seems to. Its cause makes this a warning, or no verdict."""
 
@@ -78,21 +72,18 @@ class Caveat(Event):
     axis: str | None = None
 
 
-@dataclass(frozen=True)
 class DevicesNeeded(Event):
     """The case's mesh needs more devices than the worker has."""
 
     count: int
 
 
-@dataclass(frozen=True)
 class RaisesAlone(Event):
     """The function raises this error on one device."""
 
     error: str
 
 
-@dataclass(frozen=True)
 class Draft(Event):
     """A process has written the call's case file, or says why it could not."""
 
@@ -100,7 +91,6 @@ class Draft(Event):
     problem: str = ""
 
 
-@dataclass(frozen=True)
 class ImportedJax(Event):
     """A process of the command has imported JAX, and tells how to start another like it."""
 
@@ -109,14 +99,12 @@ class ImportedJax(Event):
     environment: dict[str, str]
 
 
-@dataclass(frozen=True)
 class SelfTest(Request):
     """Asks a new worker to judge programs with known verdicts, via the hooks if `watches`."""
 
     watches: bool
 
 
-@dataclass(frozen=True)
 class LostFeature(Event):
     """The self-test has found that one feature of verify does not work."""
 
@@ -125,7 +113,6 @@ class LostFeature(Event):
     why: str
 
 
-@dataclass(frozen=True)
 class ProgramCall(Event):
     """The command calls a function. The events up to Done or Failed belong to this call."""
 
@@ -135,7 +122,6 @@ class ProgramCall(Event):
     process: int = 0  # JAX's index
 
 
-@dataclass(frozen=True)
 class HeldShard(Event):
     """A process holds this shard of a result, and other processes may hold replicas of it."""
 
@@ -146,12 +132,10 @@ class HeldShard(Event):
     is_manual: bool
 
 
-@dataclass(frozen=True)
 class NoProgram(Event):
     """The current call ran on one device, or raised an error of the command's own."""
 
 
-@dataclass(frozen=True)
 class Pulse(Event):
     """A heartbeat that says what a process of the user's command is doing between watched calls."""
 
@@ -159,7 +143,6 @@ class Pulse(Event):
     waits_for: str = ""  # a function that has not finished on its devices
 
 
-@dataclass(frozen=True)
 class StepsDone(Event):
     """The command has taken as many steps as it may."""
 
@@ -176,7 +159,6 @@ class Resume:
     attempts: tuple[tuple[str, bool], ...]
 
 
-@dataclass(frozen=True)
 class Examine(Request):
     """Asks a worker to compare a case's sharded result with its result on one device."""
 

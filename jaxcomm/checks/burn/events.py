@@ -1,13 +1,10 @@
 """The events that the workers of a burn report."""
 
-from dataclasses import dataclass
-
 from jaxcomm.core.wire import Event
 
 MOST_SAMPLES = 200  # of one quantity on one device, however long the burn
 
 
-@dataclass(frozen=True)
 class Tally(Event):
     """Running totals of one kind of work on one device. A later tally replaces an earlier one."""
 
@@ -22,7 +19,6 @@ class Tally(Event):
     speed: float = 0.0  # FLOP/s
 
 
-@dataclass(frozen=True)
 class Remeasured(Event):
     """The speed of a device that seemed slow, relative to the fastest, with each running alone."""
 
