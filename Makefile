@@ -72,7 +72,9 @@ $(VENV)/.run-$(CUDA): pyproject.toml | $(BIN)/pip
 	@touch $@
 
 $(VENV)/.dev-$(CUDA): pyproject.toml tools/constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile -c tools/constraints.txt --editable '.[dev$(if $(CUDA),$(comma)$(CUDA))]'
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python -c tools/constraints.txt \
+	  --editable '.[dev$(if $(CUDA),$(comma)$(CUDA))]'
 	@touch $@
 
 $(EMULATED)/.ready: pyproject.toml tools/softgpu/setup

@@ -2,7 +2,7 @@
 
 import textwrap
 
-from tests.command import SELF_TESTED, as_run, jaxcomm
+from tests.command import as_run, jaxcomm
 
 _HEAD = """\
 import jax
@@ -41,5 +41,5 @@ def write_case(folder, name, changes=""):
 
 def run(command, *arguments, env=None):
     platform = ("--platform", "cpu") * (command != "compare")
-    done = jaxcomm(command, *arguments, *platform, "--json", "-", env=SELF_TESTED | (env or {}))
+    done = jaxcomm(command, *arguments, *platform, "--json", "-", env=env)
     return as_run(done.returncode, done.stdout, done.stderr)

@@ -18,13 +18,15 @@ from tests.conftest import USER_ENVIRONMENT
 
 ROOT = Path(__file__).parents[1]
 LIMIT = 300
-SELF_TESTED = {"PYTHONPATH": ROOT / "tests/stand_ins/self_tested"}
+THOROUGH = {"THOROUGH": 1}
+_SHORTCUTS = ROOT / "tests/stand_ins/shortcuts"
 _MARK = "JAXCOMM_TEST_RUN"
 
 
 def environment(**changes):
     settings = {**USER_ENVIRONMENT, **{name: str(value) for name, value in changes.items()}}
-    settings["PYTHONPATH"] = os.pathsep.join(filter(None, [settings.get("PYTHONPATH"), str(ROOT)]))
+    path = [settings.get("PYTHONPATH"), str(ROOT), str(_SHORTCUTS)]
+    settings["PYTHONPATH"] = os.pathsep.join(filter(None, path))
     return settings
 
 
@@ -126,7 +128,8 @@ def site(folder, source, supervisor=""):
     """An environment in which every worker runs `source` first, and jaxcomm runs `supervisor`."""
     workers, own = (textwrap.indent(textwrap.dedent(x), "    ") for x in (source, supervisor))
     (folder / "sitecustomize.py").write_text(
-        f"import sys\nif any(word.endswith('boot.py') for word in sys.orig_argv):\n{workers}\n"
+        (_SHORTCUTS / "sitecustomize.py").read_text()
+        + f"if any(word.endswith('boot.py') for word in sys.orig_argv):\n{workers}\n"
         f"    pass\nelif sys.orig_argv[1:3] == ['-m', 'jaxcomm']:\n{own}\n    pass\n"
     )
     return {"PYTHONPATH": str(folder)}

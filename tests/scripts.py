@@ -3,7 +3,7 @@
 import sys
 import textwrap
 
-from tests.command import ROOT, SELF_TESTED, as_run, jaxcomm
+from tests.command import ROOT, as_run, jaxcomm
 
 TRAIN = ROOT / "tests/samples/scripts/train.py"
 HEAD = """\
@@ -45,6 +45,5 @@ def write_script(folder, text, name="train"):
 def verify(script, *options, words=(), env=None, **more):
     """The script's output is in the run's text."""
     own = ("--platform", "cpu", "--json", "-", *options)
-    env = SELF_TESTED | (env or {})
     done = jaxcomm("verify", *own, "--", sys.executable, script, *words, env=env, **more)
     return as_run(done.returncode, done.stdout, done.stderr.replace("Traceback (most", "Its own"))

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.cases import write_case
-from tests.command import LIMIT, as_run, environment
+from tests.command import LIMIT, THOROUGH, as_run, environment
 from tests.scripts import verify, write_script
 from tests.stand_ins.renamed_jax import python_with_renamed
 
@@ -23,7 +23,9 @@ MISCOMPILED = """
 
 def run(python, *words):
     command = [python, "-m", *map(str, words)]
-    done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=LIMIT)
+    done = subprocess.run(
+        command, env=environment(**THOROUGH), capture_output=True, text=True, timeout=LIMIT
+    )
     return as_run(done.returncode, done.stdout, done.stderr)
 
 
@@ -72,7 +74,7 @@ def test_pytest_does_not_pass_on_a_jax_that_fails_the_self_test(tmp_path):
     options = ("-p", "jaxcomm.pytest_plugin", "--jaxcomm-verify", "--jaxcomm-allow=unsupported-jax")
     done = subprocess.run(
         [python, "-m", "pytest", *options, "test_own.py"],
-        env=environment(PYTEST_DISABLE_PLUGIN_AUTOLOAD=1, JAX_PLATFORMS="cpu"),
+        env=environment(PYTEST_DISABLE_PLUGIN_AUTOLOAD=1, JAX_PLATFORMS="cpu", **THOROUGH),
         cwd=tmp_path,
         capture_output=True,
         text=True,

@@ -99,7 +99,7 @@ def test_an_error_that_follows_the_card_blames_it(tmp_path):
         def around(execute, devices):
             return spoiled(execute(), 2) if len(devices) > 2 else execute()
     """
-    run = check("--devices", 4, "--only", "*.all-reduce", env=around_programs(tmp_path, fault))
+    run = check("--devices", 4, "--only", "shard.data", env=around_programs(tmp_path, fault))
     assert (run.code, run.blamed) == (1, [("wrong-result", [2], [])])
 
 

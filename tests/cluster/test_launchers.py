@@ -1,9 +1,11 @@
 """check --launcher, through real Ray, Slurm and Open MPI."""
 
+import contextlib
 import json
 import os
 import shutil
 import signal
+import sys
 import time
 
 import psutil
@@ -13,17 +15,38 @@ from tests.command import jaxcomm, wait_for
 from tests.stand_ins import cluster
 from tests.stand_ins.health_check import program
 from tests.stand_ins.nodes import H100, healthy, playing
+from tests.test_docs import blocks
 
 LINKS = ("--devices", 1, "--only", "p2p.nodes")
+# As Ray did by default up to 2.55, it hides all GPUs from an actor that reserves none.
+HIDING = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": 1}
+NO_DRIVER = {"Init": "error 9"}
+
+
+@pytest.fixture(scope="module")
+def started(tmp_path_factory):
+    """Starts a cluster of a launcher. Ray's is slow to start, so it is kept for the next test."""
+
+    def started(launcher):
+        folder = tmp_path_factory.mktemp("cluster")
+        if launcher is not cluster.ray:
+            return launcher(folder)
+        settings = playing(started.nvml, NO_DRIVER) | HIDING
+        started.ray = started.ray or stack.enter_context(cluster.ray(folder, env=settings))
+        return contextlib.nullcontext(started.ray)
+
+    started.nvml, started.ray = tmp_path_factory.mktemp("nvml"), None
+    with contextlib.ExitStack() as stack:
+        yield started
 
 
 @pytest.mark.parametrize(
     ("launcher", "fault"), [(cluster.mpi, "crash"), (cluster.slurm, "hang"), (cluster.ray, "hang")]
 )
 @pytest.mark.slow
-def test_healthy_nodes_pass_and_a_broken_rank_fails_and_leaves_nothing(tmp_path, launcher, fault):
+def test_healthy_nodes_pass_and_a_broken_rank_fails_and_leaves_nothing(started, launcher, fault):
     planted = ("--inject", f"{fault},link=0-1", "--timeout", 4, "--no-diagnose")
-    with launcher(tmp_path) as space:
+    with started(launcher) as space:
         done = space.check("--devices", 2, "--only", "*.nodes*", "--only", "copy.pairs")
         broken = space.check(*LINKS, *planted)
     assert (done.code, set(done.statuses.values())) == (0, {"pass"}), done.text
@@ -173,14 +196,13 @@ def test_slurm_gives_each_node_all_its_cpus(tmp_path):
     assert (done.code, (tmp_path / "cpus").read_text().split()) == (0, ["2", "2"]), done.text
 
 
-# As Ray did by default up to 2.55, it hides all GPUs from an actor that reserves none.
-HIDING = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": 1}
 ON_GPUS = ("--platform", "auto", "--devices", 1, "--only", "ordinal.executable")
 
 
 @pytest.mark.slow
-def test_a_ray_cluster_that_sees_none_of_its_gpus_fails(tmp_path):
-    with cluster.ray(tmp_path, env=playing(tmp_path, healthy(H100, H100)) | HIDING) as space:
+def test_a_ray_cluster_that_sees_none_of_its_gpus_fails(started):
+    with started(cluster.ray) as space:
+        playing(started.nvml, healthy(H100, H100))
         done = space.check(*ON_GPUS)
     assert (done.code, done.blamed) == (1, [("missing-gpu", [], [])]), done.text
     assert [node["verdict"] for node in done.report["nodes"]] == ["fail", "fail"]
@@ -188,7 +210,7 @@ def test_a_ray_cluster_that_sees_none_of_its_gpus_fails(tmp_path):
 
 @pytest.mark.slow
 def test_a_ray_node_without_gpus_is_left_out_only_if_it_has_none(tmp_path):
-    with cluster.ray(tmp_path, 1, playing(tmp_path, {"Init": "error 9"}) | HIDING) as space:
+    with cluster.ray(tmp_path, 1, playing(tmp_path, NO_DRIVER) | HIDING) as space:
         plain = space.check(*ON_GPUS)
         playing(tmp_path, {"Init": "error 18"})  # the driver was upgraded under the running node
         lost = space.check(*ON_GPUS)
@@ -206,3 +228,27 @@ def test_the_deadline_finds_a_hang_on_another_node(tmp_path):
         space.options = ["--launcher", "mpi", "--hosts", "localhost"]
         done = space.check(*ON_GPUS, "--deadline", 12, "--timeout", 4, env=hung)
     assert (done.code, done.findings[0]["cause"]) == (1, "hang"), done.text
+
+
+@pytest.mark.parametrize(
+    ("launcher", "submit"), [(cluster.slurm, "sbatch --wait"), (cluster.ray, "sh")]
+)
+@pytest.mark.slow
+def test_the_manuals_preflight_starts_the_job_on_healthy_nodes_only(
+    started, tmp_path, launcher, submit
+):
+    recipes = blocks("clusters.md", "sh")
+    (tmp_path / "job.sh").write_text(
+        next(x for x in recipes if f"{launcher.__name__} --deadline" in x)
+    )
+    brief = "--platform cpu --only ordinal.executable --devices 1 $FAULT"
+    program(tmp_path / "jaxcomm", f'{sys.executable} -m jaxcomm "$@" {brief}')
+    program(tmp_path / "python", "touch trained")
+    with started(launcher) as space:
+        first = (
+            f"cd {tmp_path}; export PATH={tmp_path}:/usr/bin:/bin RAY_ADDRESS={space.options[-1]}"
+        )
+        planted = space.run(f"{first}; FAULT=--inject=zeros,device=1 {submit} job.sh || echo $?")
+        assert (planted.split()[-1], (tmp_path / "trained").exists()) == ("1", False)
+        space.run(f"{first}; {submit} job.sh")
+    assert (tmp_path / "trained").exists()

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.cases import UNREDUCED, write_case
-from tests.command import ROOT, as_run, site
+from tests.command import ROOT, THOROUGH, as_run, site
 from tests.gpu.machines import emulated, healthy
 from tests.scripts import write_script
 
@@ -53,7 +53,7 @@ def test_the_verdicts_are_those_of_virtual_devices(tmp_path):
 def test_a_script_is_verified_on_the_gpus_that_it_uses(tmp_path):
     script = write_script(tmp_path, "doubled(doubled(rows())), unreduced(rows())")
     command = ("-m", "jaxcomm", "verify", "--json", "-", "--", sys.executable, script)
-    done = healthy(2).python(*command)
+    done = healthy(2).python(*command, env=THOROUGH)
     run = as_run(done.returncode, done.stdout, done.stderr)
     assert run.statuses == {"verify.doubled": "pass", "verify.unreduced": "fail"}, run.text
     assert (run.report["platform"], run.blamed) == ("gpu", [("missing-reduction", [], [])])

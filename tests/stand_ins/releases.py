@@ -3,11 +3,10 @@
 import sysconfig
 import zipfile
 
-from tests.command import SELF_TESTED
-
 _STARTUP = (
     "import os, site, sys; site.addsitedir({packages!r}); os.environ['RELEASE'] = {version!r}; "
     "sys.orig_argv[1:2] != ['-B'] and '-I' not in sys.orig_argv "
+    "and 'verification.programs.self_test' not in sys.orig_argv "
     "and setattr(__import__('jax'), '__version__', {version!r})\n"
 )
 
@@ -19,7 +18,7 @@ def index_in(folder):
         needs = "Requires-Dist: absent\n" * (version == "9.4")
         write_wheel(folder, "jax", version, {"release.pth": startup}, needs)
     (folder / "uv.toml").write_text(f"no-index = true\nfind-links = ['{folder}']\n")
-    settings = {"UV_CONFIG_FILE": folder / "uv.toml", "UV_OFFLINE": 1, **SELF_TESTED}
+    settings = {"UV_CONFIG_FILE": folder / "uv.toml", "UV_OFFLINE": 1}
     return {**settings, "UV_CACHE_DIR": folder / "uv", "XDG_CACHE_HOME": folder / "cache"}
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.command import LIMIT, ROOT, environment
+from tests.command import LIMIT, ROOT, THOROUGH, environment
 from tests.scripts import TRAIN, verify, write_script
 
 pytestmark = pytest.mark.slow
@@ -21,7 +21,7 @@ def plainly(script, devices):
 @pytest.mark.any_jax
 def test_every_form_of_a_program_is_verified_and_computes_the_same_bits():
     script = ROOT / "tests/samples/scripts/forms.py"
-    done, output = verify(script, "--devices", 2, env={"PYTHONPATH": ""}), plainly(script, 2)
+    done, output = verify(script, "--devices", 2, env=THOROUGH), plainly(script, 2)
     names = "with_statics laid_out ahead_of_time per_device differentiated with_a_key"
     names += " linen_step equinox_step" + " nnx_step" * ("nnx" in output)
     assert done.statuses == {f"verify.{name}": "pass" for name in names.split()}, done.text

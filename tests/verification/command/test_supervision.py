@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from tests.command import LIMIT, SELF_TESTED, as_run, environment, jaxcomm, wait_for
+from tests.command import LIMIT, as_run, environment, jaxcomm, wait_for
 from tests.scripts import TRAIN, verify, write_script
 
 slow = pytest.mark.slow
@@ -35,7 +35,7 @@ def test_a_wrong_program_is_shown_while_the_script_runs_and_is_saved_as_a_case(t
     with open(said := tmp_path / "said", "w") as errors:
         ended = subprocess.run(
             [*command, write_script(tmp_path, text)],
-            env=environment(SAID=said, **SELF_TESTED),
+            env=environment(SAID=said),
             stdout=subprocess.PIPE,
             stderr=errors,
             timeout=LIMIT,
