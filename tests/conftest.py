@@ -1,7 +1,9 @@
+import gc
 import os
 
 from jaxcomm.engine import environment
 
+gc.set_threshold(100_000)  # tracing makes many objects, and little garbage
 # Commands get the environment as it was.
 USER_ENVIRONMENT = dict(os.environ)
 

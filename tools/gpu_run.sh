@@ -38,7 +38,7 @@ run_step() {
         full) jaxcomm check --platform gpu --level full ;;
         verify) jaxcomm verify --platform gpu tests/samples/case.py ;;
         burn)
-            jaxcomm burn 20s --platform gpu || return
+            jaxcomm burn "${BURN:-20s}" --platform gpu || return
             timeout 60 "$python" -m tools.burn_speed "$out/burn.json" || return 2 ;;
         bandwidth) jaxcomm bandwidth --platform gpu ;;
         sweep) jaxcomm sweep --platform gpu --cases 20 --no-regressions ;;

@@ -46,11 +46,14 @@ def started(tmp_path_factory):
 @pytest.mark.slow
 def test_healthy_nodes_pass_and_a_broken_rank_fails_and_leaves_nothing(started, launcher, fault):
     planted = ("--inject", f"{fault},link=0-1", "--timeout", 4, "--no-diagnose")
+    # What runs between nodes is the same under every launcher, so one of them runs all of it.
+    chosen = ["copy.pairs", "p2p.nodes", "shard.nodes"] + ["pipeline.nodes"] * (fault == "crash")
+    globs = ["*.nodes*", "copy.pairs"] if fault == "crash" else chosen
     with started(launcher) as space:
-        done = space.check("--devices", 2, "--only", "*.nodes*", "--only", "copy.pairs")
+        done = space.check("--devices", 2, *(f"--only={each}" for each in globs))
         broken = space.check(*LINKS, *planted)
     assert (done.code, set(done.statuses.values())) == (0, {"pass"}), done.text
-    assert {"copy.pairs", "p2p.nodes", "shard.nodes", "pipeline.nodes"} < done.statuses.keys()
+    assert set(chosen) < done.statuses.keys()
     assert done.results["shard.nodes"]["devices"] == [0, 1, 2, 3]
     assert [node["devices"] for node in done.report["nodes"]] == [[0, 1], [2, 3]]
     assert (broken.code, broken.statuses["p2p.nodes"]) == (1, "fail"), broken.text

@@ -10,8 +10,7 @@ pytestmark = pytest.mark.gpu
 BETWEEN_PROCESSES = ("p2p.pairs", "reshard.send", "pipeline.processes")
 
 
-@pytest.mark.parametrize("count", [1, 2])
-@pytest.mark.any_jax
+@pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.any_jax)])
 def test_the_main_job_passes(count):
     run = healthy(count, "--compute-mode=exclusive").check()
     assert (run.code, run.report["platform"], len(run.report["devices"])) == (0, "gpu", count), (

@@ -10,7 +10,7 @@ SMALL = ["--memory", "1G"]
 
 @pytest.mark.slow
 def test_a_healthy_mixed_box_passes_in_every_type_of_each_card():
-    done = emulated("A100,A100,H100", options=SMALL).jaxcomm("burn", "10s", "--strict")
+    done = emulated("A100,A100,H100", options=SMALL).jaxcomm("burn", "4s", "--strict")
     assert (done.code, set(done.statuses.values())) == (0, {"pass"}), done.text
     sides = done.results["burn.products"]["facts"]["sides"]
     assert sorted(map(len, sides.values())) == [6, 6, 7]

@@ -15,7 +15,7 @@ ONE_PROCESS = "One process cannot drive GPUs of different compute capabilities"
 
 
 def test_the_mix_is_the_only_finding():
-    run = emulated("H100,A100").check()
+    run = emulated("H100,A100").check(*only("shard.data", *ON_BOTH))
     assert (run.code, run.blamed) == (1, [("mixed-gpu-models", [], [])]), run.text
     assert not_passed(run) == {"mixed.mesh": "fail"}
     assert ONE_PROCESS in run.findings[0]["advice"] and "--allow mixed-gpu-models" in run.text

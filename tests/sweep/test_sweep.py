@@ -115,6 +115,7 @@ def test_the_real_bugs_that_this_jax_has_are_found_and_located(regressions, tmp_
     for each in real:
         (tmp_path / f"{each.name}.py").write_text(source_of(each.program))
     plain = run_plainly(*(tmp_path / f"{each.name}.py" for each in real))
+    saved = {}
     for each, (has_it, said) in zip(real, plain, strict=True):
         status = done.statuses[f"regression.{each.name}"]
         assert status in (("fail", "skip") if has_it else ("pass",)), (each.name, said)
@@ -122,7 +123,9 @@ def test_the_real_bugs_that_this_jax_has_are_found_and_located(regressions, tmp_
         if has_it and each.name in LOCATED:
             words, file, shown = LOCATED[each.name]
             assert words in done.text
-            assert re.search(shown, run_plainly(folder / f"case_{file}.py")[0][1])
+            saved[folder / f"case_{file}.py"] = shown
+    for shown, (_, said) in zip(saved.values(), run_plainly(*saved), strict=True):
+        assert re.search(shown, said)
 
 
 def test_one_device_gives_no_verdict():

@@ -41,9 +41,14 @@ $(BUILD)/bin/%: loader/%
 $(BUILD)/%.so: loader/%.c
 	@mkdir -p $(@D); $(CC) -O1 $(WARNINGS) -shared -fPIC -o $@.new $< && mv $@.new $@
 
-$(BUILD)/blas/gemm.o $(BUILD)/nccl/reduce.o: CXXFLAGS += -O3 -march=native
-$(BUILD)/%.o: %.cc
-	@mkdir -p $(@D); echo compile $<; $(CXX) $(CXXFLAGS) -c -o $@ $<
+$(BUILD)/blas/gemm.o $(BUILD)/nccl/reduce.o: private CXXFLAGS += -O3 -march=native
+$(BUILD)/%.o: %.cc $(BUILD)/std.h.gch
+	@mkdir -p $(@D); echo compile $<; $(CXX) $(CXXFLAGS) -include $(BUILD)/std.h -c -o $@ $<
+
+# Reading the standard library again for each file would take most of the time.
+$(BUILD)/std.h.gch:
+	@mkdir -p $(@D); printf '#include <%s>\n' algorithm atomic condition_variable deque functional map \
+	  memory mutex optional set sstream string thread vector >$(@:.gch=); $(CXX) $(CXXFLAGS) -x c++-header -o $@ $(@:.gch=)
 
 # For each header: the prefix of its functions, and its status for "not supported".
 STUBS_cuda := cu 801

@@ -91,6 +91,6 @@ def wrap_stages(next_stage: Callable[[Any], Any], call: Callable[[Any], Any]) ->
 
 def wrap_primitive(name: str, wrapper: Callable[[Any], Any]) -> None:
     """Replaces the eager implementation of jit, scan or while with `wrapper(primitive)`."""
-    public = vars(importlib.import_module("jax.extend.core.primitives"))
-    primitive = public.get(f"{name}_p") or public[f"p{name}_p"]  # jit was once called pjit
+    home = vars(importlib.import_module("jax._src.pjit" if name == "jit" else "jax.lax"))
+    primitive = home.get(f"{name}_p") or home[f"p{name}_p"]  # jit was once called pjit
     primitive.impl = wrapper(primitive)

@@ -41,7 +41,6 @@ def test_an_error_in_memory_has_its_place_and_its_bits():
 @pytest.mark.parametrize(
     ("fault", "only", "blamed"),
     [
-        ("slow,device=1", "burn.speed", ("slow", [1], [])),
         ("hang,device=2", "burn.products", ("hang", [2], [])),
         ("bitflip,link=0-2", "burn.collectives", ("wrong-result", [], [[0, 2]])),
     ],

@@ -3,10 +3,12 @@
 The self-test passes at once, and of NCCL's settings only one is tried as a cure.
 """
 
+import gc
 import os
 import sys
 
 if not os.environ.get("THOROUGH"):
+    gc.set_threshold(100_000)  # importing and tracing make many objects, and little garbage
     if sys.orig_argv[2:3] == ["verification.programs.self_test"]:
         os.write(int(sys.orig_argv[3]), b'{"type": "Done"}\n')
         os._exit(0)

@@ -106,7 +106,8 @@ class Observer:
 
     def _observe(self, call: Call) -> Any:
         target = call.target
-        if not internals.runs_eagerly():
+        # A primitive that is run gets arrays, even while JAX 0.4.35 is inside a vmap.
+        if not (target.unobserved or internals.runs_eagerly()):
             self.transformed.add(target.name)
             return call.run()
         call.flatten()
