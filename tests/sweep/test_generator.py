@@ -69,7 +69,7 @@ def test_chains_cover_what_short_programs_lack():
 
 @pytest.mark.slow
 def test_no_short_program_rounds():
-    for number in range(20):
+    for number in range(40):
         case = worker.load_case_file("<case>", source_of(SHORT.draw(2, number, 8).program))
         single = jax.tree.leaves(jax.jit(case.expected or case.fn)(*case.args))
         assert all((np.abs(x) < 2**24).all() and (x == np.round(x)).all() for x in single)
@@ -92,7 +92,7 @@ class Watched(InNumPy):
 @pytest.mark.usefixtures("restored_x64")
 def test_no_chain_rounds_and_numpy_agrees_with_jax():
     refused = []
-    for number in range(18):
+    for number in range(36):
         program = CHAINS.draw(2, number, 8).program
         jax.config.update("jax_enable_x64", False)
         case = worker.load_case_file("<case>", source_of(program))

@@ -47,7 +47,7 @@ _DAMAGES: dict[tuple[str, str], Damage] = {
     **{("scale", f"1 + {error:.0e}"): _scale(error) for error in (1e-6, 1e-5, 1e-4, 1e-3, 1e-2)},
     ("nan", "one element"): functools.partial(planted.damage_values, "nan"),
     **{
-        (kind, "the whole share"): functools.partial(planted.damage_values, kind)
+        (kind, "the whole shard"): functools.partial(planted.damage_values, kind)
         for kind in ("bf16", "zeros", "stale", "swap")
     },
 }
