@@ -297,7 +297,8 @@ def _findings(changes: Changes, values: ValueChanges, new: Report) -> Iterator[F
     for found in new.findings:
         checks = tuple(id_ for id_ in found.checks if id_ in wrong or id_ in vanished)
         if checks and found.cause not in _OF_A_COMPARISON and not is_ours(found):
-            words = found.summary.removeprefix(_NEW).removeprefix(_AS_BEFORE)
+            words = found.summary.removeprefix(_NEW)
+            words = words.removeprefix(_AS_BEFORE).removeprefix(_NOT_BEFORE)
             severity = "fail" if found.severity == "info" else found.severity
             yield replace(found, summary=_NEW + words, checks=checks, severity=severity)
     if unmatched := tuple(c.id for c in of_kind("new").values() if c.new == "fail"):
