@@ -75,7 +75,8 @@ class VerifyInTests:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         """A program that is wrong has failed its own test. What is left may lack a verdict."""
         results = tuple(Result(id_, cast(Status, status)) for status, id_ in self._results)
-        report = settle(Report(results=tuple(r for r in results if r.status != "fail")))
+        rest = tuple(result for result in results if result.status != "fail")
+        report = settle(Report(command="verify", results=rest))
         if report.results and report.exit_code and not session.exitstatus:
             self._remarks[f"no verdict: {report.summary}"] = None
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
