@@ -14,12 +14,14 @@ from packaging.version import Version
 
 from jaxcomm.core.errors import UsageError
 from jaxcomm.engine.environment import Interpreter
-from jaxcomm.environments import uv
+from jaxcomm.environments import requirements, uv
+from jaxcomm.environments.probe import probed
 from jaxcomm.environments.uv import Unavailable, Uv
 
 _MOST_RELEASES = 500
 # So that no release is left out of the list for needing a newer Python.
 _ANY_PYTHON = "3.99"
+_ALL_INDEXES = "unsafe-best-match"
 
 
 class Releases:
@@ -33,36 +35,37 @@ class Releases:
         """Lists the releases from `low` to `high` inclusive, asking uv for one at a time."""
         found = [low]
         while found[-1] < high and len(found) < _MOST_RELEASES:
-            wanted = self._cache / f"wanted-{os.getpid()}.txt"
-            wanted.write_text(f"jax>{found[-1]},<={high}\n")
             try:
-                text = await self._uv.run(
-                    uv.QUICK_SECONDS,
-                    *("pip", "compile", str(wanted), "--no-deps", "--resolution", "lowest"),
-                    *("--no-header", "--python", sys.executable, "--python-version", _ANY_PYTHON),
-                )
+                with self._uv.indexes() as wanted, open(wanted, "a") as file:
+                    print(f"jax>{found[-1]},<={high}", file=file, flush=True)
+                    text = await self._uv.run(
+                        uv.QUICK_SECONDS,
+                        *("pip", "compile", wanted, "--no-deps", "--resolution", "lowest"),
+                        *("--no-header", "--python", sys.executable),
+                        *("--python-version", _ANY_PYTHON, "--index-strategy", _ALL_INDEXES),
+                    )
             except Unavailable as error:
                 if "No solution found" not in str(error):
                     raise UsageError(f"cannot list the releases of JAX: {error}") from None
                 text = ""  # `high` is withdrawn or unknown, which its installation will show
-            finally:
-                wanted.unlink()
             pin = re.search(r"^jax==(\S+)", text, re.M)
             found.append(Version(pin[1]) if pin else high)
         return found
 
     async def python_with(self, version: Version) -> Interpreter:
         """Returns the interpreter of this release's environment, building that if needed."""
-        wanted = [Path(x).read_bytes() if uv.is_a_list(x) else x for x in self._extras]
-        key = hashlib.sha256(repr((self._uv.pythons[0], wanted)).encode()).hexdigest()[:8]
-        folder = self._cache / f"jax-{version}-{key}"
-        if not _is_ready(folder):
-            with open(self._cache / "lock") as lock:
-                await self._acquire(lock.fileno())
-                if not _is_ready(folder):
-                    await self._uv.build(folder, [f"jax[cpu]=={version}", *self._extras])
-                    (folder / "ready").touch()
-        return uv.interpreter_in(folder)
+        wanted = [f"jax[cpu]=={version}", *self._extras]
+        asked = (self._uv.pythons[0], sys.prefix, list(requirements.lines_of(self._extras)))
+        folder = (
+            self._cache / f"jax-{version}-{hashlib.sha256(repr(asked).encode()).hexdigest()[:8]}"
+        )
+        with open(self._cache / "lock") as lock:
+            await self._acquire(lock.fileno())
+            # The user's own packages and project may have changed since the last bisection.
+            prepare = self._uv.fill if _is_ready(folder) else self._uv.build
+            python = await prepare(folder, wanted, borrows=True)
+            (folder / "ready").touch()
+        return await probed(python, self._uv.cancelled)
 
     async def _acquire(self, lock: int) -> None:
         give_up = time.monotonic() + uv.INSTALL_SECONDS

@@ -18,8 +18,10 @@ from jaxcomm.core.report import Bisection, Finding, Report, Result
 from jaxcomm.core.text import some
 from jaxcomm.core.verdict import settle
 from jaxcomm.engine.watch import Watcher
+from jaxcomm.environments.probe import why_unfaithful
 from jaxcomm.environments.uv import Unavailable
 from jaxcomm.verification.workload import Workload
+from jaxcomm.workspace import folder
 
 
 class Bisector:
@@ -36,6 +38,7 @@ class Bisector:
     async def run(self, good: Version, bad: Version) -> Report:
         invocation, cancellation = self._options.invocation("bisect"), self._watcher.cancellation
         outcome = None
+        self._watcher.progress.notice(folder.notice())
         try:
             symptom = await self._try_the_ends(str(good), str(bad))
             outcome, found = await self._search(good, bad, symptom)
@@ -118,7 +121,9 @@ class Bisector:
         else:
             progress.working(None, Phase(f"run the {self._noun} on JAX {version}", "host"))
             report = await self._workload.verify(python, self._options, self._watcher)
-            if not self._watcher.cancellation.reason:
+            if not self._watcher.cancellation.reason and not (
+                why := why_unfaithful(python, report)
+            ):
                 return report
         self._tried[version] = Result(f"jax.{version}", "skip", why)
         return None

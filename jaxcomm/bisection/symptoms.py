@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-from packaging.version import Version
-
 from jaxcomm.core import causes
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.report import Finding, Report, Result
@@ -31,9 +29,9 @@ class Symptom:
         """Judges a release. It is skipped unless it is right or shows this symptom."""
         concerned = (each for each in report.results if each.id == self.check)
         result = replace(next(concerned, report.results[0]), id=f"jax.{version}")
-        if not (obstacle := other_release(version, report)) and (found := self.in_(report)):
+        if found := self.in_(report):
             return replace(result, status="fail", detail=result.detail or found.summary)
-        obstacle = obstacle or self._obstacle(report)
+        obstacle = self._obstacle(report)
         return Result(result.id, "skip", obstacle) if obstacle else replace(result, status="pass")
 
     def _obstacle(self, report: Report) -> str:
@@ -77,10 +75,3 @@ def changed_values(old: Report, new: Report) -> Finding | None:
     return next(
         (replace(f, severity="fail") for f in findings if f.cause == "values-changed"), None
     )
-
-
-def other_release(version: str, report: Report) -> str:
-    imported = report.versions.get("jax", version)
-    if Version(imported) == Version(version):
-        return ""
-    return f"JAX {imported} was imported instead; is it in PYTHONPATH?"

@@ -70,7 +70,7 @@ class CheckRun:
     def __init__(self, options: Options, selected: list[Check], watcher: Watcher) -> None:
         self._options, self._checks, self._watcher = options, selected, watcher
         self._invocation = options.invocation()
-        self.journal = Journal(options.logs)
+        self.journal = Journal(options.logs, watcher.unsaved)
         self._machine, self._history = Machine(), TrialHistory(0)
         self._results: dict[str, Result] = {}
         self._host_findings: list[Finding] = []

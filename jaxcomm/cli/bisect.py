@@ -29,7 +29,6 @@ def run(arguments: argparse.Namespace) -> int:
     from jaxcomm.bisection.releases import Releases
     from jaxcomm.bisection.run import Bisector
     from jaxcomm.engine.watch import Watcher
-    from jaxcomm.environments.imports import packages_used_by
     from jaxcomm.environments.uv import Uv, default_cache
 
     try:
@@ -41,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     python = user_command.base_python(arguments)
     options = check.options_from(arguments, diagnose=False)
     tried = user_command.workload_from(arguments, [arguments.case])
-    packages = [*user_command.packages(arguments), *packages_used_by(tried.words)]
+    packages = user_command.packages(arguments)
     destination = output.Output(arguments, user_command.inputs(arguments, [arguments.case]))
     cache = Path(os.path.abspath(arguments.cache or default_cache()))
 

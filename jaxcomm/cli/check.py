@@ -130,6 +130,7 @@ def list_or_execute(
         destination.terminal.show([[(f"{check.id:<{width}}  ", "bold"), (proves, "")]])
     listed = [{"id": check.id, "proves": check.proves} for check in checks]
     destination.save(json.dumps({"format": FORMAT, "checks": listed}, indent=2) + "\n")
+    destination.require_shown()
     return 0
 
 

@@ -1,9 +1,7 @@
 """The commands, and the parser of their options."""
 
+import argparse
 from typing import Any, NoReturn
-
-from absl import flags
-from absl.flags import argparse_flags
 
 import jaxcomm
 from jaxcomm.cli import (
@@ -13,6 +11,7 @@ from jaxcomm.cli import (
     check,
     compare,
     explain,
+    flagfiles,
     gate,
     inventory,
     report,
@@ -21,6 +20,7 @@ from jaxcomm.cli import (
     verify,
 )
 from jaxcomm.core.errors import UsageError
+from jaxcomm.core.redaction import remember_secrets_of
 
 COMMANDS = {
     "check": check,
@@ -37,12 +37,11 @@ COMMANDS = {
 }
 
 
-class _Parser(argparse_flags.ArgumentParser):
-    """A parser that takes --flagfile, inherits no global flag, and raises UsageError."""
+class _Parser(argparse.ArgumentParser):
+    """A parser that takes no abbreviations, and raises UsageError."""
 
     def __init__(self, **settings: Any) -> None:
-        settings.update(inherited_absl_flags=flags.FlagValues(), allow_abbrev=False)
-        super().__init__(**settings)  # type: ignore[no-untyped-call]
+        super().__init__(**settings, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message)
@@ -57,18 +56,18 @@ def make_parser() -> _Parser:
     parser.add_argument("--version", action="version", version=f"jaxcomm {jaxcomm.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, command in COMMANDS.items():
-        command.add_options(
-            commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY)
-        )
+        own = commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY)
+        command.add_options(own)
+        own.add_argument("--flagfile", metavar="FILE", help="read more options from this file")
     return parser
 
 
 def run(words: list[str]) -> int:
     words, command = user_command.split(words)
-    try:
-        arguments = make_parser().parse_args(words)
-    except (flags.Error, UnicodeError) as error:
-        raise UsageError(f"--flagfile: {error}") from None
+    remember_secrets_of([*words, *command[1:]])
+    own = flagfiles.expanded(words)
+    remember_secrets_of(own)
+    arguments = make_parser().parse_args(own)
     if arguments.command is None:
         raise UsageError(f"name a command: {', '.join(COMMANDS)}")
     arguments.words, arguments.user_command = words, command

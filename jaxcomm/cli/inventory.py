@@ -15,8 +15,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--from",
         dest="file",
         metavar="FILE",
-        help="judge saved or pasted output of nvidia-smi (its table, -q, -q -x, -L, topo -m or "
-        "CSV) or of jax.print_environment_info(), of at most 8 MiB; - is standard input",
+        help="judge saved or pasted output of nvidia-smi (its table, -q, -q -x, -L, topo -m, "
+        "nvlink -s or CSV) or of jax.print_environment_info(), of at most 8 MiB; "
+        "- is standard input",
     )
     parser.add_argument("--expect-gpus", type=int, metavar="N", help="fail with fewer than N GPUs")
     output.add_short_form(parser.add_argument, "--allow-mixed", "mixed-gpu-models")

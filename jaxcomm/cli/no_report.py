@@ -6,9 +6,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from absl import flags
-
-from jaxcomm.cli import files, user_command
+from jaxcomm.cli import files, flagfiles, user_command
 from jaxcomm.cli.commands import COMMANDS
 from jaxcomm.cli.output import NotSaved
 from jaxcomm.core import conclusion
@@ -39,8 +37,8 @@ def withdraw_metrics(error: BaseException, words: Sequence[str]) -> None:
     # The command's own parser gives up at the first bad word.
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--prometheus", nargs="?")
-    with contextlib.suppress(flags.Error, OSError, UnicodeError):
-        words = flags.FlagValues().read_flags_from_files(list(words), force_gnu=True)
+    with contextlib.suppress(UsageError):
+        words = flagfiles.expanded(words)
     path = parser.parse_known_args(words)[0].prometheus
     with contextlib.suppress(OSError, ValueError):
         if path and files.is_output(path, "prometheus"):

@@ -6,10 +6,10 @@ import importlib
 import os
 import stat
 import sys
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from jaxcomm.cli import files
+from jaxcomm.cli import files, flagfiles
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Report
@@ -84,7 +84,9 @@ class Output:
         given["summary"] = "-" if arguments.summary else None
         self._paths = {option: path for option, path in given.items() if path is not None}
         baseline, named = getattr(arguments, "baseline", None), [path for path in inputs if path]
-        self._require_free([*named, *filter(None, [baseline]), *_flagfiles(arguments.words)])
+        self._require_free(
+            [*named, *filter(None, [baseline]), *flagfiles.paths_in(arguments.words)]
+        )
         # With a report on standard output, human-readable text goes to standard error.
         self.takes_stdout = any(p == "-" or files.descriptor(p) == 1 for p in self._paths.values())
         stream = sys.stderr if self.takes_stdout else sys.stdout
@@ -118,20 +120,21 @@ class Output:
         from jaxcomm.engine.watch import Watcher
 
         cancellation = Cancellation(options.deadline)
+        watcher = Watcher(options.timeout, cancellation, self.terminal)
         with cancel_on_signals(cancellation):
             try:
-                report = asyncio.run(work(Watcher(options.timeout, cancellation, self.terminal)))
+                report = asyncio.run(work(watcher))
             finally:
                 self.terminal.close()
             if self._baseline:
                 from jaxcomm.reports import compare
 
                 report = compare.against_baseline(self._baseline, report)
-            return self.conclude(report)
+            return self.conclude(report, watcher.unsaved)
 
-    def conclude(self, report: Report) -> int:
+    def conclude(self, report: Report, unsaved: Sequence[str] = ()) -> int:
         """Shows the findings, saves every file that can be saved, and gives the exit status."""
-        problems = []
+        problems: list[object] = [*unsaved]
         try:
             for option in self._paths:
                 try:
@@ -142,23 +145,23 @@ class Output:
             self.terminal.conclude(report)
         if problems:
             raise NotSaved(problems[0])
+        self.require_shown()
         return report.exit_code
+
+    def require_shown(self) -> None:
+        if error := self.terminal.failure:
+            raise NotSaved(f"cannot write the text of the report: {error.strerror}")
 
     def save(self, text: str, option: str = "json") -> None:
         if (path := self._paths.get(option)) == "-":
-            write(sys.stdout, text)
+            if error := write(sys.stdout, text):
+                raise UsageError(f"cannot write the report to standard output: {error.strerror}")
         elif path is not None:
+            files.require_replaceable(path, option)  # the user's command may have made it since
             try:
                 files.save(path, text)
-            except OSError as error:
-                raise files.unwritable(path, error.strerror) from None
-
-
-def _flagfiles(words: Sequence[str]) -> Iterator[str]:
-    for word, following in zip(words, [*words[1:], ""], strict=True):
-        flag, _, path = word.partition("=")
-        if flag in ("--flagfile", "-flagfile"):
-            yield os.path.expanduser(path or following)
+            except OSError as problem:
+                raise files.unwritable(path, problem.strerror) from None
 
 
 def _holds_data(path: str) -> bool:

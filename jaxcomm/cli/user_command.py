@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -49,7 +50,8 @@ def options_from(
 
 def inputs(arguments: argparse.Namespace, cases: Sequence[str]) -> list[str]:
     """Returns the input files, which no output may replace."""
-    return [word for word in arguments.user_command if os.path.isfile(word)] or list(cases)
+    parts = (part for word in arguments.user_command for part in {word, *re.split(r"[=,\s]", word)})
+    return list(filter(os.path.isfile, parts)) or list(cases)
 
 
 def folder_for_cases(path: str) -> Path:
@@ -94,7 +96,7 @@ def base_python(arguments: argparse.Namespace) -> str | None:
     python = arguments.python and shutil.which(arguments.python)
     if arguments.python and not python:
         raise UsageError(f"--python {arguments.python!r} is not a program")
-    return python or None
+    return os.path.abspath(python) if python else None
 
 
 def packages(arguments: argparse.Namespace) -> list[str]:

@@ -75,7 +75,8 @@ async def serve(connection: socket.socket, name: str, settings: dict[str, Any]) 
     agent = _Agent(writer)
     # The user's own secret stays off command lines.
     token = settings.get("token", os.environ.get(TOKEN, "").strip())
-    agent.send(Hello(token, name, own or connection.getsockname()[0], socket.gethostname()))
+    address, role = own or connection.getsockname()[0], settings.get("role", {})
+    agent.send(Hello(token, name, address, socket.gethostname(), **role))
     jobs = [
         *map(
             asyncio.create_task,

@@ -56,6 +56,9 @@ class Fleet:
         self._absent: dict[str, UnresponsiveNode] = {}
         self._reports: dict[str, Report] = {}
         self._unfit: dict[str, Report] = {}  # nodes that have failed before their checks
+        self.asked: dict[str, Mapping[str, str]] = {}  # of the nodes that the user has started
+        self._listeners: list[Agent] = []  # further processes of a node, which await the verdict
+        self._server: asyncio.Server | None = None  # while those may come
         self._watchdog: asyncio.Task[None] | None = None
 
     @property
@@ -66,6 +69,10 @@ class Fleet:
             for name, why in lost.items()
         }
         return self._absent | late
+
+    @property
+    def _everyone(self) -> list[Agent]:
+        return [*self._agents.values(), *self._listeners]
 
     async def start(self) -> None:
         options, patience = self._options, self._options.timeout * PATIENCE_TO_START
@@ -127,16 +134,16 @@ class Fleet:
         own = rendezvous.address_of(interface) if interface else rendezvous.LOOPBACK
         own = meeting.host if meeting.is_on_loopback and not interface else own
         # A host's own name often resolves to loopback, so it cannot say where to listen.
-        server = await self._listen(own if meeting.is_on_loopback else _ANY_ADDRESS, meeting.port)
+        address = own if meeting.is_on_loopback else _ANY_ADDRESS
+        self._server = await self._listen(address, meeting.port)
         settings = {"address": own, "port": meeting.port, "interface": interface}
         command = launchers.agent_command(
             {**settings, "patience": meeting.patience}, self.names[:1]
         )
-        try:
-            launch = launchers.LaunchCommand(command, meeting.names[:1])
-            await self._await_agents([launch], meeting.patience, meeting.patience / 2)
-        finally:
-            server.close()
+        launch = launchers.LaunchCommand(command, meeting.names[:1])
+        await self._await_agents([launch], meeting.patience, meeting.patience / 2)
+        if not meeting.has_listeners:
+            self._server.close()
         first, *others = (self._agents.get(name) for name in self.names)
         if first and not interface:
             first.address = next((each.reaches_us_at for each in others if each), first.address)
@@ -146,10 +153,10 @@ class Fleet:
 
     async def announce(self, report: Report) -> None:
         """Sends every agent the report, and waits briefly for them to hang up."""
-        for agent in self._agents.values():
+        for agent in self._everyone:
             agent.send(Concluded(report))
         give_up = time.monotonic() + _ANNOUNCING_SECONDS
-        while time.monotonic() < give_up and not all(a.lost for a in self._agents.values()):
+        while time.monotonic() < give_up and not all(a.lost for a in self._everyone):
             await asyncio.sleep(_TICK)
 
     async def check_nodes(self, orders: Mapping[str, CheckNode]) -> dict[str, Report]:
@@ -184,7 +191,9 @@ class Fleet:
     async def close(self) -> None:
         if self._watchdog:
             self._watchdog.cancel()
-        for agent in self._agents.values():
+        if self._server:
+            self._server.close()
+        for agent in self._everyone:
             agent.give_up("the run ended")
         # A launcher that ends by itself tidies up better than one that is killed.
         tools, give_up = set(self._tools.values()), time.monotonic() + _LAST_WORDS_SECONDS
@@ -250,14 +259,28 @@ class Fleet:
         ):
             line = await asyncio.wait_for(reader.readline(), self._options.timeout)
             hello = wire.load(line, relay.FromAgent)
-            if (
-                isinstance(hello, Hello)
-                and hmac.compare_digest(ascii(hello.token), ascii(self._token))
-                and hello.name in self._awaited()
-            ):
-                agent = self._agents[hello.name] = Agent(hello.address, writer, hello.host)
+            is_ours = isinstance(hello, Hello) and hmac.compare_digest(
+                ascii(hello.token), ascii(self._token)
+            )
+            if is_ours and isinstance(hello, Hello) and (agent := self._admit(hello, writer)):
                 await agent.listen(reader)
         writer.transport.abort()
+
+    def _admit(self, hello: Hello, writer: asyncio.StreamWriter) -> Agent | None:
+        agent, awaited = Agent(hello.address, writer, hello.host), self._awaited()
+        # Nodes that know their ranks have the low ones, so the others get the highest that is free.
+        name = hello.name or next((each for each in reversed(self.names) if each in awaited), "")
+        # A node with another --nodes may have a rank that does not exist here.
+        is_unknown = hello.asked is not None and bool(name) and name not in self.names
+        if hello.only_listens or (is_unknown and awaited):
+            self._listeners.append(agent)
+        elif name in awaited:
+            self._agents[name] = agent
+        else:
+            return None
+        if hello.asked is not None and not hello.only_listens:
+            self.asked[name] = hello.asked
+        return agent
 
     def _awaited(self) -> set[str]:
         return set(self.names) - self._agents.keys() - self._absent.keys()
@@ -305,7 +328,7 @@ class Fleet:
             before = time.monotonic()
             await asyncio.sleep(_TICK * 10)
             away = time.monotonic() - before > 1.5  # the supervisor itself was busy or suspended
-            for agent in self._agents.values():
+            for agent in self._everyone:
                 if self._options.launcher == "env":  # no launcher would end its agents
                     agent.send(Beat())
                 if away:

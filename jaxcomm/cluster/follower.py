@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 
 from jaxcomm.cluster import agent
+from jaxcomm.cluster.agreement import asked_for
 from jaxcomm.cluster.fleet import PATIENCE_TO_START
 from jaxcomm.cluster.rendezvous import TOKEN, Rendezvous
 from jaxcomm.core import conclusion
@@ -36,8 +37,14 @@ async def follow(meeting: Rendezvous, options: Options, watcher: Watcher) -> Rep
         # The first node says nothing while it waits for the last.
         silence = 2 * options.timeout * PATIENCE_TO_START + _FOR_THE_REPORT
         settings = {"token": meeting.token, "interface": options.interface, "silence": silence}
-        own = meeting.names[meeting.rank]
-        serving = asyncio.create_task(agent.serve(connection, own, {**settings, "patience": 0}))
+        own = "" if meeting.rank is None else meeting.names[meeting.rank]
+        role = {
+            "asked": asked_for(options, len(meeting.names)),
+            "only_listens": meeting.only_listens,
+        }
+        serving = asyncio.create_task(
+            agent.serve(connection, own, {**settings, "patience": 0, "role": role})
+        )
         # The first node enforces the deadline, and may have started up to `patience` later.
         give_up = (options.deadline or 0) + meeting.patience + _FOR_THE_REPORT
         while not serving.done() and not _is_over(cancellation, give_up):

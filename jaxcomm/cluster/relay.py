@@ -22,9 +22,11 @@ class Hello(FromAgent):
     """An agent's first message."""
 
     token: str
-    name: str
+    name: str  # empty if the supervisor is to choose a rank for it
     address: str  # at which the other nodes can reach it
     host: str = ""
+    asked: dict[str, str] | None = None  # its own command, where the user has started it
+    only_listens: bool = False
 
 
 class Beat(FromAgent, ToAgent):

@@ -17,16 +17,36 @@ from jaxcomm.core.options import Options
 TOKEN = "JAXCOMM_TOKEN"
 _DEFAULT_PORT = 29417
 _MOST_NODES = 100_000
+# The variables for a node's rank, each with that for the number of nodes which goes with it.
+# Those that users set come first, and torchrun's before those of the scheduler that starts it.
+_RANKS = {
+    "NODE_RANK": "NNODES",
+    "JAX_PROCESS_ID": "JAX_NUM_PROCESSES",
+    "GROUP_RANK": "GROUP_WORLD_SIZE",  # torchrun
+    "PET_NODE_RANK": "PET_NNODES",
+    "RANK": "WORLD_SIZE",
+    "PROCESS_ID": "NUM_PROCESSES",  # Kubeflow's JAXJob
+    "LWS_WORKER_INDEX": "LWS_GROUP_SIZE",
+    "SKYPILOT_NODE_RANK": "SKYPILOT_NUM_NODES",
+    "JOB_COMPLETION_INDEX": "NNODES",
+    "SLURM_NODEID": "SLURM_STEP_NUM_NODES",
+    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
+}
 # Node counts come first, since process counts are right only with one process per node.
 _NODES = (
-    *("NNODES", "PET_NNODES", "SLURM_STEP_NUM_NODES", "SLURM_NNODES"),
-    *("JAX_NUM_PROCESSES", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"),
+    *("NNODES", "GROUP_WORLD_SIZE", "PET_NNODES", "LWS_GROUP_SIZE", "SKYPILOT_NUM_NODES"),
+    *("SLURM_STEP_NUM_NODES", "SLURM_NNODES"),
+    *("JAX_NUM_PROCESSES", "NUM_PROCESSES", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"),
 )
-_RANKS = (
-    *("NODE_RANK", "PET_NODE_RANK", "JOB_COMPLETION_INDEX", "SLURM_NODEID"),
-    *("JAX_PROCESS_ID", "RANK", "OMPI_COMM_WORLD_RANK"),
-)
-_COORDINATORS = ("JAX_COORDINATOR_ADDRESS", "MASTER_ADDR", "PET_MASTER_ADDR")
+# The variables for the coordinator's address, each with those for its port.
+_COORDINATORS = {
+    "JAX_COORDINATOR_ADDRESS": ("JAX_COORDINATOR_PORT", "MASTER_PORT"),
+    "MASTER_ADDR": ("MASTER_PORT",),
+    "PET_MASTER_ADDR": ("MASTER_PORT", "PET_MASTER_PORT"),
+    "COORDINATOR_ADDRESS": ("COORDINATOR_PORT",),
+    "LWS_LEADER_ADDRESS": ("MASTER_PORT",),
+    "SKYPILOT_NODE_IPS": ("MASTER_PORT",),  # one on each line, in the order of ranks
+}
 LOOPBACK = "127.0.0.1"
 _SIOCGIFADDR = 0x8915
 
@@ -36,9 +56,11 @@ class Rendezvous:
     host: str
     port: int
     names: tuple[str, ...]  # of all nodes, by rank
-    rank: int
+    rank: int | None  # None where rank 0 is to give this node a free one
     token: str
     patience: float  # seconds to wait for the last node
+    only_listens: bool = False  # another process on this node does the work
+    has_listeners: bool = False  # some node may have such a process
 
     @property
     def is_on_loopback(self) -> bool:
@@ -48,23 +70,46 @@ class Rendezvous:
 
 
 def find(options: Options, environment: Mapping[str, str], patience: float) -> Rendezvous:
+    source = next((name for name in _RANKS if environment.get(name)), "")
+    paired = [_RANKS[source]] if source and options.node_rank is None else []
+    counts = tuple(dict.fromkeys(["NNODES", *paired, *_NODES]))
+    # torchrun's own count is right even where the user has given it a range, such as 2:4.
+    counts = tuple(sorted(counts, key=lambda name: ":" in environment.get(name, "")))
     nodes = options.nodes if options.nodes is not None else len(options.hosts) or None
-    nodes = _number("--nodes", nodes, _NODES, environment)
-    rank = _number("--node-rank", options.node_rank, _RANKS, environment)
+    nodes = _number("--nodes", nodes, counts, environment)
+    rank = _number("--node-rank", options.node_rank, tuple(_RANKS), environment)
     if not 0 <= rank < nodes <= _MOST_NODES:
         raise UsageError(f"there is no rank {rank} among {nodes} nodes; ranks count from 0")
     if options.hosts and not len(set(options.hosts)) == len(options.hosts) == nodes:
         raise UsageError(f"--hosts must name each of the {nodes} nodes once, in the order of ranks")
     of_slurm = tuple(islice(_slurm_hosts(environment.get("SLURM_STEP_NODELIST", "")), nodes + 1))
-    names = options.hosts or (of_slurm if len(of_slurm) == nodes else ())
+    under_torchrun = "TORCHELASTIC_RUN_ID" in environment or "GROUP_RANK" in environment
+    # torchrun numbers the nodes in an order of its own.
+    names = options.hosts or (of_slurm if len(of_slurm) == nodes and not under_torchrun else ())
     host, port = _coordinator(options, environment, names)
+    is_by_completion = source == "JOB_COMPLETION_INDEX" and options.node_rank is None
+    is_unranked = is_by_completion and _is_in_a_later_job(environment, host)
+    if is_unranked and names:
+        raise UsageError("in a JobSet of several replicas, --hosts needs --node-rank")
+    only_listens = under_torchrun and environment.get("LOCAL_RANK", "0") != "0"
     # Leave half of the deadline for checking the nodes that did connect.
     patience = min(patience, options.deadline / 2) if options.deadline else patience
     names = names or tuple(f"rank-{n}" for n in range(nodes))
-    found = Rendezvous(host, port, names, rank, environment.get(TOKEN, "").strip(), patience)
+    own, token = None if is_unranked else rank, environment.get(TOKEN, "").strip()
+    found = Rendezvous(host, port, names, own, token, patience, only_listens, under_torchrun)
     if not found.token and not (found.is_on_loopback and options.interface in (None, "lo")):
         raise UsageError(f"to listen beyond loopback, set {TOKEN} to the same secret on all nodes")
     return found
+
+
+def _is_in_a_later_job(env: Mapping[str, str], coordinator: str) -> bool:
+    """In a JobSet, each job counts its pods from 0, and names them JOBSET-NAME-JOB-POD."""
+    if index := env.get("JOB_GLOBAL_INDEX") or env.get("JOB_INDEX"):
+        return index.strip() != "0"
+    first = re.fullmatch(r"(.+-0)-0", coordinator.partition(".")[0])
+    own = re.fullmatch(r"(.+-\d+)-\d+", env.get("HOSTNAME") or socket.gethostname())
+    is_of_one_set = first and own and first[1].split("-")[0] == own[1].split("-")[0]
+    return bool(first and own and is_of_one_set and first[1] != own[1])
 
 
 def _number(flag: str, given: int | None, names: tuple[str, ...], env: Mapping[str, str]) -> int:
@@ -80,11 +125,14 @@ def _number(flag: str, given: int | None, names: tuple[str, ...], env: Mapping[s
 def _coordinator(
     options: Options, env: Mapping[str, str], names: tuple[str, ...]
 ) -> tuple[str, int]:
-    given = (options.coordinator, *map(env.get, _COORDINATORS), *names[:1])
-    if not (address := next(filter(None, given), "").strip()):
+    source = next((name for name in _COORDINATORS if env.get(name, "").strip()), "")
+    address = options.coordinator or "".join(env[source].split()[:1] if source else names[:1])
+    if not address:
         raise UsageError(f"--launcher env needs --coordinator, or {' or '.join(_COORDINATORS)}")
-    if ":" not in address and not options.coordinator and env.get("MASTER_PORT"):
-        address += f":{env['MASTER_PORT'].strip()}"
+    ports = [env[name] for name in _COORDINATORS.get(source, ("MASTER_PORT",)) if env.get(name)]
+    is_taken = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"  # torchrun itself listens there
+    if ":" not in address and not options.coordinator and ports and not is_taken:
+        address += f":{ports[0].strip()}"
     with contextlib.suppress(ValueError):
         parts = urlsplit(f"//{address}")
         if re.fullmatch(r"[\w.-]+", parts.hostname or "") and not parts.path:

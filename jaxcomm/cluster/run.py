@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from jaxcomm.cluster import rendezvous, speeds
+from jaxcomm.cluster.agreement import asked_for, disagreement
 from jaxcomm.cluster.fleet import PATIENCE_TO_START, Fleet
 from jaxcomm.cluster.follower import follow
 from jaxcomm.cluster.history import NodeHistory, UnresponsiveNode
@@ -17,6 +18,7 @@ from jaxcomm.core.catalog import NODES_ALIKE, NODES_ANSWER, Check
 from jaxcomm.core.causes import finding
 from jaxcomm.core.events import Trial
 from jaxcomm.core.faults import Fault
+from jaxcomm.core.node import Machine
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import (
     Finding,
@@ -61,13 +63,19 @@ async def check_cluster(options: Options, selected: list[Check], watcher: Watche
     meeting = None
     if options.launcher == "env":
         meeting = rendezvous.find(options, os.environ, options.timeout * PATIENCE_TO_START)
-        if meeting.rank:
+        if meeting.rank != 0 or meeting.only_listens:
             return await follow(meeting, options, watcher)
     fleet = Fleet(options, watcher)
     run = ClusterRun(fleet, options, selected, watcher)
     try:
         await (fleet.meet(meeting) if meeting else fleet.start())
-        report = await run.execute()
+        own = {meeting.names[0]: asked_for(options, len(meeting.names))} if meeting else {}
+        if differ := disagreement({**own, **fleet.asked}):
+            result = Result(NODES_ANSWER, "error", differ.summary)
+            found = replace(differ, checks=(NODES_ANSWER,))
+            report = conclusion.conclude(options.invocation(), Machine(), [result], [found])
+        else:
+            report = await run.execute()
         if meeting:
             await fleet.announce(report)
         return report
@@ -83,7 +91,7 @@ class ClusterRun:
         self._cancellation, self._progress = watcher.cancellation, watcher.progress
         self._chosen = [check.id for check in selected]
         self._across = [c.id for c in selected if c.nodes]
-        self._journal = Journal(options.logs)
+        self._journal = Journal(options.logs, watcher.unsaved)
 
     async def execute(self) -> Report:
         options, fleet = self._options, self._fleet

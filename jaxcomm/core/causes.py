@@ -643,6 +643,12 @@ CAUSES = (
         no_verdict=True,
     ),
     Cause(
+        "command-mismatch",
+        "Run the same command of the same jaxcomm on every node. Only the outputs, --logs, "
+        "--node-rank, --coordinator and --interface may differ.",
+        no_verdict=True,
+    ),
+    Cause(
         "not-comparable",
         "Make a new baseline, with the options of this run.",
         no_verdict=True,
@@ -650,6 +656,11 @@ CAUSES = (
     Cause(
         "weak-reference",
         "Check a smaller part of the function, or the same function in float32, as well.",
+    ),
+    Cause(
+        "state-changed",
+        "The verdict stands, but the script's later numbers may differ from a plain run's. Pass "
+        "such values to the function as arguments.",
     ),
     Cause(
         "not-replayed",

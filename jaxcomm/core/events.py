@@ -24,6 +24,7 @@ PhaseKind = Literal[
     "wait",
     "queued",
     "own",
+    "clean-up",
     "watched",
 ]
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from jaxcomm.core import codec, platforms
+from jaxcomm.core import codec, platforms, sealing
 from jaxcomm.core.events import (
     Breakdown,
     Comparison,
@@ -225,13 +225,23 @@ class Report:
         return {"pass": 0, "warn": 0, "fail": 1, "error": 2}[self.verdict]
 
     def to_dict(self) -> dict[str, Any]:
-        report: dict[str, Any] = codec.encode(self)
+        """Returns the report as it is saved, without what could give away an argument."""
+        report: dict[str, Any] = codec.encode(
+            replace(self, results=tuple(map(_sealed, self.results)))
+        )
         for row, measured in zip(report["measurements"], self.measurements, strict=True):
             row.update(algbw=measured.algbw, busbw=measured.busbw)
         return report
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
+
+
+def _sealed(result: Result) -> Result:
+    if not any(leaf.variety for leaf in result.values):
+        return result
+    digest = result.digest and result.digest[: sealing.DIGITS]
+    return replace(result, values=sealing.sealed(result.values), digest=digest)
 
 
 class Progress:

@@ -4,12 +4,15 @@ import base64
 import math
 import struct
 from collections.abc import Sequence
+from typing import Literal
 
 from jaxcomm.core.wire import Event
 
 BUCKETS = 32
 KEPT_STEPS = 5  # how many calls are kept for each program of a user's command
 IN_FLOAT32 = " (in float32)"  # suffix for leaves from a half-precision program's float32 rerun
+# How many different values an array has: under 8, up to 256, or more.
+Variety = Literal["", "few", "some", "many"]
 
 
 class KeptLeaf(Event):
@@ -30,6 +33,8 @@ class KeptLeaf(Event):
     is_input: bool = False
     step: int = 0  # in a user's command: the call's number among those of its function
     order: int = 0  # and its number among all multi-device calls
+    variety: Variety = ""  # given for the arrays of a user's program
+    is_sealed: bool = False  # reduced for a saved report; see core.sealing
 
 
 def packed(numbers: Sequence[float]) -> str:

@@ -18,6 +18,7 @@ _COLUMNS = 4093
 _ROWS_AT_ONCE = 256
 _LEAST_EPSILONS = 4  # in single precision or wider; one in half precision
 _LARGEST = 1e38
+_SAMPLE = 4096
 
 
 def kept(name: str, values: Array, noise: Any = 0.0, **more: Any) -> KeptLeaf:
@@ -40,6 +41,16 @@ def kept(name: str, values: Array, noise: Any = 0.0, **more: Any) -> KeptLeaf:
         not_finite,
         **more,
     )
+
+
+def of_the_user(name: str, values: Array, noise: Any = 0.0, **more: Any) -> KeptLeaf:
+    """Sketches an array that may be private. Its variety says how much of it may be saved."""
+    flat = np.ravel(values)
+    sample = np.ascontiguousarray(flat[:: flat.size // _SAMPLE | 1])
+    distinct = len(np.unique(sample.view(f"V{sample.itemsize}")))
+    # With more than 8 unknowns in each bucket, the sums do not give the elements.
+    variety = "many" if distinct > 8 * BUCKETS else "some" if distinct >= 8 else "few"
+    return kept(name, values, noise, variety=variety, **more)
 
 
 def digest(values: Array) -> str:

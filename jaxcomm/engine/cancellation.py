@@ -14,6 +14,7 @@ class Cancellation:
         self._reason: str | None = None
         self._deadline = deadline
         self._start = time.monotonic()
+        self.signals: list[int] = []  # those that came, until they are passed on to a command
         self.expired: float | None = None  # the deadline, once it is what has ended the run
 
     def request(self, reason: str, expired: float | None = None) -> None:
@@ -41,12 +42,12 @@ def cancel_on_signals(cancellation: Cancellation) -> Iterator[None]:
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
         numbers.append(signal.SIGHUP)
-    previous = {
-        number: signal.signal(
-            number, lambda caught, _: cancellation.request(signal.Signals(caught).name)
-        )
-        for number in numbers
-    }
+
+    def cancel(number: int, _: object) -> None:
+        cancellation.signals.append(number)
+        cancellation.request(signal.Signals(number).name)
+
+    previous = {number: signal.signal(number, cancel) for number in numbers}
     try:
         yield
     finally:

@@ -31,6 +31,7 @@ class Interpreter:
     path: str = sys.executable
     prefix: str = sys.prefix
     changes: Mapping[str, str | None] = field(default_factory=dict)  # None unsets a variable
+    versions: Mapping[str, str] = field(default_factory=dict)  # of its own JAX, where known
 
     def environment(self) -> dict[str, str]:
         settings = {**os.environ, **self.changes}

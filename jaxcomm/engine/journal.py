@@ -18,7 +18,8 @@ from jaxcomm.core.task import Task
 class Journal:
     """Saves workers' logs and events. Without a folder it does nothing."""
 
-    def __init__(self, parent: str | None) -> None:
+    def __init__(self, parent: str | None, unsaved: list[str]) -> None:
+        self._unsaved = unsaved
         self.folder: Path | None = None
         self.error: str | None = None
         self._entries = 0
@@ -50,10 +51,12 @@ class Journal:
         return replace(report, logs=f"{self.folder}{problem}")
 
     def _append(self, name: str, text: str) -> None:
-        """Appends to a file. Errors are only noted, so a full disk does not lose the verdict."""
+        """Appends to a file. Errors are only noted, so a full disk does not lose the report."""
         if self.folder and text:
             try:
                 with open(self.folder / name, "a", encoding="utf-8", errors="replace") as file:
                     file.write(text)
             except OSError as error:
+                if not self.error:
+                    self._unsaved.append(f"cannot keep logs in {self.folder}: {error.strerror}")
                 self.error = error.strerror

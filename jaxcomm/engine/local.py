@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from jaxcomm.core import wire
@@ -17,6 +17,7 @@ from jaxcomm.engine.process import Process
 from jaxcomm.engine.tool import Reaped
 from jaxcomm.engine.watch import Watcher
 
+_PYTHON = (sys.executable,)
 _BOOT = str(Path(__file__).parent / "worker" / "boot.py")
 # Only the end of a process frees its GPUs. One that is stuck in the driver never ends.
 _EXIT_SECONDS = 10.0
@@ -26,11 +27,11 @@ class ReapedProcess(Process):
     """A fresh interpreter that runs the `main` of a module of jaxcomm."""
 
     def __init__(
-        self, module: str, environment: Mapping[str, str], python: str = sys.executable
+        self, module: str, environment: Mapping[str, str], python: Sequence[str] = _PYTHON
     ) -> None:
         super().__init__()
         channel, log, stack = self.child_fds
-        command = [python, _BOOT, module, str(channel), str(stack)]
+        command = [*python, _BOOT, module, str(channel), str(stack)]
         try:
             self._program = Reaped(
                 command, stdout=log, stderr=log, pass_fds=(channel, stack), env=environment
@@ -62,7 +63,7 @@ async def ask_once(
     python: str = sys.executable,
 ) -> Outcome:
     """Starts a worker for one request, and ends it afterwards."""
-    worker = ReapedProcess(module, environment, python)
+    worker = ReapedProcess(module, environment, [python])
     try:
         worker.send(request)
         return await watcher.follow_one(worker, Phase("start Python", "import"))
@@ -102,7 +103,7 @@ class LocalWorkers:
         preload: requests.Preload,
         environment: Mapping[str, str],
         watcher: Watcher,
-        python: str = sys.executable,
+        python: Sequence[str] = _PYTHON,  # the command that starts it
     ) -> None:
         self.environment = environment
         self._preload, self._watcher, self._python = preload, watcher, python

@@ -39,7 +39,7 @@ class _Totals:
 
 def stat_of(proc_id: str | None) -> list[bytes]:
     """Returns the fields of proc_pid_stat(5) from the state on, or none if the process is gone."""
-    return _read(proc_id, "stat").rpartition(b")")[2].split()
+    return read_proc(proc_id, "stat").rpartition(b")")[2].split()
 
 
 class ActivityMeter:
@@ -51,7 +51,7 @@ class ActivityMeter:
         now = time.monotonic()
         if (elapsed := now - self._sampled_at) < SAMPLE_SECONDS:
             return self._activity
-        stat, io = stat_of(proc_id), _read(proc_id, "io").split()
+        stat, io = stat_of(proc_id), read_proc(proc_id, "io").split()
         counts = (sum(map(int, each)) for each in (stat[11:15], stat[7:9], stat[9:11], io[1:2]))
         old, new = self._totals, _Totals(*counts)
         share = (new.ticks - old.ticks) / os.sysconf("SC_CLK_TCK") / elapsed
@@ -68,7 +68,7 @@ class ActivityMeter:
         return self._activity
 
 
-def _read(proc_id: str | None, name: str) -> bytes:
+def read_proc(proc_id: str | None, name: str) -> bytes:
     with contextlib.suppress(OSError), open(f"/proc/{proc_id}/{name}", "rb") as file:
         return file.read()
     return b""

@@ -1,9 +1,12 @@
-"""Ensures that no process outlives the supervisor: reaper.py [--stdin=FD] COMMAND...
+"""Ensures that no process outlives the supervisor: reaper.py [--attached=FD] COMMAND...
 
 It runs the command and adopts all its descendants. When the command ends, or when standard input
 closes because the supervisor is gone, it kills them all. It runs with `python -I -S` and only
 the standard library, so a broken environment cannot stop it. It passes SIGUSR2 on to the
 command, and signals no process that the kernel does not vouch for as its own child.
+
+An attached command reads the descriptor FD, and stays in the supervisor's process group. Its
+signals are then its own affair, and the reaper ignores them.
 """
 
 import contextlib
@@ -27,9 +30,15 @@ def main(command: list[str]) -> int:
     signalled, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
-    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2):
+    stdin = int(command.pop(0).partition("=")[2]) if command[0].startswith("--attached=") else None
+    others = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2)
+    for number in (signal.SIGCHLD, *(others if stdin is None else ())):
         signal.signal(number, lambda *_: None)
-    child = _spawn(command)
+    child = _spawn(command, stdin)
+    if stdin is not None:
+        os.setpgid(0, 0)  # so that it outlives a kill of the whole group
+        for number in (*others, signal.SIGQUIT, signal.SIGUSR1):
+            signal.signal(number, signal.SIG_IGN)
     # The command alone may hold its channel, or the supervisor would not see it close.
     for fd in map(int, os.listdir("/proc/self/fd")):
         if fd > 2 and fd not in (signalled, wake):
@@ -40,16 +49,16 @@ def main(command: list[str]) -> int:
     return 128 - status if status < 0 else status
 
 
-def _spawn(command: list[str]) -> int:
-    stdin = int(command.pop(0).partition("=")[2]) if command[0].startswith("--stdin=") else None
+def _spawn(command: list[str], stdin: int | None) -> int:
     child = os.fork()
     if child == 0:
         try:
             _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-            os.setpgid(0, 0)
-            os.dup2(os.open(os.devnull, os.O_RDONLY) if stdin is None else stdin, 0)
-            if stdin is not None:
-                os.close(stdin)
+            if stdin is None:
+                os.setpgid(0, 0)
+                stdin = os.open(os.devnull, os.O_RDONLY)
+            os.dup2(stdin, 0)
+            os.close(stdin)
             signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it
             os.execv(command[0], command)
         finally:

@@ -19,10 +19,11 @@ _REAPER_SECONDS = 1.0  # to wait for a reaper's end
 class Reaped:
     """A running program that is ended along with all its descendants. `options` go to Popen."""
 
-    def __init__(self, command: Sequence[str], **options: Any) -> None:
-        # In a session of its own, as Ctrl-C is for the supervisor to handle.
+    def __init__(self, command: Sequence[str], reads: int | None = None, **options: Any) -> None:
+        """A program that `reads` a descriptor shares the terminal, and gets its Ctrl-C."""
+        reaper = _REAPER if reads is None else [*_REAPER, f"--attached={reads}"]
         self.reaper = subprocess.Popen(
-            [*_REAPER, *command], stdin=subprocess.PIPE, start_new_session=True, **options
+            [*reaper, *command], stdin=subprocess.PIPE, start_new_session=reads is None, **options
         )
 
     @property
@@ -45,9 +46,9 @@ class Reaped:
 class Tool(Reaped):
     """A program such as srun or uv, whose output is kept in a temporary file."""
 
-    def __init__(self, command: Sequence[str]) -> None:
+    def __init__(self, command: Sequence[str], **options: Any) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        super().__init__(command, stdout=self._log, stderr=self._log)
+        super().__init__(command, stdout=self._log, stderr=self._log, **options)
 
     def output(self) -> str:
         """Returns the first MiB of the program's output."""
@@ -59,11 +60,11 @@ class Tool(Reaped):
 
 
 async def run_tool(
-    command: Sequence[str], seconds: float, cancelled: Callable[[], object]
+    command: Sequence[str], seconds: float, cancelled: Callable[[], object], **options: Any
 ) -> tuple[int | None, str]:
     """Runs a program, and returns its exit status (None if it had to be ended) and its output."""
     give_up = time.monotonic() + seconds
-    with contextlib.closing(Tool(command)) as tool:
+    with contextlib.closing(Tool(command, **options)) as tool:
         while tool.status is None and time.monotonic() < give_up and not cancelled():
             await asyncio.sleep(0.02)
         return tool.status, tool.output()

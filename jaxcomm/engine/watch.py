@@ -38,10 +38,11 @@ _PATIENCE: dict[PhaseKind, tuple[float, float]] = {
     "connect": (3, 9),
     "run": (1, 1),
     "wait": (1, 1),
-    # Phases of a user's command: a program that has passed before, the command's own code, and a
-    # call that has deadlines of its own.
+    # Phases of a user's command: a program that has passed before, the command's own code, the
+    # same after --steps has stopped it, and a call that has deadlines of its own.
     "queued": (9, 9),
-    "own": (30, 30),
+    "own": (30, 180),
+    "clean-up": (3, 180),
     "watched": (math.inf, math.inf),
 }
 _TICK = 0.05
@@ -186,6 +187,7 @@ class Watcher:
     cancellation: Cancellation
     progress: Progress = field(default_factory=Progress)
     faults_acted: set[str] = field(default_factory=set)  # kept out of the outcomes
+    unsaved: list[str] = field(default_factory=list)  # why logs or cases could not be written
     knows_the_work: bool = True  # false for a user's program, whose normal duration is unknown
     hear: Callable[[Event], None] = lambda event: None  # gets each event as it comes
 

@@ -1,18 +1,24 @@
 """Runs uv, which lists releases and builds environments."""
 
+import contextlib
 import glob
 import os
 import re
 import shutil
 import sys
 import sysconfig
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from jaxcomm.core.errors import UsageError
-from jaxcomm.core.text import clip
+from jaxcomm.core.text import clip, some
 from jaxcomm.engine.environment import Interpreter
+from jaxcomm.engine.scratch import scratch_folder
 from jaxcomm.engine.tool import run_tool
+from jaxcomm.environments import borrowing, requirements
+from jaxcomm.environments.pip_settings import PipSettings
+from jaxcomm.workspace.folder import workspace
 
 QUICK_SECONDS = 120
 INSTALL_SECONDS = 1200
@@ -31,32 +37,66 @@ class Uv:
         if found is None:
             raise UsageError("building an environment needs uv: pip install uv")
         self._program = os.path.abspath(found)
+        self._pip = PipSettings.read()
 
-    async def build(self, folder: Path, wanted: Sequence[str]) -> Interpreter:
+    async def build(self, folder: Path, wanted: Sequence[str], borrows: bool) -> Interpreter:
         """Replaces `folder` with an environment of `wanted`: requirements, or files of them."""
-        files = [word for each in wanted if is_a_list(each) for word in ("-r", each)]
-        named = [each for each in wanted if not is_a_list(each)]
-        built, problems = interpreter_in(folder), []
+        problems = []
         for base in self.pythons:
             shutil.rmtree(folder, ignore_errors=True)
             try:
                 await self.run(QUICK_SECONDS, "venv", "--no-project", "--python", base, str(folder))
-                install = ("pip", "install", "--python", built.path, "--only-binary", "jaxlib")
-                await self.run(INSTALL_SECONDS, *install, *files, "--", *named)
+                return await self.fill(folder, wanted, borrows)
             except Unavailable as error:
                 problems.append(str(error))
                 if self.cancelled():
                     break
-            else:
-                return built
         shutil.rmtree(folder, ignore_errors=True)
         raise Unavailable(problems[0])
 
-    async def run(self, seconds: float, *arguments: str) -> str:
+    async def fill(self, folder: Path, wanted: Sequence[str], borrows: bool) -> Interpreter:
+        """Installs what is wanted. If the environment `borrows`, the rest is the user's own."""
+        await self._install(folder, wanted)
+        if borrows:
+            if misfits := borrowing.misfits(folder):
+                pin = f"jax=={requirements.installed_in(folder)['jax']}"
+                with contextlib.suppress(Unavailable):  # the user's code may not import them
+                    await self._install(folder, [*wanted, pin, *misfits])
+            borrowing.lend(folder)
+        installed, python = requirements.installed_in(folder), requirements.python_of(folder)
+        if unmet := requirements.unmet(requirements.named_in(wanted), installed, python):
+            raise Unavailable(f"uv installed {some(unmet)}; do uv's settings override it?")
+        return interpreter_in(folder)
+
+    async def _install(self, folder: Path, wanted: Sequence[str]) -> None:
+        """Installs from a copy of the working folder, as building a project writes into it."""
+        python = interpreter_in(folder).path
+        install = ["pip", "install", "--python", python, "--only-binary", "jaxlib", "--no-editable"]
+        with workspace("none") as space, self.indexes(wanted) as indexes:
+            install += ["-r", indexes]
+            public = [str(x) for x in requirements.named_in(wanted) if borrowing.is_public(x.name)]
+            if public and self._pip.has_extra_indexes:
+                # An extra index may hold only some releases of a public package, such as NumPy.
+                with contextlib.suppress(Unavailable):
+                    anywhere = ("--index-strategy", "unsafe-first-match", "--", *public)
+                    await self.run(INSTALL_SECONDS, *install, *anywhere, folder=space.copy)
+            files = [x for each in wanted if requirements.is_a_list(each) for x in ("-r", each)]
+            named = [each for each in wanted if not requirements.is_a_list(each)]
+            words = map(space.inside, [*files, "--", *named])
+            await self.run(INSTALL_SECONDS, *install, *words, folder=space.copy)
+
+    @contextlib.contextmanager
+    def indexes(self, wanted: Sequence[str] = ()) -> Iterator[str]:
+        """Writes pip's indexes as a requirements file, which keeps passwords out of `ps`."""
+        with scratch_folder(tempfile.gettempdir()) as scratch:
+            path = scratch / "indexes.txt"
+            path.write_text(self._pip.as_requirements(not requirements.names_an_index(wanted)))
+            yield str(path)
+
+    async def run(self, seconds: float, *arguments: str, folder: Path | None = None) -> str:
         quietly = ("--quiet", "--color", "never", "--no-python-downloads")
-        status, text = await run_tool(
-            [self._program, *quietly, *arguments], seconds, self.cancelled
-        )
+        command, settings = [self._program, *quietly, *arguments], self._pip.environment()
+        status, text = await run_tool(command, seconds, self.cancelled, cwd=folder, env=settings)
         if status is None:
             raise Unavailable("uv did not finish")
         if status:
@@ -65,17 +105,14 @@ class Uv:
         return text
 
 
-def is_a_list(wanted: str) -> bool:
-    """Returns whether `wanted` is a requirements file rather than a package."""
-    return os.path.isfile(wanted) and not wanted.endswith((".whl", ".tar.gz", ".zip"))
-
-
 def interpreter_in(folder: Path) -> Interpreter:
     return Interpreter(str(folder / "bin" / "python"), str(folder))
 
 
 def default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jaxcomm")
+    return Path(
+        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jaxcomm"
+    ).absolute()
 
 
 def make_cache(folder: Path) -> None:

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from jaxcomm.core import xids
 from jaxcomm.core.redaction import excerpt
-from jaxcomm.explain import errors, lines, losses, rules, vocabulary
+from jaxcomm.explain import errors, lines, losses, vocabulary
 from jaxcomm.explain.lines import LogLine
 from jaxcomm.explain.phrases import squash, unsquashed_place
 from jaxcomm.explain.vocabulary import Kind
@@ -24,9 +25,6 @@ _OPENING = re.compile(
     r"|(?:INFO|WARNING|ERROR)\b|Traceback \(|\s*File \"|[\w.]{0,200}(?:Error|Exception): |NVRM: "
 )
 _XID = re.compile(r"\bXid(?: \([^)]{0,40}\))?:? (\d{1,3})\b")
-_XID_CAUSES = {xid: rule.cause for rule in rules.RULES for xid in rule.xids}
-# These are consequences or notices: a channel ended, a row was remapped, a reset is advised.
-_SECONDARY_XIDS = (43, 45, 63, 92, 154)
 _EARLIER_XID = re.compile(r"caused by previous Xid (\d{1,3})\b")
 # A row of nccl-tests with a count in one of its two "#wrong" columns.
 _WRONG_ROW = re.compile(
@@ -271,17 +269,28 @@ class Clues:
 def _told_by_form(line: LogLine) -> Iterator[tuple[Kind, str]]:
     """Yields the clues that no phrase can match, as they depend on a number or the whole line."""
     if (xid := _XID.search(line.message)) and "NVRM" in line.text:
-        code = int((_EARLIER_XID.search(line.message) or xid)[1])
-        if code in _XID_CAUSES:
-            yield "proof", _XID_CAUSES[code]
-        elif code not in _SECONDARY_XIDS or "Required" in line.text:
-            yield "failure", ""
+        yield from _told_by_xid(int((_EARLIER_XID.search(line.message) or xid)[1]), line.text)
     elif _WRONG_ROW.match(line.message):
         yield "proof", "wrong-result"
     elif _NEARLY_FULL.search(line.message):
         yield "proof", "out-of-memory"
     elif line.message.strip() == "MemoryError":
         yield "proof", "host-out-of-memory"
+
+
+def _told_by_xid(code: int, text: str) -> Iterator[tuple[Kind, str]]:
+    if code in xids.CAUSES:
+        yield "proof", xids.CAUSES[code]
+    elif code in xids.OF_A_PROGRAM:
+        yield "proof", "illegal-memory-access"
+    elif code in xids.OF_NVLINK:
+        if not re.search("(?i)non-?fatal", text):
+            yield "proof", "nvlink-error"
+    elif code == xids.RECOVERY_ACTION:
+        if re.search(r"to 0x0*[1-9a-f]\w* \((?!None)", text):
+            yield "proof", "gpu-needs-reset"
+    elif code not in xids.HARMLESS:
+        yield "failure", ""
 
 
 def _is_known(message: str) -> bool:

@@ -12,7 +12,6 @@ class LogRule(NamedTuple):
     hints: str = ""
     explains: tuple[str, ...] = ()  # causes that follow from it; a hint of it outranks them
     notices: str = ""  # worth a warning, although the job goes on
-    xids: tuple[int, ...] = ()
     # For an error that nothing else explains: substrings of its last frame, and of its message.
     raised_in: tuple[str, ...] = ()
     mentions: tuple[str, ...] = ()
@@ -41,7 +40,6 @@ RULES = (
         {nvmlDeviceGetHandleBy|nvmlDeviceGetP2PStatus} ... failed: Unknown Error
         NVRM ... {RmInitAdapter|rm_init_adapter} failed
         """,
-        xids=(79, 143),
         confirm=_HOST,
     ),
     LogRule(
@@ -52,7 +50,6 @@ RULES = (
         uncorrectable double bit error
         Remapping Failure Occurred : Yes
         """,
-        xids=(48, 64, 94, 95, 140, 171, 172),
         confirm=_HOST,
     ),
     LogRule(
@@ -64,7 +61,6 @@ RULES = (
         SXid ... fatal !! non-fatal
         Invalid access of peer GPU memory over nvlink or a hardware error
         """,
-        xids=(74, 144, 145, 146, 147, 148, 149, 150),
         confirm=_P2P,
     ),
     LogRule(
@@ -82,7 +78,6 @@ RULES = (
         {GPU requires reset|NVML_ERROR_RESET_REQUIRED}
         Timeout ... waiting for RPC ... GSP
         """,
-        xids=(61, 62, 119, 120),
         confirm=_HOST,
     ),
     LogRule(
@@ -225,6 +220,8 @@ RULES = (
         undefined reference to `nccl
         WARN {Invalid config blocking attribute value|ncclConfig_t argument not initialized}
         """,
+        # XLA's own calls are valid, so a NCCL that refuses one is likely older than its header.
+        hints="failed: invalid argument (run with NCCL_DEBUG=WARN",
         confirm=_PROCESSES,
     ),
     LogRule(
@@ -354,7 +351,9 @@ RULES = (
         {insufficient shared memory|workers are out of shared memory}
         unable to {write to file|allocate shared memory|mmap} ... </torch_
         """,
-        explains=("disk-full",),
+        # A stack: the memory was granted, and there was none when NCCL touched it.
+        hints="0x ... ncclShm{Open|Setup|Allocate}",
+        explains=("disk-full", "crash"),
         confirm=_HOST,
     ),
     LogRule(
@@ -502,7 +501,6 @@ RULES = (
         {CUDA_ERROR_LAUNCH_FAILED|cudaErrorLaunchFailure|unspecified launch failure}
         {device-side assert triggered|CUDA_ERROR_ASSERT}
         """,
-        xids=(13, 31),
         confirm=_SOAK,
         follows_timeouts=True,
     ),
@@ -578,6 +576,7 @@ RULES = (
         {Unexpected task registered with task_name|Different local topology for node}
         Multiprocess computations aren't implemented on the CPU backend
         """,
+        notices="Did you run your code on all TPU hosts",
         raised_in=("/jax/_src/distributed.py", "/jax/_src/clusters/"),
         confirm=_NODES,
         follows_timeouts=True,
@@ -701,7 +700,8 @@ RULES = (
         All buffers must have the same element type and count
         {xla/|/xla} ... Check failed: !! {coordination|distributed/|rendezvous|pthread|CUDA_|cuda_|dnn_support|Synchronize|BlockHost|stream_executor}
         {spmd_partitioner|hlo_instruction|shape_util|shape.h|shape.cc|hlo_sharding|layout_util|hlo_computation|hlo_module|literal.cc|ir_emitter|algebraic_simplifier} ... Check failed
-        INTERNAL: ... {during context [|Failed after|hlo verifier|Autotuning failed|No valid config found|All algorithms tried for|Failed to compile Triton}
+        during context [ ... ]:
+        INTERNAL: ... {Failed after|hlo verifier|Autotuning failed|No valid config found|All algorithms tried for|Failed to compile Triton}
         {INTERNAL: ptxas exited with non-zero error code|INTERNAL: Mosaic failed to compile|Redzone mismatch in}
         LLVM ERROR: !! {out of memory|pthread|IO failure}
         """,
@@ -715,13 +715,14 @@ RULES = (
     LogRule(
         "crash",
         """
-        {Segmentation fault|segfault at|Caught signal 11|exited on signal 11|failed (exitcode: -11)} !! set_dumpable
+        {Segmentation fault|segfault at|Caught signal 11|Caught signal 7|exited on signal 11|failed (exitcode: -11)} !! set_dumpable
         Fatal Python error: {Bus error|Illegal instruction}
         {Bus error|Illegal instruction} (core dumped)
         {double free or corruption|free(): invalid|malloc(): corrupted|corrupted size vs. prev_size}
         {corrupted double-linked list|stack smashing detected|munmap_chunk(): invalid|Mutex corrupt}
         {Floating point exception|Trace/breakpoint trap} (core dumped)
         *** {SIGSEGV|SIGBUS|SIGILL} {received|(@}
+        {received|terminated with} signal {SIGSEGV|SIGBUS|SIGILL|SIGFPE}
         """,
         confirm=_VERIFY,
         follows_timeouts=True,

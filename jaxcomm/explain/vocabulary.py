@@ -22,6 +22,7 @@ _FAILURES = """
     {NCCL failure common.cu|Message truncated : received|we are taking the entire process down}
     {CUDA_ERROR_LAUNCH_TIMEOUT|CUDA error at}
     *** {SIGABRT|SIGFPE|SIGTERM} received
+    {received|terminated with} signal {SIGABRT|SIGKILL|SIGSYS},
     {MPI_ABORT was invoked|BAD TERMINATION OF ONE OF|Error response from daemon|CrashLoopBackOff}
     {error while loading shared libraries|symbol lookup error|: can't open file}
     {python|python3|torchrun|mpirun|srun}: command not found

@@ -2,10 +2,8 @@
 
 import contextlib
 import shlex
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from jaxcomm.core.causes import finding
 from jaxcomm.core.errors import UsageError
@@ -14,8 +12,10 @@ from jaxcomm.core.options import Options
 from jaxcomm.core.report import Finding, Report, Result
 from jaxcomm.core.verdict import is_ours
 from jaxcomm.engine.environment import Interpreter
+from jaxcomm.engine.scratch import scratch_folder
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.environments import uv
+from jaxcomm.environments.probe import why_unfaithful
 from jaxcomm.environments.uv import Unavailable, Uv
 from jaxcomm.gate import decision, sides
 from jaxcomm.gate.decision import Evidence
@@ -23,11 +23,12 @@ from jaxcomm.gate.sides import Side
 from jaxcomm.reports import compare
 from jaxcomm.sweep.run import Sweep, run_sweep
 from jaxcomm.verification.workload import Workload
+from jaxcomm.workspace import folder
 
 _TO_SET_UP = "Name a Python that has JAX, or requirements that install. --python chooses the base."
 _TO_SEED = (
-    "Give its random numbers and its data a fixed seed, and let it start afresh beside the files "
-    "of its last run. On GPUs, try XLA_FLAGS=--xla_gpu_deterministic_ops=true."
+    "Give its random numbers and its data a fixed seed, and let it resume from nothing outside "
+    "its working folder. On GPUs, try XLA_FLAGS=--xla_gpu_deterministic_ops=true."
 )
 
 
@@ -64,6 +65,7 @@ class Gatekeeper:
             try:
                 old = await self._python(self._gate.old, stack)
                 new = await self._python(self._gate.new, stack)
+                self._watcher.progress.notice(folder.notice())
                 await self._compare_the_workload(old, new)
                 if self._gate.sweep:
                     await self._compare_the_sweeps(self._gate.sweep, old, new)
@@ -86,10 +88,9 @@ class Gatekeeper:
                 return await sides.existing(side.python, cancelled)
             # Beside uv's own cache, so that it can link files instead of copying them.
             uv.make_cache(cache := uv.default_cache())
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gate-", dir=cache))
-            gate, builder = self._gate, Uv(self._gate.base_python, cancelled)
-            place = Path(folder, side.name)
-            return await sides.built(side, builder, place, gate.packages, gate.workload.words)
+            scratch = stack.enter_context(scratch_folder(cache))
+            builder = Uv(self._gate.base_python, cancelled)
+            return await sides.built(side, builder, scratch / side.name, self._gate.packages)
         except Unavailable as error:
             raise _obstacle(f"{side} cannot be used: {error}", _TO_SET_UP) from None
 
@@ -144,6 +145,8 @@ class Gatekeeper:
         self._announce(f"run {self._noun}: {name}")
         report = await workload.verify(python, self._options, self._watcher)
         self._ran(f"verify-{name}", report)
+        if why := why_unfaithful(python, report):
+            raise _obstacle(f"on the {name.partition('-')[0]} side, {why}", _TO_SET_UP)
         return report
 
     def _announce(self, activity: str) -> None:

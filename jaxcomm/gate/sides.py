@@ -1,6 +1,5 @@
 """The two sides of an upgrade: interpreters that exist, or environments to build."""
 
-import json
 import os
 import shutil
 from collections.abc import Callable, Sequence
@@ -10,19 +9,10 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 
 from jaxcomm.core.errors import UsageError
-from jaxcomm.core.text import clip
 from jaxcomm.engine.environment import Interpreter
-from jaxcomm.engine.tool import run_tool
-from jaxcomm.environments import uv
-from jaxcomm.environments.imports import packages_used_by
-from jaxcomm.environments.uv import Unavailable, Uv
-
-_MARK = "jaxcomm found:"
-_PROBE = (
-    "import importlib.util as u, json, sys; "
-    f"print('{_MARK}', json.dumps([sys.prefix, sys.version_info[:2], bool(u.find_spec('jax'))]))"
-)
-_OLDEST_PYTHON = [3, 10]
+from jaxcomm.environments import requirements
+from jaxcomm.environments.probe import probed
+from jaxcomm.environments.uv import Uv
 
 
 @dataclass(frozen=True)
@@ -33,7 +23,7 @@ class Side:
 
     @property
     def is_one_requirement(self) -> bool:
-        return not self.python and not uv.is_a_list(self.given)
+        return not self.python and not requirements.is_a_list(self.given)
 
     def __str__(self) -> str:
         return f"--{self.name} {self.given}"
@@ -63,21 +53,12 @@ def _is_a_requirement(given: str) -> bool:
     return bool(wanted.specifier or wanted.url) or wanted.name == "jax"
 
 
-async def built(
-    side: Side, builder: Uv, folder: Path, packages: Sequence[str], words: Sequence[str]
-) -> Interpreter:
-    """Builds a side's environment. `words` are the user's case files or command."""
-    imported = ["jax", *packages_used_by(words)] if side.is_one_requirement else []
-    return await builder.build(folder, [side.given, *packages, *imported])
+async def built(side: Side, builder: Uv, folder: Path, packages: Sequence[str]) -> Interpreter:
+    """Builds a side's environment. A file of requirements is taken to list all that is needed."""
+    borrows = side.is_one_requirement
+    python = await builder.build(folder, [side.given, *packages, *["jax"] * borrows], borrows)
+    return await probed(python, builder.cancelled)
 
 
-async def existing(python: str, cancelled: Callable[[], object]) -> Interpreter:
-    status, text = await run_tool([python, "-B", "-c", _PROBE], uv.QUICK_SECONDS, cancelled)
-    if status != 0 or _MARK not in text:
-        raise Unavailable(f"it does not run as a Python 3: {clip(' '.join(text.split()))}")
-    prefix, version, has_jax = json.loads(text.partition(_MARK)[2].splitlines()[0])
-    if version < _OLDEST_PYTHON:
-        raise Unavailable("its Python is older than 3.10")
-    if not has_jax:
-        raise Unavailable("it has no JAX")
-    return Interpreter(python, prefix, {"PYTHONDONTWRITEBYTECODE": "1"})
+async def existing(path: str, cancelled: Callable[[], object]) -> Interpreter:
+    return await probed(Interpreter(path, changes={"PYTHONDONTWRITEBYTECODE": "1"}), cancelled)

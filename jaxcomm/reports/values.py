@@ -1,10 +1,12 @@
 """Compares the values that two reports have kept, and names the first change."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from jaxcomm.core import sealing
 from jaxcomm.core.causes import finding
 from jaxcomm.core.report import Cure, Finding, Result
 from jaxcomm.core.text import assignment, count, some
@@ -37,8 +39,15 @@ def change_of(old: KeptLeaf, new: KeptLeaf) -> LeafChange | None:
     if old.shape != new.shape:
         shapes = (f"[{leaf.shape.replace('x', ', ')}]" for leaf in (old, new))
         return LeafChange(old, 1.0, f"changed its shape from {' to '.join(shapes)}", True)
-    if old.digest == new.digest:
+    if not (old.sketch and new.sketch):
+        differs = old.digest != new.digest
+        return (
+            LeafChange(old, 1.0, "differs, and a report keeps no values of it") if differs else None
+        )
+    if old.digest == new.digest and (not old.is_sealed or relative_gap(old, new) < _SLIGHT):
         return None
+    if _is_one_sum(old) or _is_one_sum(new):
+        old, new = sealing.as_one_sum(old), sealing.as_one_sum(new)
     if old.not_finite != new.not_finite:
         counts = f"{new.not_finite or 'none'}, and were {old.not_finite or 'none'}"
         return LeafChange(old, 1.0, f"has other NaN or infinite elements: they are {counts}", True)
@@ -55,20 +64,25 @@ def change_of(old: KeptLeaf, new: KeptLeaf) -> LeafChange | None:
     if old.noise and not (beyond or all_over):
         return None
     size = math.hypot(*gaps) / (math.hypot(*before) or math.hypot(*after) or 1.0)
-    if len(gaps) == 1 and gaps[0]:
+    if len(gaps) == 1 and gaps[0] and is_whole and not old.is_input:
         return LeafChange(old, size, f"went from {before[0]:.7g} to {after[0]:.7g}")
+    if _is_one_sum(old) and size and not math.isclose(after[0], -before[0], rel_tol=_SLIGHT):
+        return LeafChange(old, size, f"changed, in a sum of its elements by {_percent(size)}")
     if factor := _factor(before, after, gaps):
         return LeafChange(old, size, factor, size > _FIT and len(gaps) > _FEW_BUCKETS)
     how = f"changed by {_percent(size)}" if size else "changed a little"
     if is_whole and beyond:
         worst = max(beyond, key=lambda n: abs(gaps[n]))
-        how = f"changed in {len(beyond)} of {len(gaps)} elements; element {worst} went from "
-        how += f"{before[worst]:.7g} to {after[worst]:.7g}"
+        how += f", in {len(beyond)} of {len(gaps)} elements and most in element {worst}"
     elif 0 < len(beyond) <= _FEW_BUCKETS and _rest(gaps, beyond) <= _FIT * math.hypot(*gaps):
-        how = f"changed in a few elements, by about {max(map(abs, gaps)):.2g}"
-    elif abs(new.norm - old.norm) <= 1e-3 * size**2 * old.norm:
+        how = f"changed in a few elements, by about {_percent(size)} of its norm"
+    elif len(gaps) > 1 and abs(new.norm - old.norm) <= 1e-3 * size**2 * old.norm:
         how += " and kept its norm: its order or its signs differ"
     return LeafChange(old, size, how)
+
+
+def _is_one_sum(leaf: KeptLeaf) -> bool:
+    return leaf.is_sealed and leaf.variety != "many" and leaf.shape.strip("1x") != ""
 
 
 def _factor(before: Sequence[float], after: Sequence[float], gaps: Sequence[float]) -> str:
@@ -119,7 +133,7 @@ class _Call:
 
 def compare_values(pairs: Sequence[tuple[Result, Result]]) -> ValueChanges:
     found, of_a_command = ValueChanges(), list[_Call]()
-    for old, new in pairs:
+    for old, new in itertools.starmap(_on_equal_terms, pairs):
         if not (old.values and new.values):
             if old.digest != new.digest:
                 side = "new" if old.values else "old"
@@ -132,8 +146,23 @@ def compare_values(pairs: Sequence[tuple[Result, Result]]) -> ValueChanges:
     return found
 
 
+def _on_equal_terms(old: Result, new: Result) -> tuple[Result, Result]:
+    """Reduces the side that keeps more, where the other is from a saved report."""
+    if not any(leaf.is_sealed for leaf in (*old.values, *new.values)):
+        return old, new
+
+    def reduced(one: Result, other: Result) -> Result:
+        digest = one.digest and one.digest[: sealing.DIGITS]
+        return replace(one, values=sealing.sealed_like(one.values, other.values), digest=digest)
+
+    return reduced(old, new), reduced(new, old)
+
+
 def are_identical(old: Result, new: Result) -> bool:
-    before, after = ([leaf.digest for leaf in r.values if not leaf.is_input] for r in (old, new))
+    old, new = _on_equal_terms(old, new)
+    before, after = (
+        [(x.digest, x.is_sealed and x.norm) for x in r.values if not x.is_input] for r in (old, new)
+    )
     return old.digest == new.digest and (before == after or not (before and after))
 
 
@@ -186,13 +215,19 @@ def _follow(calls: Sequence[_Call], found: ValueChanges) -> None:
         if call.unmatched:
             why = f"{call.at}the new report lacks {some(call.unmatched, 3)}"
             found.not_compared.setdefault(call.old.id, why)
-        inputs, outputs = _changes(call.inputs), _changes(call.outputs)
+        inputs = _changed_inputs(call.inputs)
+        outputs = _changes([pair for pair in call.outputs if pair[0].sketch and pair[1].sketch])
         moved = inputs or moved
+        if not outputs and (unseen := _unseen(call, inputs)):
+            why = f"{call.at}{unseen} repeats an argument, of which a report keeps no values"
+            found.not_compared.setdefault(call.old.id, why)
         if outputs and not _count(outputs, call):
             why = f"{call.at}{outputs[0].leaf.name} {outputs[0].how}, which may be only noise"
             found.not_compared.setdefault(call.old.id, why)
         elif outputs:
-            drift = max((relative_gap(*pair) for pair in call.inputs), default=0.0)
+            drift = max(
+                (relative_gap(*pair) for pair in call.inputs if pair[0].sketch), default=0.0
+            )
             drift = max([drift, *(each.size for each in moved)])
             if drift < _SLIGHT and max(each.size for each in outputs) > _AMPLIFICATION * drift:
                 moved = []
@@ -226,6 +261,29 @@ def _is_inexact(leaf: KeptLeaf) -> bool:
 
 def _changes(pairs: Sequence[Pair]) -> list[LeafChange]:
     return [change for pair in pairs if (change := change_of(*pair))]
+
+
+def _changed_inputs(pairs: Sequence[Pair]) -> list[LeafChange]:
+    """The smallest inputs of a saved call share one digest, which any other input changes too."""
+    smallest = [(old, new) for old, new in pairs if old.is_sealed and old.variety == "few"]
+    others = [pair for pair in pairs if pair not in smallest]
+    if any(old.digest != new.digest for old, new in others):
+        # However little an integer has changed, it was not rounded.
+        found = _changes(others)
+        return [x if _is_inexact(x.leaf) else replace(x, size=max(x.size, _SLIGHT)) for x in found]
+    changes = _changes(smallest)
+    if len(changes) < 2:
+        return changes
+    names = some((each.leaf.name for each in changes[1:]), 3)
+    return [replace(changes[0], how=f"or {names} differs, and a report keeps no values of them")]
+
+
+def _unseen(call: _Call, inputs: Sequence[LeafChange]) -> str:
+    """Names a result that may have changed unseen, as one side holds it only as an argument."""
+    for old, new in call.outputs:
+        if bool(old.sketch) != bool(new.sketch) or (inputs and not old.sketch):
+            return old.name
+    return ""
 
 
 def _count(changes: Sequence[LeafChange], call: _Call) -> bool:

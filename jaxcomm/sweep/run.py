@@ -214,6 +214,7 @@ class _SweepRun:
         try:
             path = self._sweep.save(name.removesuffix("_compiler_bug"), text)
         except OSError as error:
+            self._watcher.unsaved.append(f"cannot save a case: {error}")
             return replace(found, evidence=(*found.evidence, f"not saved: {error}"))
         rerun = shlex.join(["jaxcomm", "verify", path, *flags])
         return replace(found, evidence=(*found.evidence, f"saved as {path}"), rerun=rerun)

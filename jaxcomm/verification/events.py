@@ -11,6 +11,7 @@ from jaxcomm.core.wire import (
 )
 
 OUR_THREADS = "jaxcomm"  # the name of jaxcomm's own threads in a user's process
+CUT_SHORT = 143  # the exit status of a script that --steps ends: that of one ended by SIGTERM
 CaseStage = Literal[
     "op by op",  # the function on one device, one operation at a time
     "one device",  # compiled for one device, after that has worked
@@ -89,6 +90,7 @@ class Draft(Event):
 
     path: str = ""
     problem: str = ""
+    lacks_room: bool = False  # the write failed; otherwise the program cannot be a case
 
 
 class ImportedJax(Event):
@@ -149,6 +151,13 @@ class StepsDone(Event):
     name: str
     calls: int
     is_a_step: bool  # otherwise it has shown no sign of training
+
+
+class CleanedUp(Event):
+    """The script's own code has ended, after StepsDone."""
+
+    status: int
+    waits_for_threads: bool
 
 
 @dataclass(frozen=True)

@@ -38,10 +38,18 @@ _PRELOAD = Preload(("numpy", "jax"), "verification.programs.worker")  # bisect i
 class CaseRunner:
     """Runs cases in workers. Generated cases share workers, and any other gets a fresh one."""
 
-    def __init__(self, options: Options, watcher: Watcher, python: Interpreter | None = None):
+    def __init__(
+        self,
+        options: Options,
+        watcher: Watcher,
+        python: Interpreter | None = None,
+        launcher: Sequence[str] = (),
+    ) -> None:
         self._options, self._watcher, self._python = options, watcher, python or Interpreter()
         self._settings = self._environment(options.devices)
-        self._local = LocalWorkers(_PRELOAD, self._settings, watcher, self._python.path)
+        self._local = LocalWorkers(
+            _PRELOAD, self._settings, watcher, [*launcher, self._python.path]
+        )
         self._pool = WorkerPool(watcher, self._local)
         self._lanes = asyncio.Semaphore(1)
         self._reuse = Reuse(_is_still_sound, _CASES_PER_WORKER)

@@ -3,18 +3,30 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jaxcomm.core.options import Options
-from jaxcomm.core.report import Report
+from jaxcomm.core.redaction import rewritten
+from jaxcomm.core.report import Progress, Report
 from jaxcomm.core.text import some
 from jaxcomm.engine.environment import Interpreter
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.verification.command.process import Command
 from jaxcomm.verification.command.run import CommandOptions, verify_command
 from jaxcomm.verification.runner import CaseRunner, verify_cases
+from jaxcomm.workspace.folder import Workspace, workspace
 
 _PYTHON = re.compile(r"python[\d.]*")
+
+
+class _Asides(Progress):
+    """Shows none of a run's results, but passes on what the user must know at once."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def notice(self, text: str) -> None:
+        self._progress.notice(text)
 
 
 @dataclass(frozen=True)
@@ -22,10 +34,6 @@ class Workload:
     cases: dict[str, str] = field(default_factory=dict)  # paths by their ids
     command: Sequence[str] = ()
     asked: CommandOptions = field(default_factory=CommandOptions)
-
-    @property
-    def words(self) -> Sequence[str]:
-        return self.command or list(self.cases.values())
 
     @property
     def name(self) -> str:
@@ -37,14 +45,27 @@ class Workload:
         return first if first.endswith(".py") else "your code"
 
     async def verify(self, python: Interpreter, options: Options, watcher: Watcher) -> Report:
-        """Verifies the workload in this interpreter, without showing progress or output."""
-        watcher = watcher.quiet
+        """Verifies the workload in this interpreter and in a copy of the working folder."""
+        with workspace() as space:
+            report = await self._verify_in(space, python, options, watcher)
+        return rewritten(report, space.outside)
+
+    async def _verify_in(
+        self, space: Workspace, python: Interpreter, options: Options, watcher: Watcher
+    ) -> Report:
+        if self.command:
+            path = [os.path.dirname(python.path), os.environ.get("PATH", os.defpath)]
+            python = python.changed({"PATH": os.pathsep.join(path)})
+        within = python.changed(space.environment(python.environment()))
+        watcher = replace(watcher, progress=_Asides(watcher.progress))
         if not self.command:
-            runner = CaseRunner(options, watcher, python)
-            return await verify_cases(self.cases, options, watcher, runner)
-        path = os.pathsep.join([os.path.dirname(python.path), os.environ.get("PATH", os.defpath)])
-        environment = python.changed({"PATH": path}).environment()
-        command = Command(self._run_by(python), environment, is_quiet=True, python=python)
+            cases = {id_: space.inside(path) for id_, path in self.cases.items()}
+            runner = CaseRunner(options, watcher, within, space.launcher)
+            return await verify_cases(cases, options, watcher, runner)
+        words = self._run_by(python)
+        command = Command(
+            words, within.environment(), is_quiet=True, python=python, workspace=space
+        )
         return await verify_command(command, self.asked, options, watcher)
 
     def _run_by(self, python: Interpreter) -> Sequence[str]:

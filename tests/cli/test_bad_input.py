@@ -89,3 +89,11 @@ def test_an_interpreter_that_dies_at_start_is_reported(tmp_path):
     run = check(env=site(tmp_path, "import os; print('last words'); os._exit(7)"))
     assert run.code == 1
     assert "exited with status 7" in run.text and "last words" in run.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_flagfile_may_be_written_like_a_command_line(tmp_path, encoding):
+    text = "--devices 2  # two\r\n\r\n--only 'copy.*' --seed=3\r\n--json=a b.json\r\n"
+    (tmp_path / "flags").write_bytes(text.encode(encoding))
+    done = jaxcomm("check", "--list", "--flagfile=flags", cwd=tmp_path)
+    assert done.stdout.startswith("copy.pairs") and (tmp_path / "a b.json").exists()

@@ -13,7 +13,7 @@ import pytest
 from jaxcomm.cli import files
 from jaxcomm.cli.main import main
 from jaxcomm.reports.merge import merge_saved
-from tests.command import LIMIT, ROOT, environment
+from tests.command import LIMIT, ROOT, environment, jaxcomm
 from tests.stand_ins.simulated_nodes import SimulatedNodes, node_report
 
 OPTIONS = ("json", "html", "junitxml", "prometheus")
@@ -218,3 +218,22 @@ def test_a_shortage_gets_one_line(limit, words, message):
     done = shell(f"ulimit {limit}; jaxcomm {words}")
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert done.stderr.startswith(f"jaxcomm: {message}")
+
+
+@pytest.mark.parametrize("options", [("--json", "-"), ("--summary",), ()])
+def test_a_failed_write_to_standard_output_gives_no_verdict(options):
+    command = [sys.executable, "-m", "jaxcomm", "report", ROOT / "tests/samples/format1/check.json"]
+    with open("/dev/full", "w") as full:
+        streams = {"stdout": full, "stderr": subprocess.PIPE, "text": True}
+        done = subprocess.run([*command, *options], env=environment(), timeout=LIMIT, **streams)
+    assert (done.returncode, done.stderr.endswith("No space left on device\n")) == (2, True)
+
+
+@pytest.mark.parametrize(("text", "script"), [("{}", ":"), ("", ":"), (None, "echo {} >c.json")])
+def test_a_file_of_the_users_command_is_not_replaced(tmp_path, text, script):
+    if text is not None:
+        (tmp_path / "c.json").write_text(text)
+    command = ("--", "sh", "-c", script, "-", "--config=c.json")
+    done = jaxcomm("verify", "--json", "c.json", *command, cwd=tmp_path)
+    assert (done.returncode, "cannot write the report to 'c.json'" in done.stderr) == (2, True)
+    assert (tmp_path / "c.json").read_text().strip() == ("{}" if text is None else text)

@@ -15,6 +15,10 @@ from tests.stand_ins import cluster
 slow = pytest.mark.slow
 SECRET = {"JAXCOMM_TOKEN": "secret"}
 BRIEF = ("check", "--only", "ordinal.executable", "--only", "p2p.nodes")
+TWO = ("rank-0", "rank-1")
+TORCHRUN = {"MASTER_ADDR": "a", "MASTER_PORT": "29500", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+TORCHRUN |= {"GROUP_RANK": "1", "GROUP_WORLD_SIZE": "2", "RANK": "8", "WORLD_SIZE": "16"}
+JOBSET = {"MASTER_ADDR": "set-w-0-0.set", "NNODES": "2", "JOB_COMPLETION_INDEX": "0"}
 
 
 @pytest.mark.parametrize(
@@ -31,6 +35,36 @@ BRIEF = ("check", "--only", "ordinal.executable", "--only", "p2p.nodes")
         (
             {"JAX_COORDINATOR_ADDRESS": "a:9", "NNODES": "1", "WORLD_SIZE": "8", "RANK": "0"},
             ("a", 9, ("rank-0",), 0),
+        ),
+        (  # torchrun, which listens on MASTER_PORT itself, and was started by srun
+            TORCHRUN | {"SLURM_NODEID": "0", "SLURM_STEP_NODELIST": "b,a", "PET_NNODES": "1:4"},
+            ("a", 29417, TWO, 1),
+        ),
+        (TORCHRUN | {"TORCHELASTIC_USE_AGENT_STORE": "False"}, ("a", 29500, TWO, 1)),
+        (
+            {"LWS_LEADER_ADDRESS": "a.b", "LWS_GROUP_SIZE": "2", "LWS_WORKER_INDEX": "1"},
+            ("a.b", 29417, TWO, 1),
+        ),
+        (
+            {"SKYPILOT_NODE_IPS": "a\nb", "SKYPILOT_NUM_NODES": "2", "SKYPILOT_NODE_RANK": "1"},
+            ("a", 29417, TWO, 1),
+        ),
+        (
+            {"COORDINATOR_ADDRESS": "a", "COORDINATOR_PORT": "6666"}
+            | {"NUM_PROCESSES": "2", "PROCESS_ID": "1"},
+            ("a", 6666, TWO, 1),
+        ),
+        (JOBSET | {"HOSTNAME": "set-w-0-0"}, ("set-w-0-0.set", 29417, TWO, 0)),
+        (JOBSET | {"HOSTNAME": "set-w-1-0"}, ("set-w-0-0.set", 29417, TWO, None)),
+        (JOBSET | {"HOSTNAME": "host", "JOB_INDEX": "1"}, ("set-w-0-0.set", 29417, TWO, None)),
+        (
+            JOBSET | {"HOSTNAME": "set-w-1-0", "JAX_PROCESS_ID": "1"},
+            ("set-w-0-0.set", 29417, TWO, 1),
+        ),
+        (
+            {"JAX_NUM_PROCESSES": "16", "SLURM_STEP_NUM_NODES": "2", "SLURM_NODEID": "1"}
+            | {"MASTER_ADDR": "a"},
+            ("a", 29417, TWO, 1),
         ),
     ],
 )
@@ -67,13 +101,19 @@ def nodes(tmp_path_factory):
         yield spaces
 
 
-def on(nodes, ranks, *words, size=4, secrets=()):
-    command = [sys.executable, "-m", "jaxcomm", *words, "--launcher", "env", "--json", "-"]
+def on(nodes, ranks, *words, size=4, secrets=(), own=()):
+    command = [sys.executable, "-m", "jaxcomm", "--launcher", "env", "--json", "-"]
     command += ["--platform", "cpu", "--devices", 1]
     pipes, spaces = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}, list(nodes.values())
     meeting = {"MASTER_ADDR": next(iter(nodes)), "NNODES": size, **SECRET}
     started = [
-        spaces[n].start(*command, env={**meeting, "RANK": n, **dict(secrets).get(n, {})}, **pipes)
+        spaces[n].start(
+            *command[:3],
+            *dict(own).get(n, words),
+            *command[3:],
+            env={**meeting, "RANK": n, **dict(secrets).get(n, {})},
+            **pipes,
+        )
         for n in ranks
     ]
     # Each is read at once, or a full pipe would hold one up.
@@ -87,9 +127,22 @@ def accused(done):
 
 @slow
 def test_healthy_nodes_all_pass_with_one_report(nodes):
-    first, *others = on(nodes, range(3), *BRIEF, "--only", "shard.nodes", size=3)
+    later_job = {"RANK": "", "JOB_COMPLETION_INDEX": 0, "JOB_INDEX": 1}
+    second_process = {"GROUP_RANK": 0, "LOCAL_RANK": 1}
+    roles = {0: {"GROUP_RANK": 0}, 2: later_job, 3: second_process}
+    first, *others = on(nodes, range(4), *BRIEF, "--only", "shard.nodes", size=3, secrets=roles)
     assert (accused(first), first.statuses["shard.nodes"]) == ((0, []), "pass"), first.text
     assert all((each.code, each.report) == (0, first.report) for each in others)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("other", "said"),
+    [(("burn", "10m"), "the command: check on"), ((*BRIEF, "--strict"), "--strict: False on")],
+)
+def test_nodes_that_were_asked_for_different_things_are_all_told_so(nodes, other, said):
+    for done in on(nodes, (0, 1), *BRIEF, size=2, own={1: other}):
+        assert (accused(done), said in done.text) == ((2, [("command-mismatch", [])]), True)
 
 
 @slow

@@ -1,5 +1,6 @@
 """Archives, and files that cannot be read."""
 
+import bz2
 import contextlib
 import gzip
 import io
@@ -87,6 +88,40 @@ def test_an_archive_beyond_a_limit_is_no_verdict(tmp_path, monkeypatch, limit):
     monkeypatch.setattr(unpacking, limit, 20)
     report = verdict_on(tmp_path, zipped({f"{n}.log": HEALTHY for n in range(30)}))
     assert report.verdict == "error" and "more than" in report.not_tested[0]
+
+
+def long_name(kind):
+    head = tarfile.TarInfo("././@LongLink")
+    head.type, head.size = kind, 256 << 20
+    name = gzip.compress(b"a" * (1 << 20)) * 256
+    return gzip.compress(head.tobuf(tarfile.GNU_FORMAT)) + name + gzip.compress(tarred({"x": b""}))
+
+
+def huge_member(name):
+    head = tarfile.TarInfo(name)
+    head.size = 5 << 30
+    return bz2.compress(head.tobuf()) + bz2.compress(bytes(1 << 20)) * 5200
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: long_name(tarfile.GNUTYPE_LONGNAME), "more than 4,096 characters"),
+        (lambda: long_name(tarfile.XHDTYPE), "more than 4,096 characters"),
+        (lambda: zipped({"a" * 5000: HEALTHY}), "more than 4,096 characters"),
+        (lambda: tarred({"a" * 5000: HEALTHY}), "more than 4,096 characters"),
+        (lambda: bz2.compress(bytes(1 << 20)) * 100_000, "more than 500 times its size"),
+        (lambda: tarred({"a.gz": bz2.compress(bytes(1 << 20)) * 5000}), "500 times its size"),
+        (lambda: huge_member("._passed_over"), "more than 500 times its size"),
+    ],
+)
+def test_a_small_file_that_holds_too_much_is_refused_early(tmp_path, monkeypatch, make, reason):
+    unpacked, spend = [], unpacking._Budget.spend
+    monkeypatch.setattr(unpacking, "FREE_BYTES", 1 << 24)
+    monkeypatch.setattr(unpacking._Budget, "spend", lambda b, n: (unpacked.append(n), spend(b, n)))
+    report = verdict_on(tmp_path, make())
+    assert report.verdict == "error" and reason in report.not_tested[0]
+    assert len(report.not_tested[0]) < 300 and sum(unpacked) < 1 << 25
 
 
 def test_the_command_keeps_a_cause_beside_a_file_that_it_cannot_read(tmp_path):

@@ -229,3 +229,9 @@ def test_a_loss_that_stays_nan_fails_and_one_that_recovers_warns(form):
 def test_a_fault_of_the_compiler_points_to_verify(code, message):
     done = run("-", input=f"{E}x.cc:1] {message}")
     assert done.code == code and "jaxcomm verify -- " in done.text
+
+
+def test_a_pod_that_was_started_on_one_host_is_not_called_healthy():
+    warning = "UserWarning: TPU backend initialization is taking more than 60.0 seconds. "
+    (found,) = findings_in(warning + "Did you run your code on all TPU hosts? See the manual.")
+    assert (found.cause, found.severity) == ("distributed-setup", "warn")

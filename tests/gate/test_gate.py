@@ -84,7 +84,6 @@ jax.jit(lambda x: x + {factor} * jax.random.uniform(jax.random.key(0), x.shape))
         ("assert not new\ndoubled(rows())", (1, "pin", ["command-failed"]), "on the new side"),
         ("assert new\ndoubled(rows())", (2, None, ["command-failed"]), "on the old side"),
         ("doubled(rows() * np.random.rand())", (2, None, ["not-comparable"]), "two runs of the"),
-        ("os.mkdir('run')\ndoubled(rows())", (2, None, ["not-comparable"]), "two runs of the"),
         ("unreduced(rows())", (0, "upgrade", ["missing-reduction"]), "with 1 warning"),
     ],
 )
@@ -140,7 +139,7 @@ def test_the_recipe_for_ci_takes_a_harmless_upgrade_and_leaves_no_environment(tm
     assert outcome(done) == (0, "upgrade", []), done.text
     assert "PASS: upgrade to jax==9.2" in done.text and "no value of train.py changed" in done.text
     assert {"verify.doubled", "sweep.0000", "chain.0000"} <= set(done.statuses)
-    assert list(index["XDG_CACHE_HOME"].glob("jaxcomm/gate-*")) == []
+    assert list(index["XDG_CACHE_HOME"].glob("jaxcomm/.jaxcomm-*")) == []
     decision = ElementTree.parse(tmp_path / "gate.xml").find(".//property[@name='decision']")
     assert decision.get("value") == "upgrade"
     assert "upgrade to jax==9.2" in (tmp_path / "gate.html").read_text()

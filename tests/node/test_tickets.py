@@ -413,3 +413,29 @@ def test_time_grows_with_the_size(piece):
     start = time.process_time()
     smi.parse((TEXTS["query_full"] + piece * (30_000 // len(piece))).encode())
     assert time.process_time() - start < 2
+
+
+def nvlinks(*cards, name="Tesla V100-SXM2-32GB"):
+    """Each card is a string with + for a link that is up, and - for one that is down."""
+    text = "$ nvidia-smi nvlink -s\n"
+    for number, links in enumerate(cards):
+        states = ["25.781 GB/s" if link == "+" else "<inactive>" for link in links]
+        none = "NVML: Unable to retrieve NVLink information as all links are inActive\n"
+        text += f"GPU {number}: {name} (UUID: {uuid(number)})\n"
+        text += "".join(f"\t Link {n}: {state}\n" for n, state in enumerate(states)) or none
+    return text
+
+
+@pytest.mark.parametrize(
+    ("text", "at_fault"),
+    [
+        (nvlinks("++++++", "++-+-+"), [1]),
+        (nvlinks("++++++", "++-+-+").replace("\n", " "), [1]),
+        (nvlinks("", "++++++", "------"), [0, 2]),
+        (nvlinks("++++--", "++++--"), []),
+        (nvlinks("++++", "++++", "", "----", name="NVIDIA RTX A6000"), []),
+    ],
+)
+def test_a_card_with_fewer_nvlinks_up_than_its_twin_is_named(text, at_fault):
+    assert found(text) == [("nvlink-error", "warn", card) for card in at_fault]
+    assert "Not understood" not in str(judge(text).not_tested)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from jaxcomm.core import xids
 from jaxcomm.core.catalog import BURN_HEALTH
 from jaxcomm.core.causes import finding
 from jaxcomm.core.events import Outcome
@@ -11,13 +12,11 @@ from jaxcomm.core.node import Gpu, Node
 from jaxcomm.core.report import Finding, Result, Severity
 from jaxcomm.core.text import count, name_devices
 from jaxcomm.diagnosis import evidence
-from jaxcomm.explain.rules import RULES
 from jaxcomm.node.events import Reading
 from jaxcomm.node.host import node_of
 from jaxcomm.node.rules import cards, links
 from jaxcomm.node.rules.vetting import HostResults
 
-_XID_CAUSES = {xid: rule.cause for rule in RULES for xid in rule.xids}
 _THROTTLED_SHARE = 0.1  # of the readings
 # Counters that grow on healthy cards too: a cause, a noun, and how many are usual in a minute.
 _COUNTERS = {
@@ -35,12 +34,13 @@ def judge(
     """Returns the result, findings and untested parts. `surveyed` is the later survey, if any."""
     readings = watched.events_of(Reading)
     by_device = [[r for r in readings if r.device == n] for n in range(len(before.gpus))]
+    after = node_of(surveyed) if surveyed else Node()
+    needs_reset = {gpu.index: gpu.reset_required for gpu in after.gpus}
     found = [
         about_card(position, gpu, cause, problem, severity)
         for position, gpu in enumerate(before.gpus)
-        for cause, severity, problem in _during(by_device[position])
+        for cause, severity, problem in _during(by_device[position], needs_reset.get(gpu.index))
     ]
-    after = node_of(surveyed) if surveyed else Node()
     if after.gpus:
         found += _since(before, _under_load(before, after, by_device, loaded_until), readings)
     found += _of_silence(watched if readings else None, surveyed)
@@ -78,10 +78,23 @@ def _of_silence(watched: Outcome | None, surveyed: Outcome | None) -> Iterator[F
         yield finding("driver-unavailable", summary)
 
 
-def _during(readings: Sequence[Reading]) -> Iterator[tuple[str, Severity, str]]:
+def _of_xid(xid: int, needs_reset: bool | None) -> tuple[str, Severity]:
+    """NVML does not say whether an event was fatal, so the driver's recovery action decides."""
+    if xid in xids.CAUSES:
+        return xids.CAUSES[xid], "fail"
+    if xid in xids.OF_NVLINK or xid == xids.RECOVERY_ACTION:
+        cause = "nvlink-error" if xid in xids.OF_NVLINK else "gpu-needs-reset"
+        return cause, "warn" if needs_reset is None else "fail" if needs_reset else "info"
+    # Another job on the card may have caused it. If the burn's own work did, that has failed.
+    cause = "illegal-memory-access" if xid in xids.OF_A_PROGRAM else "runtime-error"
+    return cause, "info" if xid in xids.HARMLESS else "warn"
+
+
+def _during(
+    readings: Sequence[Reading], needs_reset: bool | None
+) -> Iterator[tuple[str, Severity, str]]:
     for xid in dict.fromkeys(xid for each in readings for xid in each.xids or ()):
-        severity: Severity = "fail" if xid in _XID_CAUSES else "warn"
-        yield _XID_CAUSES.get(xid, "runtime-error"), severity, f"had Xid {xid} under load"
+        yield *_of_xid(xid, needs_reset), f"had Xid {xid} under load"
     slowed = [each for each in readings if each.slowdowns]
     if len(slowed) > max(_THROTTLED_SHARE * len(readings), 1):
         reasons = ", ".join(dict.fromkeys(name for each in slowed for name in each.slowdowns))

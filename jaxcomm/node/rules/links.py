@@ -18,6 +18,7 @@ _GENERATIONS_BEHIND = 3
 _MANY_REPLAYS, _TIMES_A_TWINS = 10_000, 100
 # These have fewer NVLinks than their chip, by design.
 _WITH_FEWER_NVLINKS = re.compile(r"\b[AH]800\b")
+_ON_A_BASEBOARD = re.compile(r"SXM|HBM3|\bG?B[23]00\b|\bH200$")
 
 
 def vet(node: Node) -> Iterator[Finding]:
@@ -31,7 +32,8 @@ def vet(node: Node) -> Iterator[Finding]:
             yield about_card(position, gpu, "nvlink-error", problem, "warn")
         if _lacks_nvlinks(gpu, twins):
             up = gpu.nvlinks_up or 0
-            problem = f"has {up} of its {up + (gpu.nvlinks_down or 0)} NVLinks up"
+            share = f"{up} of its {up + gpu.nvlinks_down}" if gpu.nvlinks_down else "none of its"
+            problem = f"has {share} NVLinks up"
             yield about_card(position, gpu, "nvlink-error", problem, "warn")
     cards = with_pcie_peers(node)
     if bridges := [f"{bridge} (above {c.address})" for c in cards for bridge in c.acs_redirecting]:
@@ -69,11 +71,15 @@ def is_degraded(gpu: Gpu, twins: Sequence[Gpu]) -> bool:
 
 def _lacks_nvlinks(gpu: Gpu, twins: Sequence[Gpu]) -> bool:
     """A PCIe card without a bridge has all its NVLinks down, and is healthy."""
-    if not gpu.nvlinks_down or gpu.mig_enabled:
+    has_none_up = gpu.nvlinks_up == 0 and gpu.nvlinks_down is None  # nvlink -s lists none then
+    if not (gpu.nvlinks_down or has_none_up) or gpu.mig_enabled:
         return False
     up, most = gpu.nvlinks_up or 0, max((twin.nvlinks_up or 0 for twin in twins), default=0)
     on_a_switch = gpu.fabric == "complete" or any(each.nvswitch for each in (gpu, *twins))
-    return 0 < up < most or (on_a_switch and not (up and _WITH_FEWER_NVLINKS.search(gpu.name)))
+    is_unbridged = not up and not _ON_A_BASEBOARD.search(gpu.name)
+    return (up < most and not is_unbridged) or (
+        on_a_switch and not (up and _WITH_FEWER_NVLINKS.search(gpu.name))
+    )
 
 
 def is_narrow(gpu: Gpu) -> bool:

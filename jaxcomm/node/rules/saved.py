@@ -16,7 +16,7 @@ _TELLING = re.compile(
     r"ERR!|Unknown Error|GPU is lost|fallen off the bus|requires reset|No devices were found"
     r"|\bXid\b.{0,40}\d|RmInitAdapter failed|Unable to determine the"
     r"|(?i:uncorrect|double.bit)[\w .-]{0,40}[:=] ?[1-9]|(?:Occurred|Exceeded|Pending) ?: Yes"
-    r"|Slowdown ?: Active|\(UUID: GPU|\dMiB ?/ ?\d+MiB|:\w\w:\w\w\.\d O(?:n|ff)\b"
+    r"|<inactive>|Slowdown ?: Active|\(UUID: GPU|\dMiB ?/ ?\d+MiB|:\w\w:\w\w\.\d O(?:n|ff)\b"
 )
 _MOST_QUOTED = 5
 

@@ -24,7 +24,7 @@ from jaxcomm.node.tickets.reading import Reading
 
 MAX_BYTES = 8 << 20
 _FORMS = (
-    "nvidia-smi -q -x, -q, -L, topo -m, --query-gpu=name,... --format=csv or its table, "
+    "nvidia-smi -q -x, -q, -L, topo -m, nvlink -s, --query-gpu=name,... --format=csv or its table, "
     "or of jax.print_environment_info()"
 )
 _NO_DEVICES = "No devices were found"
@@ -53,7 +53,7 @@ _HEADINGS = (
 )
 _SILENT = re.compile(_HEADINGS)
 _COMMAND = re.compile(
-    r"(?:^!?|[$#>%\u276f] ?)(?:sudo )?nvidia-smi(?:\.exe)?(?: -.*| topo.*)?$"
+    r"(?:^!?|[$#>%\u276f] ?)(?:sudo )?nvidia-smi(?:\.exe)?(?: -.*| topo.*| nvlink.*)?$"
     r"|(?<![\d ])[$#]$| [$%\u276f]$|^(?:PS )?[A-Z]:\\.*>$"
     r"|print_environment_info\(|^import jax$"
 )

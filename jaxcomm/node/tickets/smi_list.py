@@ -1,4 +1,4 @@
-"""Reads the output of nvidia-smi -L, on many lines or on one."""
+"""Reads the output of nvidia-smi -L or nvlink -s, on many lines or on one."""
 
 import re
 from dataclasses import replace
@@ -20,6 +20,11 @@ _ENTRY = re.compile(
     rf"|(?P<slice>MIG \S{{1,30}})\sDevice\s\d{{1,3}}:(?:\s\(UUID:\s?(?P<part>{_UUID})\)?)?",
     re.M,
 )
+# nvlink -s prints these under each card's line.
+_LINK = re.compile(r"\sLink\s?\d{1,3}\s?:\s?(?:(?P<up>[\d.,]{1,12}\s?GB/s)|(?i:<inactive>))")
+_NO_LINK = re.compile(
+    r"(?i)\sNVML: Unable to retrieve NVLink information as all links are inActive"
+)
 
 
 def read(text: str) -> tuple[list[Reading], str]:
@@ -28,6 +33,7 @@ def read(text: str) -> tuple[list[Reading], str]:
     spans: list[Span] = []
     owned: list[tuple[dict[int, Gpu], int, list[MigSlice]]] = []
     for entry in _ENTRY.finditer(text):
+        end = entry.end()
         if entry["slice"]:
             slices.append(MigSlice(entry["slice"], values.uuid(entry["part"])))
         else:
@@ -45,14 +51,28 @@ def read(text: str) -> tuple[list[Reading], str]:
             uuid = values.uuid((entry["uuid"] or "").replace("\n", ""))
             failed = values.failed({"name": entry["name"] or "", "UUID": entry["uuid"] or ""})
             gpus[index] = Gpu(name, uuid, index=index, failed_readings=failed)
+            gpus[index], end = _with_nvlinks(gpus[index], text, end)
             owned.append((gpus, index, slices))
         if lists:
-            spans.append(entry.span())
+            spans.append((entry.start(), end))
     for gpus, index, parts in owned:
         if parts:
             gpus[index] = replace(gpus[index], mig_enabled=True, mig_slices=tuple(parts))
     readings = [Reading(tuple(gpus.values()), doubtful=is_bare) for is_bare, gpus in lists]
     return readings, without(text, spans)
+
+
+def _with_nvlinks(gpu: Gpu, text: str, position: int) -> tuple[Gpu, int]:
+    """Reads the links that follow a card's line, and returns where they end."""
+    if none := _NO_LINK.match(text, position):
+        return replace(gpu, nvlinks_up=0), none.end()
+    states = []
+    while link := _LINK.match(text, position):
+        states.append(bool(link["up"]))
+        position = link.end()
+    if states:
+        gpu = replace(gpu, nvlinks_up=sum(states), nvlinks_down=states.count(False))
+    return gpu, position
 
 
 def _starts_another(name: str, gpus: dict[int, Gpu]) -> bool:

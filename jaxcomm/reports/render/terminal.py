@@ -1,6 +1,7 @@
 """Writes lines to a terminal, with live progress, or plainly to a pipe."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Literal, TextIO
@@ -19,19 +20,23 @@ if TYPE_CHECKING:
 
 
 _EXPERIMENTS = {"probe": "diagnosing", "cure": "looking for a cure"}
+# A reader such as head, or a user who has closed the stream or the terminal, wants no more text.
+_UNWANTED = (errno.EPIPE, errno.EBADF, errno.EIO)
 
 
-def write(stream: TextIO | None, text: str) -> None:
-    """Writes text without raising: a closed pipe or a narrow encoding must not lose the verdict."""
+def write(stream: TextIO | None, text: str) -> OSError | None:
+    """Writes text in any encoding. An error is returned, so that the other outputs are not lost."""
     if stream is None:
-        return
+        return OSError(errno.EBADF, "it is closed")
     encoding = stream.encoding or "utf-8"
     try:
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
-    except OSError:
+    except OSError as error:
         with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())  # or Python's last flush fails again
+        return error
+    return None
 
 
 class Terminal(Progress):
@@ -43,6 +48,7 @@ class Terminal(Progress):
         self._unprinted: dict[str, dict[str, Result | None]] = {}
         self._announced: set[str] = set()
         self._finished = self._total = 0
+        self.failure: OSError | None = None  # of a write
         self._status: Status | None = None
         if stream and stream.isatty() and os.environ.get("TERM") != "dumb":
             # Rich takes as long to import as the rest of the supervisor, so pipes do without.
@@ -64,7 +70,7 @@ class Terminal(Progress):
                 activity = f"{_EXPERIMENTS[task.purpose]}, with {activity}"
             counter = f"[{self._finished}/{self._total}] " if self._total else ""
             room = max(self._status.console.width - 3, 1)
-            self._status.update(Text(printable(counter + activity)[:room], "dim"))
+            self._status.update(Text(printable(redact(counter + activity))[:room], "dim"))
             self._status.start()
 
     def begin(
@@ -80,7 +86,7 @@ class Terminal(Progress):
             self._unprinted.setdefault(family_of(check), {})[check] = None
 
     def notice(self, text: str) -> None:
-        self.show([[(f"  ...   {text}", "dim")]])
+        self.show([[(f"  ...   {redact(text)}", "dim")]])
 
     def found(self, cause: str, summary: str) -> None:
         self.show([[("  found ", "bold red"), (f"[{cause}] {redact(summary)}", "")]])
@@ -121,4 +127,6 @@ class Terminal(Progress):
                 with contextlib.suppress(OSError, UnicodeError):
                     self._status.console.print(Text.assemble(*pieces))
                     continue
-            write(self._stream, "".join(text for text, _ in pieces) + "\n")
+            error = write(self._stream, "".join(text for text, _ in pieces) + "\n")
+            if error and error.errno not in _UNWANTED:
+                self.failure = self.failure or error

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import os
 import time
 from dataclasses import dataclass, field, replace
 
@@ -10,10 +9,12 @@ from jaxcomm.core.events import Backend, Breakdown, Done, Outcome, Phase
 from jaxcomm.core.wire import FromWorker
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.verification.cases import Judged, announcer
+from jaxcomm.verification.command.ending import Ending
 from jaxcomm.verification.command.process import Command, Connection, RunningCommand
 from jaxcomm.verification.command.results import CommandJudge, WatchedCall
 from jaxcomm.verification.events import (
     CaseProgress,
+    CleanedUp,
     ImportedJax,
     Observe,
     ProgramCall,
@@ -23,7 +24,9 @@ from jaxcomm.verification.events import (
 from jaxcomm.verification.self_test import has_failed, self_test
 
 _OWN_CODE = Phase("run its own code", "own")
-_GRACE_SECONDS = 10.0  # for a command to end by itself, once it has been told to
+_CLEAN_UP = Phase("clean up", "clean-up")
+_LAST_EVENTS_SECONDS = 10.0
+_MOST_RESTARTS = 2  # of the training, by a loop in the script or around it, after --steps
 
 
 @dataclass
@@ -36,8 +39,17 @@ class Record:
     status: int | None = None  # if it ended by itself
     errors: str = ""
     stopped: StepsDone | None = None
+    cleaned_up: dict[str | None, CleanedUp | None] = field(default_factory=dict)  # by process
+    restarts: int = 0
+    last_status: int | None = None  # after jaxcomm has signalled it, if it ended then
+    killed: str = ""  # why it could not finish its clean-up after that signal
+    leftovers: str = ""
     prefixes: set[str] = field(default_factory=set)  # of the Pythons that ran JAX
     silence: Breakdown | None = None  # if it was ended for not calling JAX
+
+    @property
+    def never_stops(self) -> bool:
+        return self.restarts >= _MOST_RESTARTS
 
 
 class Follower:
@@ -49,22 +61,28 @@ class Follower:
         self._prefixes: dict[str | None, str] = {}  # by process, until it runs a program
         self._pulses: dict[str | None, Pulse] = {}
         self._in_calls = 0
+        self._started_late: set[str | None] = set()  # after --steps had stopped another process
         self._command = RunningCommand(command, settings, self._add)
 
     async def run(self) -> Record:
         command, record = self._command, self._record
+        ending = Ending(command, replace(self._watcher, progress=self._progress))
         try:
-            broke = (await self._watcher.follow_one(command, _OWN_CODE)).breakdown
-            record.status = command.status
+            with ending.passing_signals_on():
+                broke = (await self._watcher.follow_one(command, _OWN_CODE)).breakdown
+                record.status = command.status
+                await ending.wait()
+            record.last_status = command.status
+            record.killed, record.leftovers = ending.killed, ending.leftovers
             command.program.end()
             command.accept()
             if self._listeners:
-                await asyncio.wait(self._listeners, timeout=_GRACE_SECONDS)
+                await asyncio.wait(self._listeners, timeout=_LAST_EVENTS_SECONDS)
         finally:
             command.kill()
         record.errors, record.tested = command.errors.text(), await self._tested()
         await asyncio.gather(*self._notices.values())
-        if broke and broke.ending == "hang" and broke.phase == _OWN_CODE:
+        if broke and broke.ending == "hang" and broke.phase in (_OWN_CODE, _CLEAN_UP):
             record.silence = broke
         elif broke and broke.ending == "hang":
             name, phase = broke.phase.name, Phase(f"run {broke.phase.name}", "connect")
@@ -88,7 +106,8 @@ class Follower:
     def _note_progress(self) -> None:
         """Tells the watcher of the whole command which phase the command is in now."""
         awaited = next((pulse.waits_for for pulse in self._pulses.values() if pulse.waits_for), "")
-        phase = Phase(awaited, "queued") if awaited else _OWN_CODE
+        own = _CLEAN_UP if self._record.stopped else _OWN_CODE
+        phase = Phase(awaited, "queued") if awaited else own
         self._command.inbox.append(Phase("be watched", "watched") if self._in_calls else phase)
 
     def _add(self, connection: Connection) -> None:
@@ -115,7 +134,8 @@ class Follower:
     def _take(self, event: FromWorker, process: str | None) -> None:
         record = self._record
         if isinstance(event, ImportedJax):
-            self._prefixes[process] = os.path.realpath(event.prefix)
+            self._prefixes[process] = event.prefix
+            self._started_late |= {process} if record.stopped else set()
             if (key := (event.python, event.environment["PYTHONPATH"])) not in self._self_tests:
                 testing = self_test(event.python, event.environment, self._watcher, watches=True)
                 self._self_tests[key] = asyncio.create_task(testing)
@@ -123,10 +143,14 @@ class Follower:
             record.backend = max(record.backend or event, event, key=lambda b: len(b.devices))
             record.prefixes.update(filter(None, [self._prefixes.pop(process, None)]))
         elif isinstance(event, StepsDone):
+            record.restarts += process in record.cleaned_up or process in self._started_late
             record.stopped = event
-            asyncio.get_running_loop().call_later(
-                _GRACE_SECONDS, self._command.inbox.append, Done()
-            )
+            record.cleaned_up.setdefault(process)
+            self._note_progress()
+            if record.never_stops:
+                self._command.inbox.append(Done())
+        elif isinstance(event, CleanedUp) and process in record.cleaned_up:
+            record.cleaned_up[process] = event
         elif isinstance(event, Pulse) and self._pulses.get(process) != event:
             self._pulses[process] = event
             self._note_progress()

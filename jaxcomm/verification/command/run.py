@@ -5,27 +5,27 @@ import itertools
 import os
 import re
 import shlex
-import tempfile
+import shutil
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jaxcomm.core import catalog
-from jaxcomm.core.causes import finding
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.node import Node
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Report
 from jaxcomm.core.text import count
 from jaxcomm.core.values import KEPT_STEPS
-from jaxcomm.diagnosis import evidence
 from jaxcomm.engine.environment import Interpreter
-from jaxcomm.engine.watch import Watcher, describe_exit
+from jaxcomm.engine.scratch import scratch_folder
+from jaxcomm.engine.watch import Watcher
 from jaxcomm.node import devices
 from jaxcomm.node.rules import driver
 from jaxcomm.node.run import survey_node
 from jaxcomm.verification import cases, self_test
 from jaxcomm.verification.cases import Judged
+from jaxcomm.verification.command.exits import of_its_end
 from jaxcomm.verification.command.follow import Follower, Record
 from jaxcomm.verification.command.process import Command
 from jaxcomm.verification.events import Draft, Observe
@@ -45,13 +45,17 @@ async def verify_command(
     if options.cpu_only:
         command = replace(command, environment={**command.environment, "JAX_PLATFORMS": "cpu"})
     with contextlib.ExitStack() as stack:
-        drafts = asked.save and tempfile.TemporaryDirectory(prefix=".drafts-", dir=asked.save)
-        folder = os.path.abspath(stack.enter_context(drafts)) if drafts else None
+        space, folder = command.workspace, None
+        if asked.save:  # in a workspace, the command cannot write to the user's folder
+            folder = str(
+                stack.enter_context(scratch_folder(space.scratch if space else asked.save))
+            )
         may_part = "mesh-dependent" in options.allow
         settings = Observe("", options.devices, options.diagnose, may_part, asked.steps, folder)
         record = await Follower(command, settings, watcher).run()
         python = command.python
-        if python and (others := record.prefixes - {os.path.realpath(python.prefix)}):
+        prefixes = {os.path.realpath(space.outside(x) if space else x) for x in record.prefixes}
+        if python and (others := prefixes - {os.path.realpath(python.prefix)}):
             raise UsageError(
                 f"the command ran JAX from {min(others)}, and not from {python.prefix}: "
                 "start it with python, or let it find python on PATH"
@@ -61,8 +65,8 @@ async def verify_command(
         for n, each in enumerate(judged if asked.save else ()):
             judged[n] = await keep(each, record, asked.save or Path(), options, watcher, python)
     judged += [each async for each in _of_devices(record, options, watcher)]
-    if not (watcher.cancellation.reason or self_test.has_failed(record.tested)):
-        judged += _of_its_end(record, judged)
+    if not self_test.has_failed(record.tested):
+        judged += of_its_end(record, judged, bool(watcher.cancellation.reason))
     watcher.progress.begin(machine, [each.result.id for each in judged])
     flags = options.flags("platform", "devices", "allow")
     flags += ["--steps", str(asked.steps)] if asked.steps else []
@@ -84,32 +88,6 @@ async def _of_devices(
             yield cases.Judged.of(catalog.DEVICES_FOUND, found)
 
 
-def _of_its_end(record: Record, judged: list[cases.Judged]) -> Iterator[cases.Judged]:
-    lines = tuple(evidence.log_lines(record.errors, "the command's errors"))
-    if any(call.outcomes[0].breakdown for call in record.judge.calls) and any(
-        each.result.status in ("fail", "error") for each in judged
-    ):
-        return  # that call's finding already says why the command ended
-    if record.silence:
-        summary = (
-            f"the command was ended, as it called no function of JAX and {record.silence.detail}"
-        )
-        yield cases.Judged.of(catalog.COMMAND, finding("command-failed", summary, evidence=lines))
-    elif record.status and not record.stopped:
-        summary = f"the command {describe_exit(record.status)[1]}"
-        yield cases.Judged.of(catalog.COMMAND, finding("command-failed", summary, evidence=lines))
-    elif not record.judge.calls and not record.tested:  # a lost patch may have hidden them
-        seen = record.backend and count(len(record.backend.devices), "device")
-        why = f"JAX had {seen}" if seen else "it called no jit, pmap or shard_map that jaxcomm saw"
-        summary = f"the command ran no program on several devices: {why}"
-        yield cases.Judged.of(catalog.COMMAND, finding("no-program", summary, evidence=lines))
-    elif record.stopped and not record.stopped.is_a_step:
-        summary = f"--steps ended the command in {record.stopped.name}, which is not a train step"
-        found = finding("weak-reference", summary, "warn")
-        found = replace(found, advice="If training had yet to start, raise --steps or omit it.")
-        yield cases.Judged.of(catalog.COMMAND, found)
-
-
 def _gaps(record: Record) -> Iterator[str]:
     if record.judge.calls:
         yield f"The calls of each program after its first {KEPT_STEPS}, and programs on one device."
@@ -117,6 +95,8 @@ def _gaps(record: Record) -> Iterator[str]:
         yield f"What the command does after {count(stopped.calls, 'call')} of {stopped.name}."
     elif any(each.breakdown for call in record.judge.calls for each in call.outcomes):
         yield "What the command would have done after its breakdown."
+    if record.leftovers:
+        yield f"Processes that the command left behind, which were ended: {record.leftovers}."
 
 
 async def keep(
@@ -133,15 +113,24 @@ async def keep(
     own.sort(key=lambda call: not call.went_wrong)
     drafts = [draft for call in own for draft in call.outcomes[0].events_of(Draft)]
     if written := [draft.path for draft in drafts if os.path.exists(draft.path)]:
-        path = _moved(Path(written[0]), folder, own[0].call.name)
+        try:
+            path = _moved(Path(written[0]), folder, own[0].call.name)
+        except OSError as error:
+            watcher.unsaved.append(f"cannot save a case in {str(folder)!r}: {error.strerror}")
+            return _with_evidence(judged, f"not saved: {error.strerror}")
         if record.backend and record.backend.platform.virtual:
             options = replace(options, devices=len(record.backend.devices))
         line = f"saved with its arguments as {path}{await _alone(path, options, watcher, python)}"
         result = replace(judged.result, facts={**judged.result.facts, "saved": path})
         judged = replace(judged, result=result)
     else:
+        watcher.unsaved.extend(f"cannot save a case: {d.problem}" for d in drafts if d.lacks_room)
         reasons = filter(None, (draft.problem for draft in drafts))
         line = f"not saved: {next(reasons, 'it did not fail in any replay')}"
+    return _with_evidence(judged, line)
+
+
+def _with_evidence(judged: Judged, line: str) -> Judged:
     findings = (replace(found, evidence=(*found.evidence, line)) for found in judged.findings)
     return replace(judged, findings=tuple(findings))
 
@@ -151,8 +140,13 @@ def _moved(draft: Path, folder: Path, name: str) -> str:
     name = re.sub(r"\W", "_", name)[:100]
     paths = (folder / f"case_{name}{f'_{n}' * (n > 1)}.py" for n in itertools.count(1))
     path = next(p for p in paths if not any(map(os.path.lexists, (p, p.with_suffix(".npz")))))
-    draft.with_suffix(".npz").rename(path.with_suffix(".npz"))
-    return str(draft.rename(path))
+    try:
+        for suffix in (".npz", ".py"):
+            shutil.move(draft.with_suffix(suffix), path.with_suffix(suffix))
+    except OSError:
+        path.with_suffix(".npz").unlink(missing_ok=True)
+        raise
+    return str(path)
 
 
 async def _alone(path: str, options: Options, watcher: Watcher, python: Interpreter | None) -> str:

@@ -53,7 +53,7 @@ class Keeper:
         self._of_inputs.append(carried if known else None)
         if values.size and not known:
             spread = _epsilon(values) * abs(values) if is_inexact(values) else 0.0
-            self._emit(sketch.kept(name, values, spread, is_input=True, **self._place))
+            self._emit(sketch.of_the_user(name, values, spread, is_input=True, **self._place))
 
     def keep_inputs(self, program: Program, inputs: Sequence[Any]) -> None:
         self._emit(_facts_of(program))
@@ -76,7 +76,7 @@ class Keeper:
         for n, (name, output) in enumerate(zip(program.names, outputs, strict=True)):
             if output.size:
                 spread, name = spreads[n] if spreads else np.zeros(()), name + IN_FLOAT32 * is_twin
-                leaf = sketch.kept(name, whole(output), spread * drift, **self._place)
+                leaf = sketch.of_the_user(name, whole(output), spread * drift, **self._place)
                 self._emit(leaf)
                 self.noise |= {leaf.digest: spread} if self._place["step"] and not is_twin else {}
 
@@ -86,7 +86,7 @@ class Keeper:
             sizes = np.nan_to_num(abs(values).astype(np.float32), posinf=0)
             typical = np.linalg.norm(sizes) / math.sqrt(values.size)
             spread = np.asarray(share * max(self._place["step"], 1) * typical)
-            leaf = sketch.kept(name, values, spread, measured=False, **self._place)
+            leaf = sketch.of_the_user(name, values, spread, measured=False, **self._place)
             self._emit(leaf)
             self.noise[leaf.digest] = spread
 

@@ -119,10 +119,20 @@ def of_health(after=(), during=()):
         ({}, {"pcie_generation": 3}, "warn", "pcie-degraded"),
         ({}, {"slowdowns": ("thermal slowdown",)}, "warn", "gpu-throttled"),
         ({}, {"xids": (79,)}, "fail", "gpu-lost"),
+        ({}, {"xids": (158,)}, "fail", "gpu-needs-reset"),
+        ({}, {"xids": (31,)}, "warn", "illegal-memory-access"),
+        ({}, {"xids": (999,)}, "warn", "runtime-error"),
+        ({"reset_required": None}, {"xids": (145,)}, "warn", "nvlink-error"),
     ],
 )
 def test_what_the_load_brings_out_is_told_of_its_card(after, during, status, cause):
     assert of_health(after, during) == (status, [(cause, (1,))])
+
+
+def test_the_recovery_action_decides_on_an_xid_of_nvlink():
+    assert of_health({"reset_required": False}, {"xids": (145, 63)})[0] == "pass"
+    status, found = of_health({"reset_required": True}, {"xids": (145,)})
+    assert (status, found[0]) == ("fail", ("nvlink-error", (1,)))
 
 
 def test_a_few_corrected_errors_and_replays_are_healthy():

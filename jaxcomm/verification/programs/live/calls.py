@@ -129,9 +129,13 @@ class Call:
             types = list(map(_type_of, self.leaves))
         return self._tree, tuple(types), self._static, internals.trace_context()
 
+    @property
+    def has_run(self) -> bool:
+        return self.result is not _NOT_YET
+
     def run(self) -> Any:
         """Runs the user's call, unless it has run already."""
-        if self.result is _NOT_YET:
+        if not self.has_run:
             target = self.target
             self.result = self._with_arguments(
                 target.compiled or target.unobserved or target.function

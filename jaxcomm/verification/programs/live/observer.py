@@ -19,6 +19,7 @@ from jaxcomm.device.compat import internals
 from jaxcomm.models.problem import Array
 from jaxcomm.verification.events import Caveat, NoProgram, Observe, ProgramCall, StepsDone
 from jaxcomm.verification.programs.keeping import Keeper
+from jaxcomm.verification.programs.live import stopping
 from jaxcomm.verification.programs.live.calls import Call, Target
 from jaxcomm.verification.programs.live.watched import History, Variant, WatchedCall
 
@@ -61,6 +62,7 @@ class Observer:
         self._functions: dict[str, _Function] = {}
         self._numbers, self._thread, self._order = itertools.count(1), _Thread(), 0
         self._given_up: set[str] = set()
+        self._stopper = stopping.Stopper(emit)
         self.transformed: set[str] = set()  # the functions that were called under a transform
         self.is_off = False
         self.calls = 0
@@ -139,7 +141,7 @@ class Observer:
         is_a_step = step.differentiates or step.feeds_itself
         if step is function if is_a_step else function.calls >= _PATIENCE * steps:
             self._emit(StepsDone(name, function.calls, is_a_step))
-            raise SystemExit(0)
+            self._stopper.stop()
 
     def _watch(self, call: Call, variant: Variant | None, function: _Function) -> Any:
         emit, number, step = self._emit, next(self._numbers), function.calls + 1
@@ -152,15 +154,15 @@ class Observer:
         emit(began)
         is_judged = False
         try:
-            result = watched.run(variant)
-            variant = watched.judge(result, variant, function.history)
-            call.target.variants[signature], is_judged = variant, True
+            with stopping.signals_after_the_result(lambda: call.has_run):
+                variant = watched.judge(watched.run(variant), variant, function.history)
+                call.target.variants[signature], is_judged = variant, True
         finally:
             if not (is_judged or watched.has_a_verdict):
                 emit(NoProgram())
             self.called.add(number)
             emit(Done())
-        if variant.number:
+        if variant and is_judged and variant.number:
             self.called.add(variant.number)
             fed_back = sum(n for digest, n in keeper.inherited.items() if digest in function.noise)
             function.feeds_itself |= fed_back > _FED_BACK * variant.size
@@ -170,7 +172,8 @@ class Observer:
             function.watched[variant.number] += 1
             function.went_wrong |= watched.has_a_verdict
             self._order += 1
-        call.result = None  # the examination may refer to the call until it is collected
+        # The examination may refer to the call until it is collected.
+        result, call.result = call.result, None
         return result
 
 

@@ -3,12 +3,9 @@
 import contextlib
 import functools
 import hashlib
-import io
-import random
 import re
 import resource
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,12 +17,13 @@ from jaxcomm.core.events import Comparison, Phase
 from jaxcomm.core.wire import Emit
 from jaxcomm.device import compat, proof, sketch
 from jaxcomm.device.compat import internals
-from jaxcomm.verification.events import OUR_THREADS, CaseStage, Caveat
+from jaxcomm.verification.events import CaseStage, Caveat
 from jaxcomm.verification.programs import sharded
 from jaxcomm.verification.programs.examine import Examination, Subject
 from jaxcomm.verification.programs.keeping import Keeper
 from jaxcomm.verification.programs.live import calls
 from jaxcomm.verification.programs.live.calls import Call, bytes_of
+from jaxcomm.verification.programs.live.state import ScriptState
 from jaxcomm.verification.programs.reference.tolerance import Tolerance
 from jaxcomm.verification.programs.tracing import arguments, jaxprs, layout
 from jaxcomm.verification.programs.tracing.arguments import Arguments
@@ -45,17 +43,6 @@ class NoReplay(Exception):
     """Says why a program cannot run again on one device."""
 
 
-class _Draws:
-    """Tracks draws from Python's and NumPy's global RNGs while a function is traced again."""
-
-    were_undone = False
-
-    @staticmethod
-    def state() -> tuple[Any, ...]:
-        _, words, *place = np.random.get_state()
-        return random.getstate(), np.asarray(words).tobytes(), place
-
-
 class Replay:
     """Replays a call. It is made before the call, which may donate arguments or change Refs."""
 
@@ -63,6 +50,10 @@ class Replay:
         self._call, self._emit = call, emit
         self._shardings = [getattr(leaf, "sharding", None) for leaf in call.leaves]
         self._before: Subject | None = None
+
+    @functools.cached_property
+    def state(self) -> ScriptState:
+        return ScriptState(self._call.afresh())
 
     @functools.cached_property
     def obstacle(self) -> str:
@@ -91,7 +82,7 @@ class Replay:
         given = [_if_spread(each) for each in call.shardings_in(compiled) or self._shardings]
         results = jax.tree.leaves(result)
         mesh = layout.mesh_for(None, given, results) or internals.current_mesh()
-        again = _quietly(call.afresh())
+        again = self.state.traced_again
         function = again if afresh else call.as_traced() or again
         program, _ = trace(VerifyRequest(function, inputs, mesh, tuple(given) or None))
         if program.callbacks.are_replayed:
@@ -119,11 +110,11 @@ class AsCalled(Examination):
         searches: bool,
         keeper: Keeper | None,
         ran: tuple[list[Any], Any],
-        shares_the_trace: bool,
+        retraced: ScriptState | None,  # unless the subject has the very trace that was run
     ) -> None:
         super().__init__(subject, emit, searches, False, keeper)
         self._outputs, self._compiled = ran
-        self._shares_the_trace = shares_the_trace
+        self._retraced = retraced
 
     def _run_sharded(self) -> tuple[list[Any], Any]:
         self._enter("judging")
@@ -141,17 +132,18 @@ class AsCalled(Examination):
         return tolerance, wrong
 
     def _report(self, stage: CaseStage, comparisons: list[Comparison], how: str = "") -> bool:
-        if not self._shares_the_trace and any(each.mismatches for each in comparisons):
-            self._require_one_program()
+        if self._retraced and any(each.mismatches for each in comparisons):
+            self._require_one_program(self._retraced)
         return super()._report(stage, comparisons, how)
 
-    def _require_one_program(self) -> None:
+    def _require_one_program(self, state: ScriptState) -> None:
         program = self._program
         traces = (
             self._function.trace(program.inputs, program.layout, f"jaxcomm {n}") for n in "12"
         )
-        _Draws.were_undone = False
-        if len(set(map(_constants, traces))) > 1 or _Draws.were_undone:
+        with state.kept():
+            differ = len(set(map(_constants, traces))) > 1
+        if differ or state.has_drawn:
             raise NoReplay("its Python code makes another program each time that it is traced")
 
 
@@ -174,30 +166,6 @@ def _constants(jaxpr: internals.Jaxpr) -> tuple[str, ...]:
 
 def _if_spread(sharding: Any) -> Any:
     return sharding if sharding and len(sharding.device_set) > 1 else None
-
-
-def _quietly(function: Callable[..., Any]) -> Callable[..., Any]:
-    def traced_again(*leaves: Any) -> Any:
-        with _unnoticed():
-            return function(*leaves)
-
-    return traced_again
-
-
-@contextlib.contextmanager
-def _unnoticed() -> Iterator[None]:
-    """Hides prints and restores the global RNGs, unless another thread may be using them."""
-    if sum(thread.name != OUR_THREADS for thread in threading.enumerate()) > 1:
-        yield
-        return
-    pythons, numpys, before = random.getstate(), np.random.get_state(), _Draws.state()
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            yield
-    finally:
-        _Draws.were_undone |= _Draws.state() != before
-        random.setstate(pythons)
-        np.random.set_state(numpys)
 
 
 def lacking(leaves: Sequence[Any], compiled: Any = None) -> str:

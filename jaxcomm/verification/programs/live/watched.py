@@ -9,7 +9,7 @@ import jax
 
 from jaxcomm.core.errors import optional
 from jaxcomm.core.events import Comparison, Facts, Failed, NotTested, Phase
-from jaxcomm.core.text import first_line
+from jaxcomm.core.text import first_line, some
 from jaxcomm.core.wire import Emit, FromWorker
 from jaxcomm.device import compat
 from jaxcomm.device.compat import internals, primitives
@@ -139,6 +139,9 @@ class WatchedCall:
             if self._call.trace:
                 variant.describe(self._call.trace.jaxpr)
             self._against_one_device(variant, result, examined)
+        if names := self._replay.state.disturbed:
+            text = f"tracing its Python code again may have changed the script's {some(names)}"
+            self._emit(Caveat("state-changed", text))
         if self._draft and not self._is_suspect:
             case_file.remove(self._draft)
 
@@ -157,9 +160,8 @@ class WatchedCall:
         else:
             self._save(subject)
             ran, searches = (self._replay.outputs(result), compiled), self._settings.searches
-            examination = AsCalled(
-                subject, self._emit, searches, self._keeper, ran, bool(call.trace)
-            )
+            retraced = None if call.trace else self._replay.state
+            examination = AsCalled(subject, self._emit, searches, self._keeper, ran, retraced)
             self._inputs_are_kept, reference = True, examination.reference
             examination.run()
             examined[identity], variant.is_replayed = variant.number, True
@@ -230,7 +232,7 @@ class WatchedCall:
             try:
                 case_file.write(path, self._began.name, subject.program)
             except Exception as error:  # a failure here must not cost the verdict
-                self._emit(Draft(problem=first_line(error)))
+                self._emit(Draft(problem=first_line(error), lacks_room=isinstance(error, OSError)))
             else:
                 self._draft = path
                 self._emit(Draft(path))

@@ -1,0 +1,69 @@
+"""Reduces what a saved report keeps of a user's arrays, so that no argument can be read from it.
+
+Within a run all sketches are whole, so `gate` and `bisect` lose nothing.
+"""
+
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from jaxcomm.core.values import KeptLeaf, Variety, packed, unpacked
+
+# So few digits that very many arrays have each digest, and none can be found by trying.
+DIGITS, _DIGITS_OF_MANY = 4, 8
+
+
+def sealed(leaves: Sequence[KeptLeaf]) -> tuple[KeptLeaf, ...]:
+    """Seals the leaves of one result. Those without a variety hold nothing of the user's."""
+    arguments = defaultdict(list)
+    for leaf in leaves:
+        if leaf.is_input:
+            arguments[leaf.step].append(leaf.digest)
+    joint = {n: hashlib.sha256("".join(each).encode()).hexdigest() for n, each in arguments.items()}
+    given = {(step, digest) for step, each in arguments.items() for digest in each}
+    return tuple(
+        _sealed(leaf, (leaf.step, leaf.digest) in given, joint.get(leaf.step, ""))
+        if leaf.variety and not leaf.is_sealed
+        else leaf
+        for leaf in leaves
+    )
+
+
+def _sealed(leaf: KeptLeaf, is_an_argument: bool, joint: str) -> KeptLeaf:
+    """`joint` is a digest of all arguments of the call."""
+    if leaf.variety == "many":
+        return replace(leaf, digest=leaf.digest[:_DIGITS_OF_MANY], is_sealed=True)
+    if not is_an_argument:
+        return replace(as_one_sum(leaf), digest=leaf.digest[:DIGITS], is_sealed=True)
+    digest = (joint if leaf.variety == "few" else leaf.digest)[:DIGITS]
+    return replace(
+        leaf, digest=digest, norm=0.0, sketch="", noise="", not_finite="", is_sealed=True
+    )
+
+
+def as_one_sum(leaf: KeptLeaf) -> KeptLeaf:
+    """Adds up a sketch under fixed weights. Reports hold such sums, so they may never change."""
+    sums, noises = unpacked(leaf.sketch, leaf.norm), unpacked(leaf.noise, leaf.norm)
+    if len(sums) <= 1:
+        return leaf
+    weights = [1 + math.sqrt(n + 1.3) * 97 % 1 for n in range(len(sums))]
+    total = math.fsum(weight * each for weight, each in zip(weights, sums, strict=True))
+    noise = math.hypot(*(weight * each for weight, each in zip(weights, noises, strict=False)))
+    # A report holds only finite numbers, and the noise in float32.
+    total = total if math.isfinite(total) else 0.0
+    unit = abs(total) or 1.0
+    share = packed([min(1e38, noise / unit)]) if leaf.noise else ""
+    return replace(leaf, norm=abs(total), sketch=packed([total / unit]), noise=share)
+
+
+def sealed_like(leaves: Sequence[KeptLeaf], others: Sequence[KeptLeaf]) -> tuple[KeptLeaf, ...]:
+    """Seals leaves for a comparison with `others`, if those are sealed."""
+    if not any(each.is_sealed for each in others):
+        return tuple(leaves)
+    theirs: dict[object, Variety] = {(each.step, each.name): each.variety for each in others}
+    # An earlier release did not count a leaf's values.
+    return sealed(
+        [replace(x, variety=x.variety or theirs.get((x.step, x.name)) or "many") for x in leaves]
+    )
