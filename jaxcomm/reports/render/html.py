@@ -1,5 +1,6 @@
 """A report as one page, with no script and nothing to fetch."""
 
+import functools
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,8 @@ class _Rows:
     more: int
 
 
-def render(report: Report) -> str:
+@functools.cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("page")),
         autoescape=True,
@@ -34,10 +36,14 @@ def render(report: Report) -> str:
     environment.globals.update(count=count, name_devices=name_devices, some=some, marks=_MARKS)
     environment.globals.update(proof=lines.proof, coverage=burn.coverage)
     environment.globals.update(assignment=assignment, quote=shlex.quote)
+    return environment.get_template("report.html")
+
+
+def render(report: Report) -> str:
     results = sorted(report.results, key=lambda result: WORST_FIRST.index(result.status))
     nodes = sorted(report.nodes, key=lambda node: WORST_FIRST.index(node.verdict))
     changes = report.changes.results if report.changes else ()
-    return environment.get_template("report.html").render(
+    return _template().render(
         report=report,
         accused={device for found in report.findings for device in found.devices},
         devices=_first(list(enumerate(report.devices)), _MOST_DEVICE_ROWS),
