@@ -1,7 +1,10 @@
 """The commands, and the parser of their options."""
 
-import argparse
+import errno
 from typing import Any, NoReturn
+
+from absl import flags
+from absl.flags import argparse_flags
 
 import jaxcomm
 from jaxcomm.cli import (
@@ -21,6 +24,7 @@ from jaxcomm.cli import (
 )
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.redaction import remember_secrets_of
+from jaxcomm.reports.render.terminal import write
 
 COMMANDS = {
     "check": check,
@@ -37,11 +41,16 @@ COMMANDS = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
-    """A parser that takes no abbreviations, and raises UsageError."""
+class _Parser(argparse_flags.ArgumentParser):
+    """A parser that inherits no global flag, takes no abbreviations, and raises UsageError."""
 
     def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings, allow_abbrev=False)
+        settings.update(inherited_absl_flags=flags.FlagValues(), allow_abbrev=False)
+        super().__init__(**settings)  # type: ignore[no-untyped-call]
+
+    def _print_message(self, message: str, file: Any = None) -> None:
+        if (error := write(file, message)) and error.errno != errno.EPIPE:
+            raise UsageError(f"cannot write to standard output: {error.strerror}")
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message)
@@ -56,9 +65,9 @@ def make_parser() -> _Parser:
     parser.add_argument("--version", action="version", version=f"jaxcomm {jaxcomm.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, command in COMMANDS.items():
-        own = commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY)
-        command.add_options(own)
-        own.add_argument("--flagfile", metavar="FILE", help="read more options from this file")
+        command.add_options(
+            commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY)
+        )
     return parser
 
 

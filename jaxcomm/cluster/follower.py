@@ -60,6 +60,8 @@ async def follow(meeting: Rendezvous, options: Options, watcher: Watcher) -> Rep
     if cancellation.reason and not cancellation.expired:
         return conclusion.conclude(invocation, Machine(), (), (), cancellation.reason)
     summary = f"{first}, the coordinator at {meeting.host}:{meeting.port}, {problem}"
+    if meeting.only_listens:  # the process that works for this node knows more
+        return conclusion.conclude(invocation, Machine(), (), [finding("launcher-failed", summary)])
     found = finding("node-unreachable", summary, nodes=(first,), checks=(NODES_ANSWER,))
     results, findings = [Result(NODES_ANSWER, "fail", summary)], [replace(found, advice=_ADVICE)]
     return conclusion.conclude(

@@ -104,8 +104,8 @@ def find(options: Options, environment: Mapping[str, str], patience: float) -> R
 
 def _is_in_a_later_job(env: Mapping[str, str], coordinator: str) -> bool:
     """In a JobSet, each job counts its pods from 0, and names them JOBSET-NAME-JOB-POD."""
-    if index := env.get("JOB_GLOBAL_INDEX") or env.get("JOB_INDEX"):
-        return index.strip() != "0"
+    if any(env.get(name, "0").strip() != "0" for name in ("JOB_GLOBAL_INDEX", "JOB_INDEX")):
+        return True
     first = re.fullmatch(r"(.+-0)-0", coordinator.partition(".")[0])
     own = re.fullmatch(r"(.+-\d+)-\d+", env.get("HOSTNAME") or socket.gethostname())
     is_of_one_set = first and own and first[1].split("-")[0] == own[1].split("-")[0]
@@ -130,8 +130,9 @@ def _coordinator(
     if not address:
         raise UsageError(f"--launcher env needs --coordinator, or {' or '.join(_COORDINATORS)}")
     ports = [env[name] for name in _COORDINATORS.get(source, ("MASTER_PORT",)) if env.get(name)]
-    is_taken = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"  # torchrun itself listens there
-    if ":" not in address and not options.coordinator and ports and not is_taken:
+    if env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun itself listens there
+        ports = [port for port in ports if port != env.get("MASTER_PORT")]
+    if ":" not in address and not options.coordinator and ports:
         address += f":{ports[0].strip()}"
     with contextlib.suppress(ValueError):
         parts = urlsplit(f"//{address}")

@@ -240,8 +240,8 @@ class Report:
 def _sealed(result: Result) -> Result:
     if not any(leaf.variety for leaf in result.values):
         return result
-    digest = result.digest and result.digest[: sealing.DIGITS]
-    return replace(result, values=sealing.sealed(result.values), digest=digest)
+    values = sealing.sealed(result.values)
+    return replace(result, values=values, digest=sealing.short_digest(result.digest, values))
 
 
 class Progress:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from jaxcomm.core.values import KeptLeaf, Variety, packed, unpacked
 
 # So few digits that very many arrays have each digest, and none can be found by trying.
-DIGITS, _DIGITS_OF_MANY = 4, 8
+_DIGITS, _DIGITS_OF_MANY = 4, 8
 
 
 def sealed(leaves: Sequence[KeptLeaf]) -> tuple[KeptLeaf, ...]:
@@ -20,24 +20,42 @@ def sealed(leaves: Sequence[KeptLeaf]) -> tuple[KeptLeaf, ...]:
     arguments = defaultdict(list)
     for leaf in leaves:
         if leaf.is_input:
-            arguments[leaf.step].append(leaf.digest)
-    joint = {n: hashlib.sha256("".join(each).encode()).hexdigest() for n, each in arguments.items()}
-    given = {(step, digest) for step, each in arguments.items() for digest in each}
+            arguments[leaf.step].append(leaf)
+    given = {key for each in arguments.values() for leaf in each for key in _contents(leaf)}
+    joint = {step: _joint_digest(each) for step, each in arguments.items()}
     return tuple(
-        _sealed(leaf, (leaf.step, leaf.digest) in given, joint.get(leaf.step, ""))
+        _sealed(leaf, not given.isdisjoint(_contents(leaf)), joint.get(leaf.step, ""))
         if leaf.variety and not leaf.is_sealed
         else leaf
         for leaf in leaves
     )
 
 
+def short_digest(of_all_results: str | None, leaves: Sequence[KeptLeaf]) -> str | None:
+    """Shortens a result's own digest, or drops it if it covers an argument. `leaves` are sealed."""
+    repeats_one = any(not (leaf.is_input or leaf.sketch) for leaf in leaves)
+    return None if repeats_one else of_all_results and of_all_results[:_DIGITS]
+
+
+def _contents(leaf: KeptLeaf) -> list[object]:
+    """Returns keys that a leaf shares with its copies, even those in another type."""
+    sums = tuple(f"{each:.5g}" for each in unpacked(leaf.sketch, leaf.norm))
+    return [(leaf.step, leaf.digest), *([(leaf.step, sums)] if leaf.norm else [])]
+
+
+def _joint_digest(arguments: Sequence[KeptLeaf]) -> str:
+    """Only beside a larger argument, which cannot be guessed, does a digest hide the small ones."""
+    if all(leaf.variety == "few" for leaf in arguments):
+        return ""
+    return hashlib.sha256("".join(leaf.digest for leaf in arguments).encode()).hexdigest()
+
+
 def _sealed(leaf: KeptLeaf, is_an_argument: bool, joint: str) -> KeptLeaf:
-    """`joint` is a digest of all arguments of the call."""
     if leaf.variety == "many":
         return replace(leaf, digest=leaf.digest[:_DIGITS_OF_MANY], is_sealed=True)
     if not is_an_argument:
-        return replace(as_one_sum(leaf), digest=leaf.digest[:DIGITS], is_sealed=True)
-    digest = (joint if leaf.variety == "few" else leaf.digest)[:DIGITS]
+        return replace(as_one_sum(leaf), digest=leaf.digest[:_DIGITS], is_sealed=True)
+    digest = (joint if leaf.variety == "few" else leaf.digest)[:_DIGITS]
     return replace(
         leaf, digest=digest, norm=0.0, sketch="", noise="", not_finite="", is_sealed=True
     )

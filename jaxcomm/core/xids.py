@@ -16,7 +16,7 @@ OF_NVLINK = range(144, 151)
 OF_A_PROGRAM = (13, 31)
 # The catalogue's action is to ignore them, or they only report a state or follow another.
 HARMLESS = frozenset(
-    {37, 38, 43, 44, 45, 63, 66, 67, 92, 93, 106, 107, 121, 137, 141, 152, 153, 157, 160, 161}
-    | {162, 163, 164}
+    {14, 37, 38, 43, 44, 45, 63, 66, 67, 92, 93, 106, 107, 108, 121, 137, 141, 152, 153, 157}
+    | {160, 161, 162, 163, 164}
 )
 RECOVERY_ACTION = 154  # it says whether the driver now wants a reset

@@ -32,6 +32,7 @@ class Interpreter:
     prefix: str = sys.prefix
     changes: Mapping[str, str | None] = field(default_factory=dict)  # None unsets a variable
     versions: Mapping[str, str] = field(default_factory=dict)  # of its own JAX, where known
+    launcher: tuple[str, ...] = ()  # a command that is to start it
 
     def environment(self) -> dict[str, str]:
         settings = {**os.environ, **self.changes}

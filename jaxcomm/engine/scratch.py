@@ -5,6 +5,7 @@ import fcntl
 import os
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from jaxcomm.core.errors import UsageError
 PREFIX = ".jaxcomm-scratch-"
 _LOCKED = ".locked"
 _REMOVAL_SECONDS = 60
+_LONGEST_RUN_SECONDS = 30 * 86400
 # Without a line, jaxcomm was killed, and the reapers need a moment to end those that write here.
 _JANITOR = 'trap "" HUP INT TERM; read _ || sleep 0.5; chmod -R u+rwX -- "$1"; rm -rf -- "$1"'
 
@@ -22,7 +24,7 @@ def scratch_folder(parent: str | Path) -> Iterator[Path]:
     """Makes a folder, and removes those beside it that lost both their run and its janitor."""
     for stale in Path(parent).glob(f"{PREFIX}*"):
         with contextlib.suppress(OSError), _locked(stale):
-            if stale.lstat().st_uid == os.geteuid() and (stale / _LOCKED).exists():
+            if stale.lstat().st_uid == os.geteuid() and _is_from_here(stale / _LOCKED):
                 _remove(_janitor(stale))
     try:
         folder = Path(os.path.realpath(tempfile.mkdtemp(prefix=PREFIX, dir=parent)))
@@ -32,11 +34,21 @@ def scratch_folder(parent: str | Path) -> Iterator[Path]:
         janitor = _janitor(folder)
         with contextlib.suppress(OSError):  # some network file systems have no locks
             stack.enter_context(_locked(folder))
-            (folder / _LOCKED).touch()
+            (folder / _LOCKED).write_text("\n".join(_this_host()))
         try:
             yield folder
         finally:
             _remove(janitor)
+
+
+def _this_host() -> list[str]:
+    return [os.uname().nodename, Path("/proc/sys/kernel/random/boot_id").read_text().strip()]
+
+
+def _is_from_here(mark: Path) -> bool:
+    """Tells whether the lock can be trusted, as another host's may not show on a shared disk."""
+    is_old = time.time() - mark.stat().st_mtime > _LONGEST_RUN_SECONDS
+    return is_old or not set(_this_host()).isdisjoint(mark.read_text().splitlines())
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.metadata import Distribution
 from pathlib import Path
 
@@ -45,6 +45,14 @@ def misfits(folder: Path) -> list[str]:
             or requirements.unmet(requirements.named_in(own.requires or ()), installed, python)
         )
     ]
+
+
+def pins_for(wanted: Sequence[str]) -> str:
+    """Pins what may be private, where no version is asked for, to the one that the user has."""
+    own = _distributions()
+    free = (each for each in requirements.named_in(wanted) if not (each.specifier or each.url))
+    names = {canonicalize_name(each.name) for each in free if not is_public(each.name)}
+    return "".join(f"{name}=={own[name].version}\n" for name in sorted(names & own.keys()))
 
 
 def lend(folder: Path) -> None:

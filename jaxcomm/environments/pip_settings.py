@@ -42,6 +42,11 @@ class PipSettings:
     def has_extra_indexes(self) -> bool:
         return bool(self._all("extra-index-url"))
 
+    @property
+    def has_no_order(self) -> bool:
+        """Tells whether any of pip's indexes may be the private one, and any the public one."""
+        return self.has_extra_indexes and bool(self._all("index-url"))
+
     def as_requirements(self, with_its_index: bool) -> str:
         """Returns the lines of a requirements file, which yield to uv's own settings.
 
@@ -62,8 +67,11 @@ class PipSettings:
         return "".join(f"{line}\n" for line in lines)
 
     def environment(self) -> dict[str, str]:
-        """Returns this process's variables, with pip's means to reach an index added."""
+        """Returns this process's variables, with pip's settings added for uv."""
         means = {own: " ".join(self._all(name)) for name, own in _FOR_UV.items() if self._all(name)}
+        if self.has_no_order:  # so a package is chosen among pip's indexes, as pip chooses it
+            own = {"UV_DEFAULT_INDEX": self._all("index-url")[0]}
+            return {**means, "UV_INDEX_STRATEGY": "unsafe-best-match", **os.environ, **own}
         return {**means, **os.environ}
 
 

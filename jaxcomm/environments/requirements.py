@@ -6,9 +6,10 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from urllib.parse import unquote
 
-from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from jaxcomm.core.decoding import decoded
 
@@ -38,7 +39,10 @@ def lines_of(wanted: Iterable[str], within: Sequence[str] = ()) -> Iterator[str]
 
 def named_in(wanted: Iterable[str]) -> Iterator[Requirement]:
     for line in lines_of(wanted):
-        with contextlib.suppress(InvalidRequirement):  # it is an option, a folder or a URL
+        with contextlib.suppress(ValueError):  # it is an option, a folder or a URL
+            if line.endswith(".whl") and not line.startswith("-"):
+                name, version, *_ = parse_wheel_filename(unquote(re.split(r"[/\s]", line)[-1]))
+                line = f"{name}=={version}"
             yield Requirement(line.partition(" --")[0])
 
 
@@ -65,6 +69,13 @@ def unmet(requirements: Iterable[Requirement], installed: dict[str, str], python
         and (not each.marker or each.marker.evaluate(markers))
         and not each.specifier.contains(version, prereleases=True)
     ]
+
+
+def not_from_their_urls(wanted: Iterable[str], folder: Path) -> Iterator[str]:
+    for each in (each for each in named_in(wanted) if each.url and not each.marker):
+        for own in importlib.metadata.distributions(name=each.name, path=[str(site_of(folder))]):
+            if own.read_text("direct_url.json") is None:
+                yield f"{each.name} {own.version} from an index, in place of its URL"
 
 
 def python_of(folder: Path) -> str:

@@ -33,7 +33,7 @@ class Uv:
 
     def __init__(self, python: str | None, cancelled: Callable[[], object]) -> None:
         self.pythons, self.cancelled = [python] if python else _pythons(), cancelled
-        found = shutil.which("uv") or shutil.which("uv", path=sysconfig.get_path("scripts"))
+        found = shutil.which("uv", path=sysconfig.get_path("scripts")) or shutil.which("uv")
         if found is None:
             raise UsageError("building an environment needs uv: pip install uv")
         self._program = os.path.abspath(found)
@@ -64,7 +64,8 @@ class Uv:
                     await self._install(folder, [*wanted, pin, *misfits])
             borrowing.lend(folder)
         installed, python = requirements.installed_in(folder), requirements.python_of(folder)
-        if unmet := requirements.unmet(requirements.named_in(wanted), installed, python):
+        unmet = requirements.unmet(requirements.named_in(wanted), installed, python)
+        if unmet := [*unmet, *requirements.not_from_their_urls(wanted, folder)]:
             raise Unavailable(f"uv installed {some(unmet)}; do uv's settings override it?")
         return interpreter_in(folder)
 
@@ -73,16 +74,26 @@ class Uv:
         python = interpreter_in(folder).path
         install = ["pip", "install", "--python", python, "--only-binary", "jaxlib", "--no-editable"]
         with workspace("none") as space, self.indexes(wanted) as indexes:
-            install += ["-r", indexes]
             public = [str(x) for x in requirements.named_in(wanted) if borrowing.is_public(x.name)]
-            if public and self._pip.has_extra_indexes:
+            if public and self._pip.has_extra_indexes and not self._pip.has_no_order:
                 # An extra index may hold only some releases of a public package, such as NumPy.
                 with contextlib.suppress(Unavailable):
-                    anywhere = ("--index-strategy", "unsafe-first-match", "--", *public)
+                    anywhere = (
+                        "--index-strategy",
+                        "unsafe-first-match",
+                        "-r",
+                        indexes,
+                        "--",
+                        *public,
+                    )
                     await self.run(INSTALL_SECONDS, *install, *anywhere, folder=space.copy)
             files = [x for each in wanted if requirements.is_a_list(each) for x in ("-r", each)]
             named = [each for each in wanted if not requirements.is_a_list(each)]
-            words = map(space.inside, [*files, "--", *named])
+            if self._pip.has_no_order:
+                (pins := space.scratch / "pins.txt").write_text(borrowing.pins_for(wanted))
+                install += ["--constraint", str(pins)]
+            # The indexes that the user's own files name come first.
+            words = map(space.inside, [*files, "-r", indexes, "--", *named])
             await self.run(INSTALL_SECONDS, *install, *words, folder=space.copy)
 
     @contextlib.contextmanager

@@ -24,7 +24,7 @@ _OPENING = re.compile(
     r"\s*$|\S{1,80}:\d+:\d+ \[\d|\[?[IWEF](?:\d{3,4} \d\d:| \S+:\d+\])"
     r"|(?:INFO|WARNING|ERROR)\b|Traceback \(|\s*File \"|[\w.]{0,200}(?:Error|Exception): |NVRM: "
 )
-_XID = re.compile(r"\bXid(?: \([^)]{0,40}\))?:? (\d{1,3})\b")
+_XID = re.compile(r"\bXid(?:(?: \([^)]{0,40}\))?:? |=)(\d{1,3})\b")
 _EARLIER_XID = re.compile(r"caused by previous Xid (\d{1,3})\b")
 # A row of nccl-tests with a count in one of its two "#wrong" columns.
 _WRONG_ROW = re.compile(
@@ -268,7 +268,7 @@ class Clues:
 
 def _told_by_form(line: LogLine) -> Iterator[tuple[Kind, str]]:
     """Yields the clues that no phrase can match, as they depend on a number or the whole line."""
-    if (xid := _XID.search(line.message)) and "NVRM" in line.text:
+    if (xid := _XID.search(line.message)) and re.search("NVRM|XidCriticalError", line.text):
         yield from _told_by_xid(int((_EARLIER_XID.search(line.message) or xid)[1]), line.text)
     elif _WRONG_ROW.match(line.message):
         yield "proof", "wrong-result"
@@ -284,7 +284,8 @@ def _told_by_xid(code: int, text: str) -> Iterator[tuple[Kind, str]]:
     elif code in xids.OF_A_PROGRAM:
         yield "proof", "illegal-memory-access"
     elif code in xids.OF_NVLINK:
-        if not re.search("(?i)non-?fatal", text):
+        # A line that was wrapped or cut may lack the word.
+        if re.search(r"(?i)(?<!non)(?<!non-)fatal|caused by previous", text):
             yield "proof", "nvlink-error"
     elif code == xids.RECOVERY_ACTION:
         if re.search(r"to 0x0*[1-9a-f]\w* \((?!None)", text):

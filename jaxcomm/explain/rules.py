@@ -221,7 +221,7 @@ RULES = (
         WARN {Invalid config blocking attribute value|ncclConfig_t argument not initialized}
         """,
         # XLA's own calls are valid, so a NCCL that refuses one is likely older than its header.
-        hints="failed: invalid argument (run with NCCL_DEBUG=WARN",
+        hints="{NCCL operation|stream))} ... failed: invalid argument",
         confirm=_PROCESSES,
     ),
     LogRule(
@@ -499,7 +499,7 @@ RULES = (
         {CUDA_ERROR_ILLEGAL_ADDRESS|cudaErrorIllegalAddress|CUDA_ERROR_ILLEGAL_INSTRUCTION}
         {CUDA_ERROR_MISALIGNED_ADDRESS|CUDA error: misaligned address}
         {CUDA_ERROR_LAUNCH_FAILED|cudaErrorLaunchFailure|unspecified launch failure}
-        {device-side assert triggered|CUDA_ERROR_ASSERT}
+        {device-side assert triggered|CUDA_ERROR_ASSERT|received signal CUDA_EXCEPTION_}
         """,
         confirm=_SOAK,
         follows_timeouts=True,
@@ -700,8 +700,8 @@ RULES = (
         All buffers must have the same element type and count
         {xla/|/xla} ... Check failed: !! {coordination|distributed/|rendezvous|pthread|CUDA_|cuda_|dnn_support|Synchronize|BlockHost|stream_executor}
         {spmd_partitioner|hlo_instruction|shape_util|shape.h|shape.cc|hlo_sharding|layout_util|hlo_computation|hlo_module|literal.cc|ir_emitter|algebraic_simplifier} ... Check failed
-        during context [ ... ]:
-        INTERNAL: ... {Failed after|hlo verifier|Autotuning failed|No valid config found|All algorithms tried for|Failed to compile Triton}
+        {INTERNAL|INVALID_ARGUMENT|FAILED_PRECONDITION}: ... {during context [|Failed after}
+        INTERNAL: ... {hlo verifier|Autotuning failed|No valid config found|All algorithms tried for|Failed to compile Triton}
         {INTERNAL: ptxas exited with non-zero error code|INTERNAL: Mosaic failed to compile|Redzone mismatch in}
         LLVM ERROR: !! {out of memory|pthread|IO failure}
         """,
@@ -722,7 +722,10 @@ RULES = (
         {corrupted double-linked list|stack smashing detected|munmap_chunk(): invalid|Mutex corrupt}
         {Floating point exception|Trace/breakpoint trap} (core dumped)
         *** {SIGSEGV|SIGBUS|SIGILL} {received|(@}
-        {received|terminated with} signal {SIGSEGV|SIGBUS|SIGILL|SIGFPE}
+        {received|terminated with|stop reason =} signal {SIGSEGV|SIGBUS|SIGILL|SIGFPE}
+        Signal ... {(SIGSEGV)|(SIGBUS)|(SIGILL)|(SIGFPE)} received by PID
+        Process ... of user ... dumped core
+        #0 0x ... ncclShm{Open|Setup|Allocate}
         """,
         confirm=_VERIFY,
         follows_timeouts=True,

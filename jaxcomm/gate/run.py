@@ -129,7 +129,8 @@ class Gatekeeper:
             self._announce(f"sweep the compiler: {name}")
             # What the old compiler gets wrong needs no workaround.
             options = replace(self._options, diagnose=self._options.diagnose and name == "new")
-            reports.append(await run_sweep(asked, options, quiet, python))
+            with folder.workspace() as space:  # the user's XLA_FLAGS may ask for dumps
+                reports.append(await run_sweep(asked, options, quiet, space.for_(python)))
             self._ran(f"sweep-{name}", reports[-1])
         if obstacles := [f for f in reports[0].findings if is_ours(f)]:
             raise _Obstacle(*obstacles)

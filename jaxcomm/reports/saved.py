@@ -60,8 +60,12 @@ def _require_whole(leaf: KeptLeaf) -> None:
     try:
         sketch, noise = unpacked(leaf.sketch, 1), unpacked(leaf.noise, 1)
     except ValueError:
-        sketch = noise = []
-    fits = sketch and len(noise) in (0, len(sketch)) and all(map(math.isfinite, sketch + noise))
+        sketch = noise = [math.nan]
+    fits = (
+        (sketch or leaf.is_sealed)
+        and len(noise) in (0, len(sketch))
+        and all(map(math.isfinite, sketch + noise))
+    )
     if not (fits and re.fullmatch(r"([0-9]{1,18}(x|$)){0,64}", leaf.shape)):
         raise codec.DecodeError("it holds a leaf whose values cannot be read")
 

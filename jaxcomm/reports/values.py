@@ -152,8 +152,8 @@ def _on_equal_terms(old: Result, new: Result) -> tuple[Result, Result]:
         return old, new
 
     def reduced(one: Result, other: Result) -> Result:
-        digest = one.digest and one.digest[: sealing.DIGITS]
-        return replace(one, values=sealing.sealed_like(one.values, other.values), digest=digest)
+        values = sealing.sealed_like(one.values, other.values)
+        return replace(one, values=values, digest=sealing.short_digest(one.digest, values))
 
     return reduced(old, new), reduced(new, old)
 
@@ -163,7 +163,8 @@ def are_identical(old: Result, new: Result) -> bool:
     before, after = (
         [(x.digest, x.is_sealed and x.norm) for x in r.values if not x.is_input] for r in (old, new)
     )
-    return old.digest == new.digest and (before == after or not (before and after))
+    is_kept = all(leaf.digest for leaf in old.values if not leaf.is_input)
+    return is_kept and old.digest == new.digest and (before == after or not (before and after))
 
 
 def _calls(old: Result, new: Result) -> Iterator[_Call]:
@@ -281,7 +282,7 @@ def _changed_inputs(pairs: Sequence[Pair]) -> list[LeafChange]:
 def _unseen(call: _Call, inputs: Sequence[LeafChange]) -> str:
     """Names a result that may have changed unseen, as one side holds it only as an argument."""
     for old, new in call.outputs:
-        if bool(old.sketch) != bool(new.sketch) or (inputs and not old.sketch):
+        if bool(old.sketch) != bool(new.sketch) or (not old.sketch and (inputs or not old.digest)):
             return old.name
     return ""
 
@@ -307,9 +308,12 @@ def _report(
     found: ValueChanges,
 ) -> None:
     first, *others = outputs
+    is_blind = any(not old.digest for old, _ in call.inputs)
     words = found.changed[call.old.id] = f"{call.at}{first.leaf.name} {first.how}"
     if inputs:
         why = f"its inputs changed: {inputs[0].leaf.name} {inputs[0].how}"
+    elif is_blind:
+        why = "its inputs are so small that a report keeps nothing of them"
     else:
         why = "its inputs did not change, so the computation did"
     lines = [why, *(f"{each.leaf.name} {each.how}" for each in others[:_SHOWN])]
@@ -323,9 +327,10 @@ def _report(
             ids.append(other.old.id)
             found.changed[ids[-1]] = f"{other.at}{changes[0].leaf.name} {changes[0].how}"
     lines += [f"later, {id_}: {found.changed[id_]}" for id_ in ids[1 : 1 + _SHOWN]]
-    summary = f"{call.old.id}: {words}; {'its inputs' if inputs else 'the computation'} changed"
+    what = "its inputs" if inputs else "the computation" + " or its inputs" * is_blind
+    summary = f"{call.old.id}: {words}; {what} changed"
     change = finding("values-changed", summary, "warn", evidence=tuple(lines), checks=tuple(ids))
-    found.findings.append(_with_known_cause(change, call, bool(inputs)))
+    found.findings.append(_with_known_cause(change, call, bool(inputs) or is_blind))
 
 
 def _with_known_cause(change: Finding, call: _Call, inputs_changed: bool) -> Finding:

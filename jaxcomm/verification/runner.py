@@ -39,16 +39,12 @@ class CaseRunner:
     """Runs cases in workers. Generated cases share workers, and any other gets a fresh one."""
 
     def __init__(
-        self,
-        options: Options,
-        watcher: Watcher,
-        python: Interpreter | None = None,
-        launcher: Sequence[str] = (),
+        self, options: Options, watcher: Watcher, python: Interpreter | None = None
     ) -> None:
         self._options, self._watcher, self._python = options, watcher, python or Interpreter()
         self._settings = self._environment(options.devices)
         self._local = LocalWorkers(
-            _PRELOAD, self._settings, watcher, [*launcher, self._python.path]
+            _PRELOAD, self._settings, watcher, [*self._python.launcher, self._python.path]
         )
         self._pool = WorkerPool(watcher, self._local)
         self._lanes = asyncio.Semaphore(1)

@@ -56,15 +56,15 @@ class Workload:
         if self.command:
             path = [os.path.dirname(python.path), os.environ.get("PATH", os.defpath)]
             python = python.changed({"PATH": os.pathsep.join(path)})
-        within = python.changed(space.environment(python.environment()))
+        within = space.for_(python)
         watcher = replace(watcher, progress=_Asides(watcher.progress))
         if not self.command:
             cases = {id_: space.inside(path) for id_, path in self.cases.items()}
-            runner = CaseRunner(options, watcher, within, space.launcher)
+            runner = CaseRunner(options, watcher, within)
             return await verify_cases(cases, options, watcher, runner)
         words = self._run_by(python)
         command = Command(
-            words, within.environment(), is_quiet=True, python=python, workspace=space
+            words, within.environment(), is_quiet=True, python=within, workspace=space
         )
         return await verify_command(command, self.asked, options, watcher)
 

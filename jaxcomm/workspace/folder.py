@@ -2,17 +2,20 @@
 
 import contextlib
 import functools
+import json
 import os
 import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.text import some
+from jaxcomm.engine.environment import Interpreter
 from jaxcomm.engine.scratch import scratch_folder
 from jaxcomm.workspace.copying import FolderCopy
 
@@ -30,24 +33,23 @@ class Workspace:
 
     def __init__(self, folder: Path, scratch: Path, method: Method) -> None:
         self.folder, self.scratch, self.method = folder, scratch, method
-        self._root, originals, through = (scratch / x for x in ("root", "originals", "through"))
+        self._root, self._view = scratch / "root", scratch / "view"
         self.copy = self._root / folder.relative_to("/")
-        made = FolderCopy(folder, self.copy, through)
+        made = FolderCopy(folder, self.copy, self._view)
         made.make()
-        self.large = made.large
-        self._originals = {str(through / str(n)): str(made.originals[n]) for n in made.needed}
-        for each in (originals, through, scratch / "tmp"):
-            each.mkdir()
-        for number in made.needed:
-            original, link = made.originals[number], through / str(number)
-            (originals / link.name).symlink_to(original)
-            if method != "mount":
-                link.symlink_to(original)
-            else:
-                link.mkdir() if original.is_dir() else link.touch()
-        if method != "mount":
+        self.large, self._targets = made.large, made.targets
+        (scratch / "tmp").mkdir()
+        if method == "mount":
+            self._view.mkdir()
+        else:
+            self._view.symlink_to("/")
             self._link_the_surroundings()
-        self.launcher = (*_GUARD, method, str(self.copy), str(originals))
+        holders = {holder for path in made.linked for holder in (path, *path.parents)}
+        originals = [folder, *(target for target in made.targets if target in holders)]
+        plan = {"method": method, "folder": folder, "copy": self.copy, "view": self._view}
+        text = json.dumps({**plan, "originals": originals, "exposed": [*made.exposed]}, default=str)
+        (scratch / "plan.json").write_text(text)
+        self.launcher = (*_GUARD, str(scratch / "plan.json"))
 
     def _link_the_surroundings(self) -> None:
         for parent in self.folder.parents:
@@ -63,19 +65,19 @@ class Workspace:
         own = "|".join(re.escape(x) for x in names if x and Path(x).resolve() == self.folder)
         return re.sub(rf"(?<![\w./-])(?:{own})(?![\w.-])", lambda _: str(self.copy), text)
 
-    def environment(self, user: Mapping[str, str]) -> dict[str, str]:
-        changed = {name: self.inside(value) for name, value in user.items()}
+    def for_(self, python: Interpreter) -> Interpreter:
+        """Returns the interpreter as it is to be started here."""
+        changed = {name: self.inside(value) for name, value in python.environment().items()}
         # Landlock lets nothing new be made in a folder that holds the user's.
         if self.method == "landlock" and self.folder.is_relative_to(tempfile.gettempdir()):
             changed["TMPDIR"] = str(self.scratch / "tmp")
-        return changed
+        return replace(python.changed(changed), launcher=self.launcher)
 
     def outside(self, text: str) -> str:
         """Turns the paths of the copy back into the user's."""
-        if str(self.scratch) in text:
-            for link, original in sorted(self._originals.items(), reverse=True):
-                text = text.replace(link, original)
-        return text.replace(str(self._root), "")
+        for target, copy in self._targets.items() if str(self.scratch) in text else ():
+            text = text.replace(str(copy), str(target))
+        return text.replace(str(self._root), "").replace(str(self._view), "")
 
 
 @contextlib.contextmanager

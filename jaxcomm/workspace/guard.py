@@ -1,11 +1,10 @@
-"""Starts a command in a copy of the working folder: guard.py METHOD COPY ORIGINALS COMMAND...
+"""Starts a command in a copy of the working folder: guard.py PLAN.json COMMAND...
 
-ORIGINALS holds a numbered symlink to each path that the command must not change, and 0 is the
-working folder. The copy's links lead through ORIGINALS/../through. This script runs with
-`python -I -S`, and needs only the standard library.
+It runs with `python -I -S`, and needs only the standard library.
 """
 
 import ctypes
+import json
 import os
 import re
 import signal
@@ -15,7 +14,7 @@ from pathlib import Path
 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_RDONLY, _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_SLAVE = 1, 32, 4096, 16384, 1 << 19
-_LOCKED_FLAGS = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC  # a remount must repeat these
+_LOCKED_FLAGS = {b"nosuid": 2, b"nodev": 4, b"noexec": 8}  # a remount must repeat these
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _PR_SET_NO_NEW_PRIVS = 38
 # Landlock's rights to change something, by the version of its interface, and those for one file.
@@ -23,20 +22,25 @@ _TO_CHANGE, _TO_CHANGE_A_FILE = {1: 0x1FF2, 2: 0x3FF2, 3: 0x7FF2}, 0x4002
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def main(method: str, copy: str, originals: str, *command: str) -> None:
-    kept = {link.name: os.readlink(link) for link in Path(originals).iterdir()}
-    if method == "mount":
-        _mount_in_place(copy, kept, Path(originals).with_name("through"))
-    elif method == "landlock":
-        _forbid_changes({Path(path) for path in kept.values()})
-    os.chdir(kept["0"] if method == "mount" else copy)
+def main(plan_file: str, *command: str) -> None:
+    plan = json.loads(Path(plan_file).read_text())
+    if plan["method"] == "mount":
+        _enter_a_namespace()
+        _mount("/", plan["view"], _MS_BIND | _MS_REC)
+        _make_read_only(plan["view"], [plan["view"] + each for each in plan["originals"]])
+        for path in plan["exposed"]:
+            _mount(path, path, _MS_BIND | _MS_REC)
+            _make_read_only(path, [path])
+        _mount(plan["copy"], plan["folder"], _MS_BIND)
+    elif plan["method"] == "landlock":
+        _forbid_changes({Path(path) for path in (*plan["originals"], *plan["exposed"])})
+    os.chdir(plan["folder" if plan["method"] == "mount" else "copy"])
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     os.execv(command[0], command)
 
 
-def _mount_in_place(copy: str, kept: dict[str, str], through: Path) -> None:
-    """Mounts the originals read-only where the links lead, and the copy over the folder."""
+def _enter_a_namespace() -> None:
     user, group = os.geteuid(), os.getegid()
     if _libc.unshare(_CLONE_NEWNS):
         _checked(_libc.unshare(_CLONE_NEWNS | _CLONE_NEWUSER))
@@ -44,14 +48,20 @@ def _mount_in_place(copy: str, kept: dict[str, str], through: Path) -> None:
         Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
         Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
     _mount("", "/", _MS_REC | _MS_SLAVE)
-    for number, path in kept.items():
-        _mount(path, str(through / number), _MS_BIND | _MS_REC)
+
+
+def _make_read_only(top: str, needed: list[str]) -> None:
+    """Remounts all below `top`. A mount may refuse, unless it holds a part of what is `needed`."""
     for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
-        point = re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), line.split()[4])
-        if Path(path := os.fsdecode(point)).is_relative_to(through):
-            flags = os.statvfs(path).f_flag & _LOCKED_FLAGS
-            _mount("", path, _MS_REMOUNT | _MS_BIND | _MS_RDONLY | flags)
-    _mount(copy, kept["0"], _MS_BIND)
+        escaped, options = line.split()[4:6]
+        point = os.fsdecode(re.sub(rb"\\(\d{3})", lambda x: bytes([int(x[1], 8)]), escaped))
+        if Path(point).is_relative_to(top):
+            flags = sum(_LOCKED_FLAGS.get(option, 0) for option in options.split(b","))
+            try:
+                _mount("", point, _MS_REMOUNT | _MS_BIND | _MS_RDONLY | flags)
+            except OSError:
+                if any(os.path.commonpath([point, each]) in (point, each) for each in needed):
+                    raise
 
 
 def _mount(source: str, target: str, flags: int) -> None:

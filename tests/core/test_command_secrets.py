@@ -2,12 +2,13 @@
 
 import html
 import json
+import re
 import shlex
 import sys
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from jaxcomm.cli.output import _rendered
@@ -33,6 +34,13 @@ AROUND = st.text("ab01 -_=,:;'\"\\$/@#&é", max_size=4)
 SECRETS = st.builds(lambda *parts: MARK.join(parts), AROUND, AROUND, AROUND)
 SPELLINGS = ["--{}={}", "--{}\0{}", "-{}\0{}", "{}={}", "+{}={}", "--set\0{}={}", "--set={}={}"]
 SPELLINGS += ["{}\0{}", "--export=ALL,{}={}", "--launcher-arg=--{}\0--launcher-arg={}"]
+SPELLINGS += [
+    "--args=--{},{}",
+    "--args=--{}\0{}",
+    "--{}s\0first\0{}",
+    "--conn=Server=a;{}={};Uid=b",
+]
+SPELLINGS += ['--config\0{{"a": {{"{}": "{}"}}}}', "a={{{}:{}}}", "--url=https://a/b?c=1&{}={}"]
 OTHERS = st.lists(st.sampled_from(["-v", "--steps", "3", "--use-token", "a.py", "--", "x y"]))
 
 
@@ -43,6 +51,9 @@ def test_a_secret_in_any_position_and_spelling_reaches_no_output(
 ):
     if spelling.startswith(("--export", "--set=")):
         secret = secret.replace(",", "")  # which would begin the list's next setting
+    elif not spelling.endswith("{}"):
+        secret = re.sub(r"[\s,;&'\"\\]", "", secret)  # or the structure would be another
+    assume(not ("{}s" in spelling and name.lower().endswith(("pwd", "auth"))))
     words = ["python", *before, *spelling.format(name, secret).split("\0"), *after]
     for _ in range(shells):
         words = ["sh", "-c", shlex.join(words)]

@@ -138,6 +138,34 @@ def test_a_package_of_pips_private_index_is_not_taken_from_uvs(tmp_path, setting
     assert built(tmp_path, env, ["jax", "acme"], "jax, acme") == ["9.1", "1.0"]
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_among_indexes_without_an_order_the_users_own_version_is_taken(tmp_path, order):
+    private = simple_index(tmp_path / "private", acme="1.0")
+    public = simple_index(tmp_path / "public", acme="99.0", jax="9.1")
+    (info := tmp_path / "site-packages" / "acme-1.0.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text("Name: acme\nVersion: 1.0\n")
+    env = dict(
+        zip(("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL"), (private, public)[::order], strict=True)
+    )
+    assert built(tmp_path, env, ["jax", "acme"], "jax, acme") == ["9.1", "1.0"]
+
+
+def test_the_index_of_a_requirements_file_comes_before_pips_mirror(tmp_path):
+    private = simple_index(tmp_path / "private", acme="1.0")
+    (wanted := tmp_path / "requirements.txt").write_text(f"--extra-index-url {private}\njax\nacme")
+    env = {"PIP_INDEX_URL": simple_index(tmp_path / "mirror", acme="99.0", jax="9.1")}
+    assert built(tmp_path, env, [str(wanted)], "jax, acme") == ["9.1", "1.0"]
+
+
+def test_a_wheel_that_uvs_settings_override_is_refused(tmp_path):
+    simple_index(tmp_path / "own", jax="9.2")
+    (tmp_path / "override.txt").write_text("jax==9.1")
+    env = {"PIP_INDEX_URL": simple_index(tmp_path / "mirror", jax="9.1")}
+    wanted = [f"jax @ {next(tmp_path.glob('own/jax/*.whl')).as_uri()}"]
+    said = built(tmp_path, env | {"UV_OVERRIDE": tmp_path / "override.txt"}, wanted, "jax")
+    assert "jax 9.1 in place of jax==9.2" in said
+
+
 def test_behind_pips_mirror_only_a_public_library_that_misfits_is_installed_unasked(tmp_path):
     mirror = simple_index(tmp_path / "mirror", acme="99.0", jax="9.1", distrax="1.0")
     for name in ("acme", "distrax"):

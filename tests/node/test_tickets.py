@@ -433,6 +433,10 @@ def nvlinks(*cards, name="Tesla V100-SXM2-32GB"):
         (nvlinks("++++++", "++-+-+").replace("\n", " "), [1]),
         (nvlinks("", "++++++", "------"), [0, 2]),
         (nvlinks("++++--", "++++--"), []),
+        (nvlinks("++++++", "++++"), [1]),
+        (nvlinks("++++++", "++++++").replace("25.781", "12.5", 1), [0]),
+        (nvlinks(*["++++--"] * 8, name=H100), list(range(8))),
+        (nvlinks(*["++++--"] * 8, name="NVIDIA A800-SXM4-80GB"), []),
         (nvlinks("++++", "++++", "", "----", name="NVIDIA RTX A6000"), []),
     ],
 )

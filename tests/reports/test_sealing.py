@@ -1,16 +1,17 @@
 """A saved report gives away no argument, and still shows changes."""
 
 import json
+import tempfile
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from jaxcomm.core import codec
 from jaxcomm.core.report import Report, Result
 from jaxcomm.core.values import unpacked
 from jaxcomm.device import sketch
 from jaxcomm.reports import compare
+from jaxcomm.reports.saved import read_report
 from tests.scripts import verify, write_script
 
 W = np.random.default_rng(0).standard_normal(1000, np.float32)
@@ -26,7 +27,9 @@ def report(results, keep=sketch.of_the_user, **changes):
 
 
 def saved(whole):
-    return codec.decode(Report, whole.to_dict())
+    with tempfile.NamedTemporaryFile("w") as file:
+        print(whole.to_json(), file=file, flush=True)
+        return read_report(file.name)
 
 
 def numbers_in(leaves):
@@ -38,10 +41,16 @@ def numbers_in(leaves):
 
 def test_nothing_is_kept_from_which_an_argument_could_be_read_or_guessed():
     padded, labels = np.pad(IDS, 5000), np.float32(W > 0)
-    results = {"loss": np.float32(2.5), "same": IDS, "age again": USUAL["age"], "cast": 1.0 * IDS}
+    results = {
+        "loss": np.float32(2.5),
+        "same": IDS,
+        "age again": USUAL["age"],
+        "cast": 1.0 * IDS,
+        "doubled": 2 * W[:8],
+    }
     values = report(results, padded=padded, labels=labels).to_dict()["results"][0]["values"]
     kept = {each["name"]: len(unpacked(each["sketch"], 1)) for each in values if each["sketch"]}
-    assert kept == {"w": 32, "loss": 1, "cast": 1}
+    assert kept == {"w": 32, "loss": 1, "doubled": 1}
     assert 2.5 in numbers_in(values)
     assert not np.isclose(numbers_in(values)[:, None], [*IDS, 0.37, 41], rtol=1e-6).any()
     assert sketch.digest(USUAL["age"])[:4] not in json.dumps(values)
@@ -72,6 +81,14 @@ def test_saved_reports_old_and_new_still_compare(old, new, bias, changes, kind, 
 def test_a_result_that_only_repeats_a_changed_argument_is_not_called_unchanged():
     old, new = (saved(report({"same": ids}, ids=ids)) for ids in (IDS, IDS + 1))
     assert compare.compare(old, new, False).changes.results[0].kind == "values not compared"
+
+
+def test_where_all_arguments_are_small_no_digest_of_them_is_kept():
+    small = {"w": np.int32([37, 81]), "ids": np.int32(5)}
+    old, new = (saved(report({"loss": np.float32(x)}, **small)) for x in (1, 2))
+    assert [leaf.digest for leaf in old.results[0].values if leaf.is_input] == [""] * 4
+    (found,) = compare.compare(old, new, False).findings
+    assert found.summary.endswith("went from 1 to 2; the computation or its inputs changed")
 
 
 def test_saving_again_loses_no_more():

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import dataclasses
 import functools
 import itertools
 import random
@@ -31,7 +32,7 @@ class Model:
 
 def test_rngs_variables_and_containers_are_restored():
     rng, own, model, count = np.random.default_rng(0), random.Random(0), Model(), 0
-    settings, table = argparse.Namespace(step=0, log={"a": []}), np.zeros(2)
+    settings, table = argparse.Namespace(step=0, log={"a": []}), np.zeros(100_000)
 
     def function(x, scale):
         global CALLS
@@ -50,6 +51,30 @@ def test_rngs_variables_and_containers_are_restored():
         patch.setattr(threading, "enumerate", lambda: [threading.current_thread()])
         jax.eval_shape(state.traced_again, np.ones(2))
     assert (observed(), state.has_drawn, state.disturbed) == (before, True, {})
+
+
+@dataclasses.dataclass(slots=True)
+class Trainer:
+    steps: int = 0
+    loaded: int = 0
+
+    def load(self):
+        self.loaded += 1
+
+    def step(self):
+        self.steps += 1
+
+
+@pytest.mark.parametrize(("threads", "steps", "disturbed"), [(1, 0, set()), (2, 1, {"steps"})])
+def test_what_another_thread_changes_is_not_put_down_to_the_function(
+    monkeypatch, threads, steps, disturbed
+):
+    trainer = Trainer()
+    state = ScriptState(trainer.step)
+    monkeypatch.setattr(threading, "enumerate", lambda: [threading.current_thread()] * threads)
+    with state.kept():
+        trainer.step(), trainer.load()
+    assert (trainer.steps, set(state.disturbed)) == (steps, disturbed)
 
 
 def test_what_cannot_be_restored_is_named(monkeypatch):

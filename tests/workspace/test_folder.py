@@ -15,8 +15,9 @@ from tests.files import contents, require_guard, sparse
 
 _VANDAL = """
     cat ../beside small data/3 latest outputs/old .venv/pyvenv.cfg; head -c 4 large
-    for each in small large data/3 data/new latest outputs/old outputs/large .venv/new \
-        "$1/small" "$1/large" "$PWD/small"; do
+    cat data/near
+    for each in small large dangling data/far data/near data/3 data/new latest \
+        outputs/old outputs/large .venv/new "$1/small" "$1/large" "$PWD/small"; do
         (echo changed >"$each") 2>/dev/null && echo "wrote ${each#/*/project/}" >&2
     done
     mv large moved; rm -rf ./* .venv 2>/dev/null; echo own >"$1/../elsewhere/own"
@@ -36,6 +37,9 @@ def project(tmp_path, monkeypatch):
     sparse(tmp_path / "storage" / "large")
     for name, target in {"latest": root / "small", "outputs": "../storage", "up": ".."}.items():
         (root / name).symlink_to(target)
+    (root / "dangling").symlink_to(tmp_path / "storage" / "new")
+    (root / "data" / "far").symlink_to(tmp_path / "storage" / "old")
+    (root / "data" / "near").symlink_to("../../storage/old")
     monkeypatch.chdir(root)
     return root
 
@@ -48,7 +52,7 @@ def test_a_command_sees_the_same_contents_and_changes_none(project, method):
         with folder.workspace(method) as space:
             command = [*space.launcher, "/bin/sh", "-c", _VANDAL, "sh", str(project)]
             done = subprocess.run(command, capture_output=True, text=True, timeout=LIMIT)
-        assert done.stdout == "abcbde" + "data", done.stderr
+        assert done.stdout == "abcbde" + "data" + "d", done.stderr
         assert {"wrote small", "wrote outputs/old"} <= set(done.stderr.splitlines())
         assert "large" not in done.stderr and "data" not in done.stderr
         assert not space.scratch.exists()

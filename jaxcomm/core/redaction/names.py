@@ -15,11 +15,11 @@ _IN_A_LOG = re.compile(
 # In a command, more is lost by a secret that stays than by a harmless value that goes.
 _IN_A_COMMAND = re.compile(
     r"(token|secret|passw(or)?d|passphrase|passcode|credential|creds|authorization|key)s?[0-9]*(_|$)"
-    r"|(^|_)(pass|pwd?|o?auth|bearer|cookie|pat)[0-9]*$"
+    r"|(^|_)(o?auth|bearer|cookies?)(_|$)|(^|_)(pw|pat)[0-9]*$|(?<!by)(pass|pwd)[0-9]*$"
 )
 _HARMLESS = re.compile(
     r"_(path|file|dir|sock|name|type|mode|url|uri|token_ids?|len|length|size|dim|heads)$"
-    r"|(prng|rng|_in)_key$|_key_reuse$|_pkey$|(^|_)(max|num|n)_\w*tokens$|tokens_per_"
+    r"|(rng|fold_in)_key$|_key_reuse$|_pkey$|(^|_)(max|num|n)_\w*tokens$|tokens_per_"
     r"|(^|_)(bos|eos|pad|unk|sep|cls|mask|next|per)_token$"
 )
 

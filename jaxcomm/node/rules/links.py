@@ -32,7 +32,7 @@ def vet(node: Node) -> Iterator[Finding]:
             yield about_card(position, gpu, "nvlink-error", problem, "warn")
         if _lacks_nvlinks(gpu, twins):
             up = gpu.nvlinks_up or 0
-            share = f"{up} of its {up + gpu.nvlinks_down}" if gpu.nvlinks_down else "none of its"
+            share = f"{up} of its {up + gpu.nvlinks_down}" if gpu.nvlinks_down else f"only {up}"
             problem = f"has {share} NVLinks up"
             yield about_card(position, gpu, "nvlink-error", problem, "warn")
     cards = with_pcie_peers(node)
@@ -71,15 +71,20 @@ def is_degraded(gpu: Gpu, twins: Sequence[Gpu]) -> bool:
 
 def _lacks_nvlinks(gpu: Gpu, twins: Sequence[Gpu]) -> bool:
     """A PCIe card without a bridge has all its NVLinks down, and is healthy."""
-    has_none_up = gpu.nvlinks_up == 0 and gpu.nvlinks_down is None  # nvlink -s lists none then
-    if not (gpu.nvlinks_down or has_none_up) or gpu.mig_enabled:
+    if gpu.nvlinks_up is None or gpu.mig_enabled:
         return False
-    up, most = gpu.nvlinks_up or 0, max((twin.nvlinks_up or 0 for twin in twins), default=0)
+    up, most = gpu.nvlinks_up, max((twin.nvlinks_up or 0 for twin in twins), default=0)
+    is_on_a_baseboard = bool(_ON_A_BASEBOARD.search(gpu.name))
+    if is_on_a_baseboard and up < most:
+        return True
+    # nvlink -s lists no link where all are down.
+    if not (gpu.nvlinks_down or (is_on_a_baseboard and not up and gpu.nvlinks_down is None)):
+        return False
     on_a_switch = gpu.fabric == "complete" or any(each.nvswitch for each in (gpu, *twins))
-    is_unbridged = not up and not _ON_A_BASEBOARD.search(gpu.name)
-    return (up < most and not is_unbridged) or (
-        on_a_switch and not (up and _WITH_FEWER_NVLINKS.search(gpu.name))
-    )
+    # A whole baseboard uses every link, unless its cards are split into MIG slices.
+    is_whole = is_on_a_baseboard and sum(each.mig_enabled is not True for each in twins) >= 7
+    by_design = up and _WITH_FEWER_NVLINKS.search(gpu.name)
+    return 0 < up < most or ((on_a_switch or is_whole) and not by_design)
 
 
 def is_narrow(gpu: Gpu) -> bool:

@@ -21,10 +21,13 @@ _ENTRY = re.compile(
     re.M,
 )
 # nvlink -s prints these under each card's line.
-_LINK = re.compile(r"\sLink\s?\d{1,3}\s?:\s?(?:(?P<up>[\d.,]{1,12}\s?GB/s)|(?i:<inactive>))")
+_LINK = re.compile(
+    r"\sLink\s?\d{1,3}\s?:\s?(?:(?P<speed>\d{1,4})[\d.,]{0,8}\s?GB/s|(?i:<inactive>))"
+)
 _NO_LINK = re.compile(
     r"(?i)\sNVML: Unable to retrieve NVLink information as all links are inActive"
 )
+_SLOW_SHARE = 0.8
 
 
 def read(text: str) -> tuple[list[Reading], str]:
@@ -66,12 +69,14 @@ def _with_nvlinks(gpu: Gpu, text: str, position: int) -> tuple[Gpu, int]:
     """Reads the links that follow a card's line, and returns where they end."""
     if none := _NO_LINK.match(text, position):
         return replace(gpu, nvlinks_up=0), none.end()
-    states = []
+    speeds = []
     while link := _LINK.match(text, position):
-        states.append(bool(link["up"]))
+        speeds.append(int(link["speed"] or 0))
         position = link.end()
-    if states:
-        gpu = replace(gpu, nvlinks_up=sum(states), nvlinks_down=states.count(False))
+    if speeds:
+        gpu = replace(gpu, nvlinks_up=len(speeds) - speeds.count(0), nvlinks_down=speeds.count(0))
+    if any(0 < speed < _SLOW_SHARE * max(speeds) for speed in speeds):
+        gpu = replace(gpu, fabric_problems=("a slow link",))
     return gpu, position
 
 

@@ -156,6 +156,8 @@ except BaseException:
     ("clean_up", "code", "said"),
     [
         ("sys.exit(0)", 0, ""),
+        ("assert (os.fork() and os.wait()[1] == 0) or os._exit(0)", 0, ""),
+        ("__import__('atexit').register(open, '/no/model.ckpt', 'w')", 2, "failed in its clean-up"),
         ("raise OSError('No space left on device')", 2, "failed in its clean-up"),
         ("raise SystemExit(3)", 2, "failed in its clean-up: it exited with status 3"),
         ("os.kill(os.getpid(), 9)", 2, "did not finish its clean-up: it was killed by SIGKILL"),
@@ -164,6 +166,22 @@ except BaseException:
 def test_after_its_steps_the_clean_up_decides(tmp_path, clean_up, code, said):
     done = cut_short(tmp_path, f"try: train()\nfinally: {clean_up}")
     assert done.code == code and said in summaries(done).get("command-failed", ""), done.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "from concurrent.futures import ThreadPoolExecutor as Pool\n"
+        "try: Pool().submit(train).exception(), time.sleep(1)\nexcept KeyboardInterrupt: pass",
+        "def test_training(): train()\nif __name__ == '__main__':\n"
+        "    os.environ['PYTEST_DISABLE_PLUGIN_AUTOLOAD'] = '1'\n"
+        "    sys.exit(__import__('pytest').main([__file__]))",
+    ],
+    ids=["thread", "pytest"],
+)
+def test_training_in_a_thread_or_a_test_is_cut_short_too(tmp_path, text):
+    done = cut_short(tmp_path, text)
+    assert (done.code, done.findings) == (0, []), done.text
 
 
 def test_a_script_that_keeps_starting_again_is_ended(tmp_path):

@@ -117,7 +117,7 @@ class Observer:
             return call.run()
         function = self._functions.get(target.name) or self._new_function(target.name)
         if self.settings.steps and function.calls >= self.settings.steps:
-            self._stop_if_done(target.name, function, self.settings.steps)
+            self._stop_if_done(call, function, self.settings.steps)
         self.running, self._thread.is_busy = None, True
         try:
             if variant is None or function.is_to_be_kept(variant):
@@ -134,13 +134,14 @@ class Observer:
     def _new_function(self, name: str) -> _Function:
         return self._functions.setdefault(name, _Function())
 
-    def _stop_if_done(self, name: str, function: _Function, steps: int) -> None:
+    def _stop_if_done(self, call: Call, function: _Function, steps: int) -> None:
         """Exits after enough train steps. Calls of helpers and evaluations are not steps."""
         repeated = [function, *(each for each in list(self._functions.values()) if each.calls > 1)]
         step = max(repeated, key=lambda each: each.likeness_to_a_step)
         is_a_step = step.differentiates or step.feeds_itself
         if step is function if is_a_step else function.calls >= _PATIENCE * steps:
-            self._emit(StepsDone(name, function.calls, is_a_step))
+            self._emit(StepsDone(call.target.name, function.calls, is_a_step))
+            call.has_raised = True  # or the exception would pass for a failure of jaxcomm
             self._stopper.stop()
 
     def _watch(self, call: Call, variant: Variant | None, function: _Function) -> Any:

@@ -9,7 +9,7 @@ import random
 import sys
 import threading
 import types
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -24,7 +24,9 @@ _LIBRARIES = sys.stdlib_module_names | {
 }
 _RECORDS = ("SimpleNamespace", "Namespace")
 _MOST_OBJECTS, _MOST_STEPS_IN_A_LIBRARY = 20_000, 4
-_MOST_ITEMS = 1 << 16
+_MOST_ITEMS, _MOST_BYTES = 1 << 16, 16 << 20
+_CALLED_BY_LIBRARIES = {"__call__", "call", "setup"}
+_SLOT = types.MemberDescriptorType
 _ABSENT = object()
 
 
@@ -73,9 +75,11 @@ class _Search:
 
     def __init__(self, function: object, is_alone: bool) -> None:
         self.variables: list[_Variable] = []
-        self._names: set[str] = set()  # all that the script's code uses
+        self._names: set[str] = set(_CALLED_BY_LIBRARIES)  # that the script's code uses
         self._waiting: deque[tuple[str, Any, int]] = deque([("the function", function, 0)])
         self._seen: dict[int, object] = {}
+        self._is_alone, self._bytes_left = is_alone, _MOST_BYTES
+        self._unnamed: dict[str, list[Any]] = defaultdict(list)  # owners, by an attribute's name
         self._search()
         # With other threads at work, a draw is put down only to code that mentions one.
         if is_alone or "random" in self._names:
@@ -90,6 +94,9 @@ class _Search:
                 # Another thread may be changing it, and a cell may be empty.
                 with contextlib.suppress(RuntimeError, ValueError):
                     self._visit(name, value, steps)
+                for named in self._names & self._unnamed.keys():
+                    for owner in self._unnamed.pop(named):
+                        self._watch_attributes(owner, [named])
 
     def _add(self, named: Iterable[tuple[str, Any]], steps: int) -> None:
         """Queues values. `steps` counts the objects of libraries on the way from the script's."""
@@ -112,8 +119,8 @@ class _Search:
         elif issubclass(kind, (dict, list, set, deque, tuple)):
             self._visit_container(name, value, steps)
         elif kind is np.ndarray:
-            if value.flags.writeable and value.size <= _MOST_ITEMS and not steps:
-                old = value.copy()
+            if value.flags.writeable and value.nbytes <= self._bytes_left and not steps:
+                old, self._bytes_left = value.copy(), self._bytes_left - value.nbytes
                 restore = functools.partial(np.copyto, value, old)
                 self._watch(name, lambda: value.tobytes() != old.tobytes(), restore)
         elif hasattr(kind, "__self__"):  # a bound method
@@ -129,12 +136,15 @@ class _Search:
             names = set(_names_in(code))
             self._names |= names
             self._watch_keys(function.__globals__, names)
+            self._add(((name, sys.modules.get(name)) for name in names), 0)  # it may import them
             self._add([(code.co_name, function.__defaults__), (code.co_name, vars(function))], 0)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             old = cell.cell_contents
             self._add([(name, old)], 0 if is_own else steps + 1)
             if is_own:
-                self._watch_attribute(name, cell, "cell_contents", old)
+                has_changed = functools.partial(lambda c, x: c.cell_contents is not x, cell, old)
+                restore = functools.partial(setattr, cell, "cell_contents", old)
+                self._watch(name, has_changed, restore)
 
     def _visit_container(self, name: str, value: Any, steps: int) -> None:
         def items() -> list[Any]:
@@ -158,11 +168,16 @@ class _Search:
         kind = type(value)
         is_own = not _is_a_librarys(kind.__module__) or kind.__name__ in _RECORDS
         if hasattr(kind, "__next__") and not (is_own or steps or issubclass(kind, io.IOBase)):
-            self._watch(name, lambda: bool({"next", "send"} & self._names), None)  # it is opaque
-        with contextlib.suppress(AttributeError):
-            attributes = object.__getattribute__(value, "__dict__")
-            self._add([(name, attributes.get("__wrapped__"))], steps)
-            self._add([(name, attributes), (name, kind)], 0 if is_own else steps + 1)
+            old, steps_on = _position(value), {"next", "send", "islice"}
+            self._watch(name, lambda: _position(value) != old or bool(steps_on & self._names), None)
+        attributes = _attributes(value)
+        self._add([(name, attributes.get("__wrapped__"))], steps)
+        if not is_own:
+            self._add([(name, attributes)], steps + 1)
+            return
+        slots = [x for base in kind.__mro__ for x, y in vars(base).items() if type(y) is _SLOT]
+        self._watch_attributes(value, [*slots, *attributes])
+        self._add([(name, kind), *[(name, attributes)] * self._is_alone], 0)
 
     def _watch_keys(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
         for name in names:
@@ -175,20 +190,17 @@ class _Search:
                 )
 
     def _watch_attributes(self, owner: Any, names: Iterable[str]) -> None:
-        """Watches the attributes of a class or a module."""
-        for name in names:
-            old = vars(owner)[name]
-            if name == "__call__" or not name.startswith("__"):
+        """With other threads at work, only the attributes that the function names count."""
+        write = setattr if issubclass(type(owner), type) else object.__setattr__
+        for name in (name for name in names if name == "__call__" or not name.startswith("__")):
+            if not self._is_alone and name not in self._names:
+                self._unnamed[name].append(owner)
+            elif (old := _attribute(owner, name)) is not _ABSENT:
                 self._add([(name, old)], 0)
-                self._watch(
-                    name,
-                    functools.partial(lambda key, x: vars(owner).get(key) is not x, name, old),
-                    functools.partial(setattr, owner, name, old),
+                has_changed = functools.partial(
+                    lambda n, x: _attribute(owner, n) is not x, name, old
                 )
-
-    def _watch_attribute(self, name: str, owner: Any, attribute: str, old: Any) -> None:
-        restore = functools.partial(setattr, owner, attribute, old)
-        self._watch(name, lambda: getattr(owner, attribute) is not old, restore)
+                self._watch(name, has_changed, functools.partial(write, owner, name, old))
 
     def _watch(
         self, name: str, has_changed: Callable[[], bool], restore: Callable[[], object] | None
@@ -212,6 +224,30 @@ def _rng(name: str, value: Any) -> _Variable | None:
 
     restore = functools.partial(write, old)
     return _Variable(name, lambda: pickle.dumps(read()) != pickle.dumps(old), restore, is_rng=True)
+
+
+def _attributes(value: Any) -> Any:
+    """Reads an object's own attributes, without running any code of its class."""
+    if issubclass(type(value), type):
+        return vars(value)
+    with contextlib.suppress(AttributeError):
+        return object.__getattribute__(value, "__dict__")
+    return {}
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    if name in (own := _attributes(owner)):
+        return own[name]
+    with contextlib.suppress(AttributeError):
+        return object.__getattribute__(owner, name)  # a slot
+    return _ABSENT
+
+
+def _position(iterator: Any) -> object:
+    """Returns what shows of how far an iterator has come."""
+    if frame := getattr(iterator, "gi_frame", None):
+        return frame.f_lasti, [id(each) for each in frame.f_locals.values()]
+    return repr(iterator), operator.length_hint(iterator)
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

@@ -4,6 +4,7 @@ import _thread
 import contextlib
 import ctypes
 import dis
+import functools
 import inspect
 import os
 import signal
@@ -25,20 +26,22 @@ class Stopper:
     def __init__(self, emit: Emit) -> None:
         self._emit, self._exit = emit, os._exit
         self._status = CUT_SHORT  # of the last SystemExit in the outermost frame
-        self._hook = sys.excepthook
-        self._has_stopped = False
+        self._stopped = 0  # the id of the process, as a child that it forks is not cut short
 
     def stop(self) -> NoReturn:
-        is_first, self._has_stopped = not self._has_stopped, True
-        os._exit = self._exit_at_once
+        is_first, self._stopped = self._stopped != os.getpid(), os.getpid()
+        if is_first:
+            os._exit = self._exit_at_once
+            sys.excepthook = functools.partial(self._on_error, sys.excepthook)
+            sys.unraisablehook = functools.partial(self._on_ignored_error, sys.unraisablehook)
         if threading.current_thread() is not threading.main_thread():
-            if is_first:  # SystemExit ends only this thread
+            if is_first:  # SystemExit ends only this thread, and the main one cannot be traced
                 self._report(CUT_SHORT)
+                libc = ctypes.CDLL(None)
+                libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(CUT_SHORT), None)
                 _thread.interrupt_main()
             raise SystemExit(CUT_SHORT)
         # No hook of Python's is told the exit status, so the outermost frame is traced.
-        if is_first:
-            self._hook, sys.excepthook = sys.excepthook, self._on_error
         outermost = inspect.stack(0)[-1].frame
         outermost.f_trace = self._trace
         sys.settrace(lambda *_: None)
@@ -48,6 +51,8 @@ class Stopper:
 
     def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
         """Keeps a script that catches the exit, or exits with 0, from looking finished."""
+        if os.getpid() != self._stopped:
+            return None
         if event == "exception" and isinstance(raised := argument[1], SystemExit):
             raised.code = raised.code or CUT_SHORT
             self._status = raised.code if isinstance(raised.code, int) else 1
@@ -58,14 +63,21 @@ class Stopper:
             self._report(self._status)
         return self._trace
 
-    def _on_error(self, *error: Any) -> None:
+    def _on_error(self, hook: Callable[..., object], kind: type, *error: Any) -> None:
         """Corrects the status, as it was another exception that ended the script."""
-        self._report(1)
-        self._hook(*error)
+        if kind not in (KeyboardInterrupt, SystemExit):
+            self._report(1)
+        hook(kind, *error)
+
+    def _on_ignored_error(self, hook: Callable[..., object], error: Any) -> None:
+        if "atexit" in str(error.err_msg):
+            self._report(1)
+        hook(error)
 
     def _exit_at_once(self, status: int) -> NoReturn:
-        self._report(status or CUT_SHORT)
-        self._exit(status or CUT_SHORT)
+        if os.getpid() == self._stopped:
+            self._report(status := status or CUT_SHORT)
+        self._exit(status)
 
     def _report(self, status: int) -> None:
         current = threading.current_thread()
