@@ -39,7 +39,7 @@ def write_case(folder, name, changes=""):
     return path
 
 
-def run(command, *arguments, env=None):
+def run(command, *arguments, env=None, cwd=None):
     platform = ("--platform", "cpu") * (command != "compare")
-    done = jaxcomm(command, *arguments, *platform, "--json", "-", env=env)
+    done = jaxcomm(command, *arguments, *platform, "--json", "-", env=env, cwd=cwd)
     return as_run(done.returncode, done.stdout, done.stderr)

@@ -21,10 +21,10 @@ MISCOMPILED = """
 """
 
 
-def run(python, *words):
+def run(python, *words, cwd=None):
     command = [python, "-m", *map(str, words)]
     done = subprocess.run(
-        command, env=environment(**THOROUGH), capture_output=True, text=True, timeout=LIMIT
+        command, env=environment(**THOROUGH), capture_output=True, text=True, timeout=LIMIT, cwd=cwd
     )
     return as_run(done.returncode, done.stdout, done.stderr)
 
@@ -53,7 +53,9 @@ def test_a_renamed_function_costs_only_the_verdicts_that_need_it(tmp_path, name,
 
     sides = ("--old", sys.executable, "--new", python, "--cases", 0)
     healthy = write_script(tmp_path, "doubled(rows())", "healthy")
-    done = run(sys.executable, "jaxcomm", "gate", *USUAL, *sides, "--", "python", healthy)
+    done = run(
+        sys.executable, "jaxcomm", "gate", *USUAL, *sides, "--", "python", healthy, cwd=tmp_path
+    )
     assert (causes(done), done.report["decision"]) == ((2, {"unsupported-jax"}), None), done.text
 
 

@@ -9,10 +9,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from jaxcomm.core.values import KeptLeaf, Variety, packed, unpacked
+from jaxcomm.core.values import KeptLeaf, Variety, packed, relative_gap, unpacked
 
 # So few digits that very many arrays have each digest, and none can be found by trying.
 _DIGITS, _DIGITS_OF_MANY = 4, 8
+_ALIKE = 3.3e-6  # well above rounding, and unlike any usual learning rate
 
 
 def sealed(leaves: Sequence[KeptLeaf]) -> tuple[KeptLeaf, ...]:
@@ -21,10 +22,9 @@ def sealed(leaves: Sequence[KeptLeaf]) -> tuple[KeptLeaf, ...]:
     for leaf in leaves:
         if leaf.is_input:
             arguments[leaf.step].append(leaf)
-    given = {key for each in arguments.values() for leaf in each for key in _contents(leaf)}
     joint = {step: _joint_digest(each) for step, each in arguments.items()}
     return tuple(
-        _sealed(leaf, not given.isdisjoint(_contents(leaf)), joint.get(leaf.step, ""))
+        _sealed(leaf, arguments[leaf.step], joint.get(leaf.step, ""))
         if leaf.variety and not leaf.is_sealed
         else leaf
         for leaf in leaves
@@ -37,10 +37,11 @@ def short_digest(of_all_results: str | None, leaves: Sequence[KeptLeaf]) -> str 
     return None if repeats_one else of_all_results and of_all_results[:_DIGITS]
 
 
-def _contents(leaf: KeptLeaf) -> list[object]:
-    """Returns keys that a leaf shares with its copies, even those in another type."""
-    sums = tuple(f"{each:.5g}" for each in unpacked(leaf.sketch, leaf.norm))
-    return [(leaf.step, leaf.digest), *([(leaf.step, sums)] if leaf.norm else [])]
+def _repeats(result: KeptLeaf, argument: KeptLeaf) -> bool:
+    """Tells whether a result has an argument's values, even in another type."""
+    has_its_norm = math.isclose(result.norm, argument.norm, rel_tol=_ALIKE)
+    is_alike = has_its_norm and result.norm and relative_gap(argument, result) <= _ALIKE
+    return result.digest == argument.digest or bool(is_alike)
 
 
 def _joint_digest(arguments: Sequence[KeptLeaf]) -> str:
@@ -50,10 +51,10 @@ def _joint_digest(arguments: Sequence[KeptLeaf]) -> str:
     return hashlib.sha256("".join(leaf.digest for leaf in arguments).encode()).hexdigest()
 
 
-def _sealed(leaf: KeptLeaf, is_an_argument: bool, joint: str) -> KeptLeaf:
+def _sealed(leaf: KeptLeaf, arguments: Sequence[KeptLeaf], joint: str) -> KeptLeaf:
     if leaf.variety == "many":
         return replace(leaf, digest=leaf.digest[:_DIGITS_OF_MANY], is_sealed=True)
-    if not is_an_argument:
+    if not (leaf.is_input or any(_repeats(leaf, each) for each in arguments)):
         return replace(as_one_sum(leaf), digest=leaf.digest[:_DIGITS], is_sealed=True)
     digest = (joint if leaf.variety == "few" else leaf.digest)[:_DIGITS]
     return replace(

@@ -39,6 +39,9 @@ def change_of(old: KeptLeaf, new: KeptLeaf) -> LeafChange | None:
     if old.shape != new.shape:
         shapes = (f"[{leaf.shape.replace('x', ', ')}]" for leaf in (old, new))
         return LeafChange(old, 1.0, f"changed its shape from {' to '.join(shapes)}", True)
+    if not old.is_input and bool(old.sketch) != bool(new.sketch):
+        how = "now repeats an argument" if old.sketch else "repeated an argument, and now does not"
+        return LeafChange(old, 1.0, how)
     if not (old.sketch and new.sketch):
         differs = old.digest != new.digest
         return (
@@ -217,7 +220,7 @@ def _follow(calls: Sequence[_Call], found: ValueChanges) -> None:
             why = f"{call.at}the new report lacks {some(call.unmatched, 3)}"
             found.not_compared.setdefault(call.old.id, why)
         inputs = _changed_inputs(call.inputs)
-        outputs = _changes([pair for pair in call.outputs if pair[0].sketch and pair[1].sketch])
+        outputs = _changes([pair for pair in call.outputs if pair[0].sketch or pair[1].sketch])
         moved = inputs or moved
         if not outputs and (unseen := _unseen(call, inputs)):
             why = f"{call.at}{unseen} repeats an argument, of which a report keeps no values"
@@ -280,11 +283,9 @@ def _changed_inputs(pairs: Sequence[Pair]) -> list[LeafChange]:
 
 
 def _unseen(call: _Call, inputs: Sequence[LeafChange]) -> str:
-    """Names a result that may have changed unseen, as one side holds it only as an argument."""
-    for old, new in call.outputs:
-        if bool(old.sketch) != bool(new.sketch) or (not old.sketch and (inputs or not old.digest)):
-            return old.name
-    return ""
+    """Names a result that may have changed unseen, as it repeats an argument on both sides."""
+    repeating = (old for old, _ in call.outputs if not old.sketch)
+    return next((each.name for each in repeating if inputs or not each.digest), "")
 
 
 def _count(changes: Sequence[LeafChange], call: _Call) -> bool:

@@ -23,7 +23,7 @@ def index(tmp_path_factory):
 def bisect(index, tmp_path):
     def bisect(good, bad, broken_in, text=UNREDUCED + _CASE):
         options = ("--good", good, "--bad", bad, write_case(tmp_path, "case", text))
-        return run("bisect", *options, env={**index, "BROKEN_IN": broken_in})
+        return run("bisect", *options, env={**index, "BROKEN_IN": broken_in}, cwd=tmp_path)
 
     return bisect
 
@@ -70,7 +70,9 @@ def test_it_finds_the_release_on_which_one_device_misses_the_expected_result(bis
 def test_it_finds_the_release_on_which_the_values_of_a_script_changed(index, tmp_path):
     text = "jax.jit(lambda x: -x if os.environ['RELEASE'] >= '9.3' else x + 0)(rows())"
     options = ("--good", "9.1", "--bad", "9.3", "--devices", 2, "--json", "-")
-    done = jaxcomm("bisect", *options, "--", "python", write_script(tmp_path, text), env=index)
+    done = jaxcomm(
+        "bisect", *options, "--", "python", write_script(tmp_path, text), env=index, cwd=tmp_path
+    )
     done = as_run(done.returncode, done.stdout, done.stderr)
     assert done.statuses == {"jax.9.1": "pass", "jax.9.2": "pass", "jax.9.3": "fail"}, done.text
     assert (done.code, done.findings[0]["cause"]) == (1, "values-changed")

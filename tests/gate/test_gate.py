@@ -61,7 +61,8 @@ def test_changed_values_fail_it_in_every_output(gate, tmp_path):
     failures = ElementTree.parse(tmp_path / "gate.xml").iter("failure")
     assert [failure.get("message") for failure in failures][1:] == [advice]
     kept = (tmp_path / "kept" / f"verify-{side}.json" for side in ("old", "new"))
-    assert "opposite sign" in jaxcomm("compare", *kept).stdout
+    assert "opposite sign" in done.text
+    assert "repeated an argument, and now does not" in jaxcomm("compare", *kept).stdout
 
 
 @pytest.mark.slow
@@ -97,7 +98,7 @@ def test_the_upgrade_is_blamed_only_for_what_it_did(gate, text, expected, words)
 def test_a_case_that_is_newly_wrong_fails_it(index, tmp_path):
     text = UNREDUCED + '\n    os.environ["WRONG"] = "1" * (os.environ["RELEASE"] == "9.2")'
     options = ("--old", "jax==9.1", "--new", "jax==9.2", "--cases", 0, "--json", "-")
-    done = jaxcomm("gate", *options, write_case(tmp_path, "total", text), env=index)
+    done = jaxcomm("gate", *options, write_case(tmp_path, "total", text), env=index, cwd=tmp_path)
     done = as_run(done.returncode, done.stdout, done.stderr)
     assert outcome(done) == (1, "pin", ["missing-reduction"]), done.text
     assert done.report["summary"] == "pin jax==9.1: verify.total is newly wrong"

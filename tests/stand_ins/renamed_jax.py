@@ -1,5 +1,6 @@
 """A later release of JAX, which still works but has renamed something private."""
 
+import compileall
 import importlib.util
 import re
 import shutil
@@ -20,5 +21,6 @@ def python_with_renamed(folder, name):
         if count:
             total += count
             path.write_text(text)
+            compileall.compile_file(path, quiet=2)  # the gate lets no interpreter write bytecode
     assert total, f"JAX has no {name}"
     return folder / "bin" / "python"

@@ -4,8 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import termios
-from fcntl import ioctl
 
 import pytest
 
@@ -33,10 +31,10 @@ def train():
 """
 
 
-def start(folder, *command, **options):
-    words = [sys.executable, "-m", "jaxcomm", *VERIFY, *map(str, command)]
+def start(folder, *command, under=("setsid",), **options):
+    words = [*under, sys.executable, "-m", "jaxcomm", *VERIFY, *map(str, command)]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
-    job = subprocess.Popen(words, env=environment(), cwd=folder, start_new_session=True, **options)
+    job = subprocess.Popen(words, env=environment(), cwd=folder, **options)
     wait_for((folder / "ready").exists)
     return job
 
@@ -100,7 +98,7 @@ def test_it_has_the_terminal_with_its_ctrl_c_and_the_inherited_descriptors(tmp_p
         stdin=own,
         stderr=own,
         pass_fds=[reader],
-        preexec_fn=lambda: ioctl(0, termios.TIOCSCTTY, 0),
+        under=("setsid", "--ctty"),
     )
     os.write(terminal, b"\x03")
     assert list(summaries(finish(job))) == ["interrupted"]
