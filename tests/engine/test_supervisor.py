@@ -13,7 +13,7 @@ from tests.command import Background, around_programs, check, site, wait_for
 LATER = ("--only", "ordinal.executable", "--only", "collective.[ap]*e", "--only", "copy.*")
 
 
-def once(folder, action):
+def once(folder, action, supervisor=""):
     """The first worker to run a program on several devices does `action`."""
     source = f"""
         import os, signal, subprocess, time
@@ -30,7 +30,7 @@ def once(folder, action):
     """
     # The supervisor would wait two minutes for the fault to come back.
     return around_programs(
-        folder, source, "from jaxcomm.diagnosis import probes; probes.MOST_ROUNDS = 4"
+        folder, source, "from jaxcomm.diagnosis import probes; probes.MOST_ROUNDS = 4" + supervisor
     )
 
 
@@ -110,7 +110,9 @@ def test_nothing_outlives_a_killed_supervisor(tmp_path, stopped):
 
 
 def test_the_run_outlasts_the_loss_of_its_fork_server(tmp_path):
-    with Background("--devices", 3, *LATER, env=once(tmp_path, "time.sleep(999)")) as job:
+    # With one core no other check runs meanwhile, and so none is lost along with the server.
+    env = once(tmp_path, "time.sleep(999)", "; import os; os.sched_getaffinity = lambda _: {0}")
+    with Background("--devices", 3, *LATER, env=env) as job:
         worker = psutil.Process(int(os.readlink(wait_for(lambda: _link(tmp_path / "pid")))))
         worker.parent().kill()
         run = job.finish()
