@@ -384,6 +384,18 @@ CAUSES = (
         "missing or over the wrong axis, and leave its replication check (check_vma) on.",
     ),
     Cause(
+        "unequal-arguments",
+        "Neither a device nor the compiler is at fault. JAX takes these arguments to be the same "
+        "on every device and in every process. Make them from one seed and one checkpoint, or "
+        "broadcast them from process 0; if they are data, shard them.",
+    ),
+    Cause(
+        "duplicate-data",
+        "The batch is smaller than it seems. Give each process its own part of the data, by "
+        "jax.process_index(), and do not tile a batch over the devices.",
+        may_be_meant=True,
+    ),
+    Cause(
         "unexpected-result",
         "No device is at fault. Inside a shard_map or pmap the code sees one shard, so compare "
         "what it does there with what expected does to the whole.",

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from jaxcomm.core.values import KeptLeaf, Variety, packed, relative_gap, unpacked
+from jaxcomm.core.values import KeptLeaf, packed, relative_gap, unpacked
 
 # So few digits that very many arrays have each digest, and none can be found by trying.
 _DIGITS, _DIGITS_OF_MANY = 4, 8
@@ -81,8 +81,10 @@ def sealed_like(leaves: Sequence[KeptLeaf], others: Sequence[KeptLeaf]) -> tuple
     """Seals leaves for a comparison with `others`, if those are sealed."""
     if not any(each.is_sealed for each in others):
         return tuple(leaves)
-    theirs: dict[object, Variety] = {(each.step, each.name): each.variety for each in others}
-    # An earlier release did not count a leaf's values.
+    # An earlier release did not count a leaf's values, and may have given it another name.
+    is_alike = [each.shape for each in leaves] == [each.shape for each in others]
+    theirs = {(x.step, x.name): y.variety for x, y in zip(leaves, others, strict=False) if is_alike}
+    theirs |= {(each.step, each.name): each.variety for each in others}
     return sealed(
         [replace(x, variety=x.variety or theirs.get((x.step, x.name)) or "many") for x in leaves]
     )

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomm.core.values import BUCKETS, KeptLeaf, packed
+from jaxcomm.core.values import BUCKETS, KeptLeaf, Variety, packed
 from jaxcomm.models.problem import Array
 
 # The elements are laid out in rows. Each has the product of its row's and its column's weight,
@@ -45,12 +45,15 @@ def kept(name: str, values: Array, noise: Any = 0.0, **more: Any) -> KeptLeaf:
 
 def of_the_user(name: str, values: Array, noise: Any = 0.0, **more: Any) -> KeptLeaf:
     """Sketches an array that may be private. Its variety says how much of it may be saved."""
+    return kept(name, values, noise, variety=variety(values), **more)
+
+
+def variety(values: Array) -> Variety:
     flat = np.ravel(values)
     sample = np.ascontiguousarray(flat[:: flat.size // _SAMPLE | 1])
     distinct = len(np.unique(sample.view(f"V{sample.itemsize}")))
     # With more than 8 unknowns in each bucket, the sums do not give the elements.
-    variety = "many" if distinct > 8 * BUCKETS else "some" if distinct >= 8 else "few"
-    return kept(name, values, noise, variety=variety, **more)
+    return "many" if distinct > 8 * BUCKETS else "some" if distinct >= 8 else "few"
 
 
 def digest(values: Array) -> str:

@@ -39,6 +39,7 @@ class Divergence(Event):
     operation: Operation | None  # None where none was found; `remark` may then say why
     remark: str = ""
     unreduced: bool = False  # a shard_map's replicas of one value differ
+    is_in_the_arguments: bool = False  # they differed before the call
 
 
 class CardTrial(Event):
@@ -125,13 +126,30 @@ class ProgramCall(Event):
 
 
 class HeldShard(Event):
-    """A process holds this shard of a result, and other processes may hold replicas of it."""
+    """A process holds this shard of an argument or a result, and others may hold replicas."""
 
     values: KeptLeaf
     shard: str
     device: int
     may_round: bool  # so its replicas need not be identical
     is_manual: bool
+    only_explains: bool = False  # a difference in it is no fault unless a result differs too
+
+
+@dataclass(frozen=True)
+class FedShard:
+    """Digests of where in the batch a device's rows are, and of what they hold."""
+
+    device: int
+    place: str
+    digest: str
+
+
+class Fed(Event):
+    """The arguments that came from outside the watched programs, and are split over devices."""
+
+    names: tuple[str, ...]
+    shards: tuple[FedShard, ...]
 
 
 class NoProgram(Event):
@@ -143,6 +161,15 @@ class Pulse(Event):
 
     calls: int
     waits_for: str = ""  # a function that has not finished on its devices
+
+
+class Whereabouts(Event):
+    """Where a process of the command is, once it has not called JAX for a moment."""
+
+    process: int
+    processes: int
+    begun: dict[str, int]  # calls, by function
+    stack: tuple[str, ...]  # of its main thread, innermost first
 
 
 class StepsDone(Event):

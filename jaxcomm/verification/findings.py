@@ -28,7 +28,7 @@ from jaxcomm.verification.events import (
     Workaround,
 )
 
-_LEAVES_SHOWN = 3
+_LEAVES_SHOWN, _ARGUMENTS_NAMED = 3, 6
 _AS_CALLED = CaseProgress("as called")
 _ADVICE_FOR_A_HIDDEN_ERROR = (
     "Fix that error. A sharded job would not show it: one device stops, and the others wait for "
@@ -97,6 +97,12 @@ def of_wrong_values(id_: str, outcome: Outcome, machine: Machine, quoted: bool) 
     summary = f"{id_}: {what} {_HOW_WRONG.get(stage, f'wrong when sharded, on {devices}')}"
 
     divergence = next(reversed(outcome.events_of(Divergence)), Divergence(None))
+    if divergence.is_in_the_arguments:
+        names = some((each.what for each in wrong), _ARGUMENTS_NAMED)
+        summary = f"{id_}: the copies of {names} differed before the call"
+        return finding(
+            "unequal-arguments", summary, evidence=(divergence.remark,) * bool(divergence.remark)
+        )
     lines = place_lines("first to diverge", divergence.operation, quoted)
     if divergence.unreduced and not divergence.operation:
         lines.append("Its devices hold different values where there should be one.")

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import jax
 import pytest
 
 from tests.command import LIMIT, ROOT, THOROUGH, environment
@@ -67,3 +68,38 @@ def test_the_compiler_is_not_blamed_for_an_argument_whose_replicas_differ(tmp_pa
     done = verify(write_script(tmp_path, text), "--devices", 2)
     assert [found["cause"] for found in done.findings] == ["missing-reduction"] * 2, done.text
     assert "The replicas differed before the call" in done.text
+
+
+@pytest.mark.any_jax
+@pytest.mark.skipif(not hasattr(jax, "set_mesh"), reason="this JAX has no unreduced axes")
+def test_a_sum_that_one_program_leaves_to_the_next_passes(tmp_path):
+    text = """
+        explicit = jax.make_mesh((2,), ("a",), axis_types=(jax.sharding.AxisType.Explicit,))
+        def deferred(x): return jnp.einsum("bi,bi->i", x, x, out_sharding=P(unreduced={"a"}))
+        def finished(part): return jax.sharding.reshard(part, P())
+        with jax.set_mesh(explicit):
+            x = jax.device_put(np.arange(8, dtype="f4").reshape(4, 2) / 3, P("a"))
+            jax.jit(finished)(jax.jit(deferred)(x))
+    """
+    done = verify(write_script(tmp_path, text), "--devices", 2)
+    assert done.statuses == {"verify.deferred": "pass", "verify.finished": "pass"}, done.text
+
+
+def test_a_bias_before_a_norm_is_named_as_the_model_names_it_and_is_no_warning(tmp_path):
+    text = """
+        import optax
+        from flax import nnx
+
+        net = nnx.Dict(dense=nnx.Linear(2, 8, rngs=nnx.Rngs(0)))
+        optimizer = nnx.Optimizer(net, optax.adam(1e-2), wrt=nnx.Param)
+
+        @nnx.jit
+        def step(net, optimizer, x):
+            loss = lambda net: jnp.sin((y := net.dense(jnp.cos(x))) - y.mean(0)).var()
+            optimizer.update(net, nnx.grad(loss)(net))
+
+        for _ in range(2): step(net, optimizer, rows())
+    """
+    done = verify(write_script(tmp_path, text), "--devices", 2)
+    assert (done.code, done.findings) == (0, []), done.text
+    assert "result[0][0].dense.bias" in str(done.report["not_tested"])

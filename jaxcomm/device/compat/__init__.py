@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -139,8 +140,24 @@ def partitions(spec: PartitionSpec) -> tuple[Any, ...]:
     return tuple(getattr(spec, "partitions", spec))
 
 
-def unreduced_axes(spec: PartitionSpec) -> frozenset[str]:
+def unreduced_axes(spec: PartitionSpec | None) -> frozenset[str]:
     return frozenset(getattr(spec, "unreduced", None) or ())
+
+
+def unreduced_like(array: Any, value: Any) -> Any:
+    """Reverses `reduced`. XLA aborts if a host array is put there, so a product makes it."""
+    sharding = getattr(array, "sharding", None)
+    if not (names := unreduced_axes(getattr(sharding, "spec", None))) or sharding is None:
+        return value
+    mesh, jnp = sharding.mesh, jax.numpy
+    axes = tuple(axis for axis in mesh.axis_names if axis in names)
+    first = np.arange(math.prod(mesh.shape[axis] for axis in axes)) == 0
+    with contextlib.nullcontext() if isinstance(value, jax.core.Tracer) else under_mesh(mesh):
+        weights = jax.sharding.reshard(jnp.asarray(first, value.dtype), PartitionSpec(axes))
+        copies = jnp.broadcast_to(value, (len(first), *value.shape))
+        copies = jax.sharding.reshard(copies, PartitionSpec(axes, *partitions(sharding.spec)))
+        how = {"precision": "highest", "out_sharding": sharding.spec}
+        return jnp.einsum("a,a...->...", weights, copies, **how)
 
 
 def reduced(array: Any) -> Any:

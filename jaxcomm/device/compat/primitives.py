@@ -1,6 +1,7 @@
 """What jaxcomm knows of each of JAX's primitives, by name. Tests compare it with the installed JAX.
 
-A primitive that is not here is taken to round its result, and to need nothing special.
+A primitive that is not here is taken to round its result, and to be a kernel unless it is
+elementwise.
 """
 
 # Maps traits to the primitives that have exactly those. A name with ? is only in some releases.
@@ -14,10 +15,10 @@ TABLE = {
     "callback keeps-types": "debug_callback ?debug_print",
     "callback keeps-types unbatched": "pure_callback",
     "callback keeps-types unbatched exact": "io_callback",
-    "keeps-types unbatched": "pallas_call ffi_call",
+    "keeps-types unbatched kernel": "pallas_call ffi_call",
     "keeps-types exact": "bitcast_convert_type",
     "keeps-types": "nextafter",
-    "unbatched": "custom_partitioning",
+    "unbatched kernel": "custom_partitioning",
     "unbatched up-to-backend": "rng_bit_generator",
     "product sum reordered": "dot_general conv_general_dilated",
     "product sum reordered unbatched": "?ragged_dot ?ragged_dot_general",
@@ -41,7 +42,7 @@ TABLE = {
 
 
 def _with(trait: str) -> frozenset[str]:
-    rows = (names for traits, names in TABLE.items() if trait in traits.split())
+    rows = (names for traits, names in TABLE.items() if trait in ["", *traits.split()])
     return frozenset(name.lstrip("?") for names in rows for name in names.split())
 
 
@@ -57,12 +58,18 @@ PSUMS, PSUM_SCATTERS = _with("psum"), _with("psum-scatter")
 PMAXES, PMINS, ALL_GATHERS = _with("pmax"), _with("pmin"), _with("all-gather")
 UNBATCHED = _with("unbatched")  # vmap refuses them, or gives them another meaning
 UP_TO_THE_BACKEND = _with("up-to-backend")  # in the signs of vectors, pivots or approximations
+_KERNELS, _KNOWN = _with("kernel"), _with("")
 _KEEP_TYPES = _with("keeps-types")
 
 
 def keeps_its_types(name: str) -> bool:
     """Tells whether a primitive depends on its type's bits, or is compiled for one type."""
     return name in _KEEP_TYPES or name.startswith("dot_product_attention")
+
+
+def is_a_kernel(name: str, is_elementwise: bool) -> bool:
+    """Tells whether jaxcomm cannot see into a primitive, which may then sum in any order."""
+    return name in _KERNELS or not (name in _KNOWN or is_elementwise)
 
 
 def is_random(name: str) -> bool:

@@ -127,6 +127,11 @@ def proof(result: Result) -> str:
     if facts["identical"] == facts["leaves"]:
         return f"{leaves}, identical"
     again = ", also in float32" if facts["judged again in float32"] else ""
+    if others := facts.get("other leaves"):
+        return (
+            f"{leaves}{again}; {others[0]} would have shown a relative error of {others[1]:.2g}, "
+            f"and the noisiest, {facts['least sensitive leaf']}, {facts['smallest error seen']:.2g}"
+        )
     return (
         f"{leaves}{again}; the noisiest, {facts['least sensitive leaf']}, "
         f"would have shown a relative error of {facts['smallest error seen']:.2g}"

@@ -12,6 +12,7 @@ from jaxcomm.engine.watch import describe_exit
 from jaxcomm.verification.cases import Judged
 from jaxcomm.verification.command.ending import ENDING_SIGNALS
 from jaxcomm.verification.command.follow import Record
+from jaxcomm.verification.command.stalls import stacks_of
 from jaxcomm.verification.events import CUT_SHORT
 
 # A shell, and a script that handles a signal, give 128 plus its number.
@@ -28,7 +29,8 @@ def of_its_end(record: Record, judged: Sequence[Judged], is_cancelled: bool) -> 
     ):
         return  # that call's finding already says why the command ended
     if failure := _after_a_signal(record) if is_cancelled else _failure(record):
-        found = finding("command-failed", f"the command {failure}", evidence=lines)
+        stacks = stacks_of(record.whereabouts[:1] if record.silence else ())
+        found = finding("command-failed", f"the command {failure}", evidence=(*stacks, *lines))
     elif is_cancelled:
         return
     elif not record.judge.calls and not record.tested:  # a lost patch may have hidden them

@@ -20,6 +20,7 @@ from jaxcomm.verification.events import (
     ProgramCall,
     Pulse,
     StepsDone,
+    Whereabouts,
 )
 from jaxcomm.verification.self_test import has_failed, self_test
 
@@ -41,6 +42,7 @@ class Record:
     stopped: StepsDone | None = None
     cleaned_up: dict[str | None, CleanedUp | None] = field(default_factory=dict)  # by process
     restarts: int = 0
+    whereabouts: list[Whereabouts] = field(default_factory=list)  # when it ended, or was given up
     last_status: int | None = None  # after jaxcomm has signalled it, if it ended then
     killed: str = ""  # why it could not finish its clean-up after that signal
     leftovers: str = ""
@@ -60,6 +62,7 @@ class Follower:
         self._self_tests: dict[object, asyncio.Task[list[Judged]]] = {}
         self._prefixes: dict[str | None, str] = {}  # by process, until it runs a program
         self._pulses: dict[str | None, Pulse] = {}
+        self._whereabouts: dict[str | None, Whereabouts] = {}
         self._in_calls = 0
         self._started_late: set[str | None] = set()  # after --steps had stopped another process
         self._command = RunningCommand(command, settings, self._add)
@@ -70,7 +73,7 @@ class Follower:
         try:
             with ending.passing_signals_on():
                 broke = (await self._watcher.follow_one(command, _OWN_CODE)).breakdown
-                record.status = command.status
+                record.status, record.whereabouts = command.status, [*self._whereabouts.values()]
                 await ending.wait()
             record.last_status = command.status
             record.killed, record.leftovers = ending.killed, ending.leftovers
@@ -128,6 +131,7 @@ class Follower:
                 self._take(event, connection.proc_id)
         if beats:
             del self._pulses[connection.proc_id]
+            self._whereabouts.pop(connection.proc_id, None)
             self._note_progress()
         self._command.forget(connection)
 
@@ -151,6 +155,8 @@ class Follower:
                 self._command.inbox.append(Done())
         elif isinstance(event, CleanedUp) and process in record.cleaned_up:
             record.cleaned_up[process] = event
+        elif isinstance(event, Whereabouts):
+            self._whereabouts[process] = event
         elif isinstance(event, Pulse) and self._pulses.get(process) != event:
             self._pulses[process] = event
             self._note_progress()

@@ -28,6 +28,7 @@ from jaxcomm.verification.cases import Judged
 from jaxcomm.verification.command.exits import of_its_end
 from jaxcomm.verification.command.follow import Follower, Record
 from jaxcomm.verification.command.process import Command
+from jaxcomm.verification.command.stalls import with_the_absent
 from jaxcomm.verification.events import Draft, Observe
 from jaxcomm.verification.runner import CaseRunner, case_ids, verify_cases
 
@@ -61,7 +62,12 @@ async def verify_command(
                 "start it with python, or let it find python on PATH"
             )
         machine = devices.machine_of(Node(), record.backend, os.environ.get("CUDA_VISIBLE_DEVICES"))
-        judged = self_test.vouched(record.judge.judged(machine), record.tested)
+        judged = [
+            replace(
+                each, findings=tuple(with_the_absent(f, record.whereabouts) for f in each.findings)
+            )
+            for each in self_test.vouched(record.judge.judged(machine), record.tested)
+        ]
         for n, each in enumerate(judged if asked.save else ()):
             judged[n] = await keep(each, record, asked.save or Path(), options, watcher, python)
     judged += [each async for each in _of_devices(record, options, watcher)]

@@ -1,6 +1,7 @@
 """What a pass has proved: which leaves were compared, and how small an error would have shown."""
 
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -57,15 +58,29 @@ def zero_but_for_rounding(tolerance: Tolerance, names: Sequence[str]) -> list[st
     return []
 
 
+def _moved_by_noise(tolerance: Tolerance, noisy: Sequence[str], zeros: Sequence[str]) -> list[str]:
+    """Returns the parameters whose optimizer state is among `zeros`. Adam magnifies such noise."""
+    names = tolerance.reference.program.names
+    shapes = dict(zip(names, (value.shape for value in tolerance.values), strict=True))
+
+    def parameter(name: str) -> object:
+        return re.findall(r"\w+", name.removesuffix(" (updated in place)").removesuffix(".value"))[
+            -2:
+        ], shapes[name]
+
+    return [name for name in noisy if any(parameter(name) == parameter(each) for each in zeros)]
+
+
 def of_a_pass(
     tolerance: Tolerance, seen: dict[str, float], in_float32: bool
 ) -> tuple[dict[str, Any], list[Caveat | NotTested]]:
     """Returns what a pass proved, and its caveats. `seen` holds each leaf's sensitivity."""
     noisy = [name for name, error in seen.items() if error > TOO_NOISY]
     zeros = zero_but_for_rounding(tolerance, noisy) if noisy else []
-    judged = {name: error for name, error in seen.items() if name not in zeros} or seen
+    driven = _moved_by_noise(tolerance, [name for name in noisy if name not in zeros], zeros)
+    judged = {name: error for name, error in seen.items() if name not in zeros + driven} or seen
     worst = max(judged, key=judged.__getitem__)
-    proof = {
+    proof: dict[str, Any] = {
         "leaves": len(seen),
         "identical": sum(not error for error in seen.values()),
         "smallest error seen": float(f"{judged[worst]:.2g}"),
@@ -75,7 +90,11 @@ def of_a_pass(
     remarks: list[Caveat | NotTested] = []
     if zeros:
         remarks.append(NotTested(f"{some(zeros, 3)}: zero but for rounding, on both sides"))
+    if driven:
+        remarks.append(NotTested(f"{some(driven, 3)}: its gradient is zero but for rounding"))
     if hidden := [name for name in noisy if name in judged]:
+        if others := [error for name, error in judged.items() if name not in hidden]:
+            proof["other leaves"] = [len(others), float(f"{max(others):.2g}")]
         text = f"rounding alone moves {some(hidden, 3)} so far that an error of "
         text += f"{min(judged[worst], 1):.0%} could hide"
         remarks.append(Caveat("weak-reference", text))

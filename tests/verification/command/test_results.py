@@ -6,7 +6,7 @@ import pytest
 from jaxcomm.core.events import Comparison, Mismatch, Outcome
 from jaxcomm.core.node import Machine
 from jaxcomm.device import sketch
-from jaxcomm.verification.command import results
+from jaxcomm.verification.command import between
 from jaxcomm.verification.command.results import CommandJudge, WatchedCall
 from jaxcomm.verification.events import HeldShard, ProgramCall
 
@@ -52,7 +52,7 @@ def test_replicas_in_two_processes_may_differ_by_rounding_only(factor, count, st
 
 
 def test_a_long_run_takes_bounded_memory_and_its_late_failure_counts(monkeypatch):
-    monkeypatch.setattr(results, "_MOST_SHARDS", 50)
+    monkeypatch.setattr(between, "MOST_SHARDS", 50)
     judge = CommandJudge()
     for step in range(1, 2000):
         judge.take(call(0, step, HeldShard(sketch.kept("w", WEIGHTS[:2], step=step), "", 0, 0, 0)))

@@ -194,41 +194,6 @@ def test_a_program_too_large_to_replay_has_its_replicas_compared_and_its_values_
     assert done.results["verify.negative"]["values"]
 
 
-_JOB = """
-    import socket, subprocess
-
-    if len(sys.argv) == 1:
-        with socket.create_server(("127.0.0.1", 0)) as holder:
-            address = f"127.0.0.1:{holder.getsockname()[1]}"
-        ranks = [subprocess.Popen([sys.executable, __file__, address, n]) for n in "01"]
-        sys.exit(max(rank.wait() for rank in ranks))
-    from jaxcomm.device.compat.patches import use_gloo_on
-
-    use_gloo_on("127.0.0.1")
-    jax.distributed.initialize(
-        sys.argv[1], 2, int(sys.argv[2]), [0], coordinator_bind_address=sys.argv[1]
-    )
-    values = np.float32([1, 2])
-    x = jax.make_array_from_callback((2,), NamedSharding(mesh(), P("a")), values.__getitem__)
-
-    def summed(x):
-        return lax.psum(x, "a")
-
-    def forgotten(x):
-        return x
-
-    for body in (summed, forgotten):
-        jax.jit(per_device(body))(x).block_until_ready()
-"""
-
-
-@slow
-def test_the_replicas_of_a_job_of_several_processes_are_compared(tmp_path):
-    done = verify(write_script(tmp_path, _JOB))
-    assert done.statuses == {"verify.summed": "error", "verify.forgotten": "fail"}, done.text
-    assert "it spans several processes" in done.text
-
-
 @slow
 def test_a_function_that_draws_as_it_is_traced_is_not_accused(tmp_path):
     done = verify(

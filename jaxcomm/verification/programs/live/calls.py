@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.tree_util import keystr, tree_flatten_with_path
 
 from jaxcomm.device import compat
 from jaxcomm.device.compat import internals
@@ -150,8 +149,8 @@ class Call:
 
     @functools.cached_property
     def names(self) -> tuple[str, ...]:
-        paths = (path for path, _ in tree_flatten_with_path(self._dynamic)[0])
-        return tuple(("args", "kwargs")[path[0].idx] + keystr(path[1:]) for path in paths)
+        parts = zip(("args", "kwargs"), self._dynamic, strict=True)
+        return tuple(root + path for root, part in parts for path in arguments.paths_in(part))
 
     @functools.cached_property
     def traced(self) -> Any:
@@ -171,7 +170,9 @@ class Call:
     def shardings_in(self, compiled: Any) -> list[Any] | None:
         """Returns the sharding of each leaf, or None if the executable does not say."""
         with contextlib.suppress(AttributeError, ValueError):
-            return list(self._tree.flatten_up_to(compiled.input_shardings))
+            given = self._tree.flatten_up_to(compiled.input_shardings)
+            # JAX 0.12.2 lowers an unreduced array to other arrays, and lists their shardings.
+            return [None if isinstance(each, list) else each for each in given]
         return None
 
     @property

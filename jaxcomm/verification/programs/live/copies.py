@@ -1,7 +1,6 @@
 """Compares the replicas of a value with each other, which needs no reference."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -17,9 +16,6 @@ from jaxcomm.verification.programs.live import calls
 from jaxcomm.verification.programs.mesh.shrinking import is_replicated
 from jaxcomm.verification.programs.reference.spread import is_inexact
 from jaxcomm.verification.programs.tracing import arguments
-
-_BEFORE_THE_CALL = "The replicas differed before the call: look at what made this argument."
-_HIDDEN = "a value of its own"  # a report shows no element of an argument
 
 Parted = dict[str, str]  # the names of leaves, by their digests
 
@@ -47,18 +43,6 @@ def compare(
     yield Comparison(name, "replicas", devices, unequal, digest=digest_of({name: shards}))
     if unequal:
         yield Divergence(None, unreduced=is_manual)
-
-
-def of_arguments(names: Sequence[str], leaves: Sequence[Any]) -> list[Comparison | Divergence]:
-    """Reports the first argument whose replicas differ, which is not the compiler's fault."""
-    for name, leaf in zip(names, leaves, strict=True):
-        if isinstance(leaf, jax.Array) and leaf.size and len(leaf.sharding.device_set) > 1:
-            for event in compare(name, shards_of(leaf), is_manual=True):
-                if isinstance(event, Comparison) and event.mismatches:
-                    private = (replace(m, got=_HIDDEN, want=_HIDDEN) for m in event.mismatches)
-                    event = replace(event, mismatches=tuple(private), digest="")
-                    return [event, Divergence(None, _BEFORE_THE_CALL, unreduced=True)]
-    return []
 
 
 def for_other_processes(

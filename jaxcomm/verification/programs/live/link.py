@@ -2,12 +2,14 @@
 
 import atexit
 import contextlib
+import itertools
 import json
 import os
 import socket
 import sys
 import threading
 import time
+import traceback
 from dataclasses import replace
 from typing import Any
 
@@ -18,9 +20,17 @@ from jaxcomm.core.events import Started
 from jaxcomm.core.wire import FromWorker
 from jaxcomm.device import backend
 from jaxcomm.engine import environment
-from jaxcomm.verification.events import OUR_THREADS, ImportedJax, Observe, ProgramCall, Pulse
+from jaxcomm.verification.events import (
+    OUR_THREADS,
+    ImportedJax,
+    Observe,
+    ProgramCall,
+    Pulse,
+    Whereabouts,
+)
 
 _PULSE_SECONDS, _LAST_PULSE_SECONDS = 0.25, 2
+_FRAMES_TOLD = 8
 
 
 def observe() -> None:
@@ -48,7 +58,7 @@ class _Link:
 
     def _emit(self, event: FromWorker) -> None:
         if isinstance(event, ProgramCall) and event.step and not self._has_begun:
-            self._has_begun = True
+            self._has_begun, self._place = True, (event.process, jax.process_count())
             found, chosen = backend.describe(), getattr(jax.config, "jax_platforms", None)
             self._send(
                 replace(found, cpu_setting="jax_platforms=cpu") if chosen == "cpu" else found
@@ -69,7 +79,7 @@ class _Link:
             self.observer.is_off = True
 
     def _beat(self) -> None:
-        observer = self.observer
+        observer, calls, told = self.observer, 0, None
         while not observer.is_off:
             time.sleep(_PULSE_SECONDS)
             name = ""
@@ -77,6 +87,19 @@ class _Link:
                 name = self._still_running()
                 self._in_jax.release()
             self._send(Pulse(observer.calls, name))
+            if observer.calls == calls and (now := self._whereabouts()) != told:
+                self._send(told := now)
+            calls = observer.calls
+
+    def _whereabouts(self) -> Whereabouts:
+        innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+        frames = (
+            f'File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
+            for frame, line in (traceback.walk_stack(innermost) if innermost else ())
+            if not frame.f_globals.get("__name__", "").startswith(("jaxcomm", "jax."))
+        )
+        stack = tuple(itertools.islice(frames, _FRAMES_TOLD))
+        return Whereabouts(*self._place, dict(self.observer.begun), stack)
 
     def _still_running(self) -> str:
         running = self.observer.running

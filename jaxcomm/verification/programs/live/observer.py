@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import threading
 import traceback
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -66,6 +67,8 @@ class Observer:
         self.transformed: set[str] = set()  # the functions that were called under a transform
         self.is_off = False
         self.calls = 0
+        self.begun = Counter[str]()  # calls, by function
+        self._results: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.called: set[int] = set()  # numbers of the examinations whose programs have run
         self.running: tuple[str, Any] | None = None  # the last function, and its result once known
 
@@ -119,6 +122,7 @@ class Observer:
         if self.settings.steps and function.calls >= self.settings.steps:
             self._stop_if_done(call, function, self.settings.steps)
         self.running, self._thread.is_busy = None, True
+        self.begun[target.name] = function.calls + 1
         try:
             if variant is None or function.is_to_be_kept(variant):
                 return self._watch(call, variant, function)
@@ -130,6 +134,9 @@ class Observer:
             return result
         finally:
             self.running, self._thread.is_busy = None if call.has_raised else self.running, False
+
+    def _is_fresh(self, leaf: Any) -> bool:
+        return id(leaf) not in self._results
 
     def _new_function(self, name: str) -> _Function:
         return self._functions.setdefault(name, _Function())
@@ -151,7 +158,9 @@ class Observer:
         carried = {k: v for each in list(self._functions.values()) for k, v in each.noise.items()}
         keeper = Keeper(emit, step, self._order + 1, carried)
         keeps = self._supervised and function.is_to_be_kept(variant)
-        watched = WatchedCall(call, began, self.settings, emit, keeper if keeps else None)
+        watched = WatchedCall(
+            call, began, self.settings, emit, keeper if keeps else None, self._is_fresh
+        )
         emit(began)
         is_judged = False
         try:
@@ -173,6 +182,9 @@ class Observer:
             function.watched[variant.number] += 1
             function.went_wrong |= watched.has_a_verdict
             self._order += 1
+        for leaf in jax.tree.leaves(call.result):
+            with contextlib.suppress(TypeError):  # only ordinary arrays have weak references
+                self._results[id(leaf)] = leaf
         # The examination may refer to the call until it is collected.
         result, call.result = call.result, None
         return result

@@ -1,13 +1,10 @@
 """Turns the user's call into a program that can run again, and examines the call's result."""
 
-import contextlib
 import functools
 import hashlib
 import re
-import resource
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -24,6 +21,7 @@ from jaxcomm.verification.programs.keeping import Keeper
 from jaxcomm.verification.programs.live import calls
 from jaxcomm.verification.programs.live.calls import Call, bytes_of
 from jaxcomm.verification.programs.live.state import ScriptState
+from jaxcomm.verification.programs.reference import cost
 from jaxcomm.verification.programs.reference.tolerance import Tolerance
 from jaxcomm.verification.programs.tracing import arguments, jaxprs, layout
 from jaxcomm.verification.programs.tracing.arguments import Arguments
@@ -32,11 +30,6 @@ from jaxcomm.verification.programs.tracing.trace import FlatFunction, VerifyRequ
 
 # Multiples of the arguments and results: the host holds several reruns and their bounds.
 _COPIES_ON_THE_HOST, _COPIES_ON_A_DEVICE = 10, 2
-_CGROUP = Path("/sys/fs/cgroup")
-_LIMITS_AND_USAGES = (
-    ("memory.max", "memory.current"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
-)
 
 
 class NoReplay(Exception):
@@ -80,6 +73,8 @@ class Replay:
         call, inputs = self._call, tuple(self.inputs)
         self._emit(Phase("trace the function", "trace"))
         given = [_if_spread(each) for each in call.shardings_in(compiled) or self._shardings]
+        # A program takes an unreduced argument as its sum.
+        given = [None if compat.unreduced_axes(getattr(x, "spec", None)) else x for x in given]
         results = jax.tree.leaves(result)
         mesh = layout.mesh_for(None, given, results) or internals.current_mesh()
         again = self.state.traced_again
@@ -180,7 +175,7 @@ def lacking(leaves: Sequence[Any], compiled: Any = None) -> str:
     on_the_host = _COPIES_ON_THE_HOST * held + on_a_device * compat.platform().virtual
     for needed, free, where in (
         (on_a_device, _free_on_the_device(), "one device"),
-        (on_the_host, min(_free_on_the_host(), default=None), "the host"),
+        (on_the_host, cost.free_on_the_host(), "the host"),
     ):
         if free is not None and needed > free:
             sizes = f"about {needed >> 20:,} MiB of {where}, which has {free >> 20:,} MiB free"
@@ -191,19 +186,3 @@ def lacking(leaves: Sequence[Any], compiled: Any = None) -> str:
 def _free_on_the_device() -> int | None:
     stats = jax.local_devices()[0].memory_stats() or {}
     return int(stats["bytes_limit"] - stats["bytes_in_use"]) if stats.get("bytes_limit") else None
-
-
-def _free_on_the_host() -> Iterator[int]:
-    with contextlib.suppress(OSError, IndexError):
-        yield _field("/proc/meminfo", "MemAvailable") << 10
-        if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-            yield limit - (_field("/proc/self/status", "VmSize") << 10)
-    for names in _LIMITS_AND_USAGES:
-        with contextlib.suppress(OSError, ValueError, IndexError):
-            most, used = (_CGROUP / name for name in names)
-            cache = _field(str(most.with_name("memory.stat")), "inactive_file")
-            yield int(most.read_text()) - int(used.read_text()) + cache
-
-
-def _field(path: str, name: str) -> int:
-    return int(re.findall(rf"^{name}:?\s+(\d+)", Path(path).read_text(), re.M)[0])

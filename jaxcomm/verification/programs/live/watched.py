@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +19,6 @@ from jaxcomm.verification.events import (
     CaseProgress,
     CaseStage,
     Caveat,
-    Divergence,
     Draft,
     NoProgram,
     Observe,
@@ -29,6 +29,7 @@ from jaxcomm.verification.programs.examine import Examination, Subject
 from jaxcomm.verification.programs.keeping import Keeper
 from jaxcomm.verification.programs.live import calls, copies, replay
 from jaxcomm.verification.programs.live.calls import Call
+from jaxcomm.verification.programs.live.given import Given
 from jaxcomm.verification.programs.live.replay import AsCalled, NoReplay, Replay
 from jaxcomm.verification.programs.reference.reruns import Reference
 from jaxcomm.verification.programs.saving import case_file
@@ -66,19 +67,25 @@ class WatchedCall:
     """Runs and examines one call. Failures of jaxcomm's own code propagate to the observer."""
 
     def __init__(
-        self, call: Call, began: ProgramCall, settings: Observe, emit: Emit, keeper: Keeper | None
+        self,
+        call: Call,
+        began: ProgramCall,
+        settings: Observe,
+        emit: Emit,
+        keeper: Keeper | None,
+        is_fresh: Callable[[Any], bool],
     ) -> None:
         self._call, self._began, self._settings = call, began, settings
-        self._send, self._keeper = emit, keeper
+        self._send, self._keeper, self._is_fresh = emit, keeper, is_fresh
         self._replay = Replay(call, emit)
         self._stage: CaseStage = "as called"
         self._inputs_are_kept = self._is_suspect = self.has_a_verdict = False
         self._draft: str | None = None
 
     @functools.cached_property
-    def _unequal_argument(self) -> list[Comparison | Divergence]:
+    def _given(self) -> Given:
         self._emit(Phase("compare the replicas of the arguments", "host"))
-        return copies.of_arguments(self._call.names, self._call.leaves)
+        return Given(self._call, self._began.step, self._is_fresh)
 
     def run(self, variant: Variant | None) -> Any:
         call, name = self._call, self._began.name
@@ -110,9 +117,9 @@ class WatchedCall:
             return variant or Variant()
         self._emit(CaseProgress("judging"))
         with compat.without_debug_checks(), optional(self._unreadable):
-            if self._unequal_argument:
-                for event in self._unequal_argument:
-                    self._emit(event)
+            for event in (*self._given.for_the_judge, *self._given.unequal):
+                self._emit(event)
+            if self._given.unequal:
                 return variant or Variant(self._began.number)
             if variant:
                 self._keep(variant, result)
@@ -204,7 +211,7 @@ class WatchedCall:
                 keeper.keep_unmeasured(name, joined(shards), variant.is_coarse)
 
     def _read_inputs(self, variant: Variant | None) -> None:
-        _ = self._unequal_argument
+        _ = self._given
         if self._replay.obstacle or (variant and not variant.reference):
             self._keep_unreplayed_inputs()
         _ = self._replay.inputs

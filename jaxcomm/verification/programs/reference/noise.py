@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxcomm.device import compat
 from jaxcomm.device.compat import primitives
 from jaxcomm.device.compat.internals import Equation, Jaxpr
 from jaxcomm.verification.programs.reference.interpreter import OneDevice
@@ -33,9 +34,11 @@ class Jittered(OneDevice):
 
     def compute(self, equation: Equation, inputs: list[Any], **changes: Any) -> list[Any]:
         name = equation.primitive.name
+        if _may_race(equation):
+            return [self._with_another_winner(equation, inputs)]
         if name in primitives.EXACT or _widens(equation):
             return super().compute(equation, inputs)
-        if name in primitives.REORDERED:
+        if name in primitives.REORDERED or jaxprs.is_a_kernel(equation):
             least = _TF32_EPSILON if may_use_tf32(equation) else 0.0
             exact = (
                 _cannot_round(inputs, name in primitives.PRODUCTS, least)
@@ -44,6 +47,13 @@ class Jittered(OneDevice):
             )
             inputs = [self.jitter(value, least, exact) for value in inputs]
         return [self.jitter(value) for value in super().compute(equation, inputs)]
+
+    def _with_another_winner(self, equation: Equation, inputs: list[Any]) -> Any:
+        """Lets the least or the greatest of the updates to one place win, as any of them may."""
+        (result,), (seed, roughness, _) = super().compute(equation, inputs), self._settings
+        how = {key: equation.params[key] for key in ("dimension_numbers", "mode")}
+        least, most = (f(result, *inputs[1:], **how) for f in (lax.scatter_min, lax.scatter_max))
+        return jnp.where(roughness == 0, result, jnp.where(seed & 1, least, most))
 
     def jitter(self, value: Any, least: float = 0.0, spare_whole: Any = True) -> Any:
         if not jnp.issubdtype(getattr(value, "dtype", type(value)), jnp.inexact):
@@ -127,13 +137,23 @@ def _widens(equation: Equation) -> bool:
 
 
 def can_round(jaxpr: Jaxpr) -> bool:
-    return any(jnp.issubdtype(aval.dtype, jnp.inexact) for aval in jaxprs.types_in(jaxpr))
+    has_floats = any(jnp.issubdtype(aval.dtype, jnp.inexact) for aval in jaxprs.types_in(jaxpr))
+    return has_floats or any(_may_race(site.equation) for site in jaxprs.sites(jaxpr))
+
+
+def _may_race(equation: Equation) -> bool:
+    """On GPUs, which of several writes to one place wins may differ from run to run."""
+    if equation.primitive.name != "scatter" or compat.platform().sums_in_one_order:
+        return False
+    dtype = equation.outvars[0].aval.dtype
+    is_ordered = jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
+    return is_ordered and not equation.params["unique_indices"]
 
 
 def drift_of_long_sums(jaxpr: Jaxpr) -> float:
     """Returns the factor by which two orders of a long sum can differ more than the reruns do."""
     inexact = [a.dtype for a in jaxprs.types_in(jaxpr) if jnp.issubdtype(a.dtype, jnp.inexact)]
-    coarsest = max(float(jnp.finfo(dtype).eps) for dtype in inexact)
+    coarsest = max(float(jnp.finfo(dtype).eps) for dtype in inexact or [np.float32])
     longest = max(
         (_terms(s.equation) for s in jaxprs.sites(jaxpr) if s.name in primitives.SUMS), default=1
     )

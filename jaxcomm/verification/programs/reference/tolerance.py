@@ -13,7 +13,7 @@ from jaxcomm.core.wire import Emit
 from jaxcomm.device.compat import primitives
 from jaxcomm.device.compat.internals import Jaxpr
 from jaxcomm.models.problem import Array
-from jaxcomm.verification.programs.reference import noise
+from jaxcomm.verification.programs.reference import cost, noise
 from jaxcomm.verification.programs.reference.reruns import RERUNS, RERUNS_AT_ONCE, Reference
 from jaxcomm.verification.programs.reference.spread import (
     Spread,
@@ -32,6 +32,9 @@ OUTLIERS = 0.02
 LARGE = 1 << 20
 # From 8 reruns to 32, the furthest normal draw grows by 1.3 on average, and seldom by more than:
 _GROWTH = 2.0
+# The CPU runs a program about ten times. This keeps that under a minute at 50 GFLOP/s.
+_MOST_FLOP_ON_THE_CPU = 250e9
+_COPIES_ON_THE_CPU = 4  # it holds half precision in float32, and a rerun has jittered copies
 
 
 class Tolerance:
@@ -178,10 +181,22 @@ def tolerance_on_cpu(reference: Reference, emit: Emit) -> LooseTolerance | None:
     if free:
         emit(NotTested(f"against the CPU, whose answers to {some(sorted(free))} may differ"))
         return None
+    if excess := _beyond_the_cpus_budget(jaxpr):
+        emit(NotTested(f"against the CPU, as that would take {excess}"))
+        return None
     with NotTested.if_refused("against the CPU", emit):
         on_cpu = reference.variant(reference.program, jax.local_devices(backend="cpu")[0])
         return LooseTolerance(on_cpu, on_cpu.op_by_op()[0])
     return None
+
+
+def _beyond_the_cpus_budget(jaxpr: Jaxpr) -> str:
+    if (work := cost.flop(jaxpr)) > _MOST_FLOP_ON_THE_CPU:
+        return f"{work / 1e9:,.0f} GFLOP a run, of at most {_MOST_FLOP_ON_THE_CPU / 1e9:g}"
+    needed, free = _COPIES_ON_THE_CPU * cost.peak_bytes(jaxpr), cost.free_on_the_host()
+    if free is not None and needed > free:
+        return f"about {needed >> 20:,} MiB of the host, which has {free >> 20:,} MiB free"
+    return ""
 
 
 def depends_on_order(jaxpr: Jaxpr) -> bool:

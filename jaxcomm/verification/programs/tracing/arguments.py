@@ -1,5 +1,6 @@
 """Flattens a function's arguments, and rebuilds them as fresh copies of the caller's objects."""
 
+import contextlib
 import copy
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -68,11 +69,33 @@ class Arguments:
 
 def named_leaves(tree: Any, root: str) -> Iterator[tuple[str, Any]]:
     """Yields each leaf with its name, also inside older NNX objects, which are not pytrees."""
-    for path, leaf in tree_flatten_with_path(tree)[0]:
+    for path, leaf in zip(paths_in(tree), jax.tree.leaves(tree), strict=True):
         if _is_nnx(leaf):
-            yield from named_leaves(_nnx().state(leaf), root + keystr(path))
+            yield from named_leaves(_nnx().state(leaf), root + path)
         else:
-            yield root + keystr(path), leaf
+            yield root + path, leaf
+
+
+def paths_in(tree: Any) -> list[str]:
+    """Returns each leaf's path. NNX hands JAX a flat list, whose leaves get the model's names."""
+    flat, structure = tree_flatten_with_path(tree)
+    paths = [keystr(path) for path, _ in flat]
+    if not (_nnx() and any(".states[" in path for path in paths)):
+        return paths
+    # Flax may change what is used here. The plain paths are then still right.
+    with contextlib.suppress(Exception):
+        numbered = jax.tree.unflatten(structure, [np.asarray(n) for n in range(len(paths))])
+        for outer, node in tree_flatten_with_path(numbered, _is_a_flat_model)[0]:
+            if _is_a_flat_model(node):
+                state = _nnx().state(_nnx().graph.unflatten(node.graphdef, node.state))
+                for inner, number in tree_flatten_with_path(state)[0]:
+                    keys = (f".{each.key}" for each in inner if hasattr(each, "key"))
+                    paths[int(number)] = keystr(outer) + "".join(keys)
+    return paths
+
+
+def _is_a_flat_model(node: Any) -> bool:
+    return type(node).__name__ == "NodeStates"
 
 
 def state_of(tree: Any, root: str) -> Iterator[tuple[str, Any]]:
@@ -102,11 +125,11 @@ def plain(leaf: Any) -> Any:
 
 
 def like(leaf: Any, value: Any) -> Any:
-    """Reverses `plain`: wraps `value` as a random key or a Ref if `leaf` is one."""
+    """Reverses `plain`: wraps `value` as a random key, a Ref or an unreduced array."""
     if is_key(leaf):
         impl = jax.random.key_impl(leaf[...])
         value = jax.random.wrap_key_data(value, impl=impl)
-    return compat.new_ref(value) if compat.is_ref(leaf) else value
+    return compat.new_ref(value) if compat.is_ref(leaf) else compat.unreduced_like(leaf, value)
 
 
 def on_host(leaf: Any, copies: bool = True) -> Any:

@@ -101,6 +101,13 @@ def types_in(jaxpr: Jaxpr) -> Iterator[Any]:
     return (aval for aval in (*jaxpr.in_avals, *made) if hasattr(aval, "dtype"))
 
 
+def is_a_kernel(equation: Equation) -> bool:
+    shapes = {getattr(atom.aval, "shape", ()) for atom in (*equation.invars, *equation.outvars)}
+    sizes = {math.prod(getattr(atom.aval, "shape", ())) for atom in equation.outvars}
+    is_elementwise = len(sizes) == 1 and max(map(math.prod, shapes)) in sizes
+    return primitives.is_a_kernel(equation.primitive.name, is_elementwise)
+
+
 def bytes_of(aval: Any) -> int:
     return int(math.prod(aval.shape) * aval.dtype.itemsize)
 

@@ -18,9 +18,12 @@ _HIGHEST = (lax.Precision.HIGHEST,) * 2
 
 
 def may_use_tf32(equation: Equation) -> bool:
-    if equation.primitive.name not in primitives.PRODUCTS or not compat.platform().rounds_products:
+    if not compat.platform().rounds_products:
         return False
-    single = equation.invars[0].aval.dtype in (np.float32, np.complex64)
+    if equation.primitive.name not in primitives.PRODUCTS and not jaxprs.is_a_kernel(equation):
+        return False
+    types = (getattr(atom.aval, "dtype", None) for atom in equation.invars[:2])
+    single = any(each in (np.float32, np.complex64) for each in types)
     return single and "HIGHEST" not in str(equation.params.get("precision"))
 
 

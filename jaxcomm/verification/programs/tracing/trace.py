@@ -76,8 +76,9 @@ class FlatFunction:
         result = call_users(self._fn, *args, **kwargs)
         self.result = jax.tree.map(lambda _: 0, result)
         outputs, self.returned = [], []
-        for n, (path, item) in enumerate(jax.tree_util.tree_flatten_with_path(result)[0]):
-            found = comparable_leaves(item, f"result{jax.tree_util.keystr(path)}")
+        named = zip(arguments.paths_in(result), jax.tree.leaves(result), strict=True)
+        for n, (path, item) in enumerate(named):
+            found = comparable_leaves(item, f"result{path}")
             outputs += found
             self.returned += [n] * len(found)
         seen = {id(leaf) for _, leaf in outputs}

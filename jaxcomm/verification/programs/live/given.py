@@ -1,0 +1,87 @@
+"""What a call's arguments show by themselves: replicas that differ, and shards that are alike."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcomm.core.events import Comparison
+from jaxcomm.core.wire import Event
+from jaxcomm.device import sketch
+from jaxcomm.device.shards import HostShard
+from jaxcomm.verification.events import Divergence, Fed, FedShard
+from jaxcomm.verification.programs.live import copies
+from jaxcomm.verification.programs.live.calls import Call
+
+_HIDDEN = "a value of its own"  # a report shows no element of an argument
+
+
+class Given:
+    """Reads each argument once. `is_fresh` tells those that no watched call has returned."""
+
+    def __init__(self, call: Call, step: int, is_fresh: Callable[[Any], bool]) -> None:
+        self._step = step
+        self.unequal: list[Event] = []  # within this process, which is not the compiler's fault
+        self.for_the_judge: list[Event] = []
+        self._rows: dict[int, list[tuple[str, str, str]]] = defaultdict(list)  # by device
+        spans_processes = not all(getattr(x, "is_fully_addressable", True) for x in call.leaves)
+        for name, leaf in zip(call.names, call.leaves, strict=True):
+            if isinstance(leaf, jax.Array) and leaf.size and len(leaf.sharding.device_set) > 1:
+                self._take(name, leaf, is_fresh(leaf))
+            elif type(leaf) is np.ndarray and leaf.size and call.target.is_pmap:
+                self._note_rows(name, _by_device(leaf), is_local=True)
+            elif isinstance(leaf, (np.ndarray, np.generic, int, float)) and spans_processes:
+                # JAX takes such a value to be equal in all processes. It may be unused, though.
+                self._tell(name, copies.shards_of(leaf), only_explains=True)
+        if self.unequal:
+            self.unequal.append(Divergence(None, unreduced=True, is_in_the_arguments=True))
+        if self._rows:
+            self.for_the_judge.append(self._fed())
+
+    def _take(self, name: str, leaf: jax.Array, is_fresh: bool) -> None:
+        shards = copies.shards_of(leaf)
+        for event in copies.compare(name, shards, is_manual=True):
+            if isinstance(event, Comparison) and event.mismatches:
+                hidden = (replace(each, got=_HIDDEN, want=_HIDDEN) for each in event.mismatches)
+                self.unequal.append(replace(event, mismatches=tuple(hidden), digest=""))
+        if is_fresh and not leaf.is_fully_addressable:
+            self._tell(name, shards, only_explains=False)
+        if is_fresh and not leaf.sharding.is_fully_replicated:
+            self._note_rows(name, shards, leaf.is_fully_addressable)
+
+    def _tell(self, name: str, shards: list[HostShard], only_explains: bool) -> None:
+        for held in copies.for_other_processes(name, self._step, shards, is_manual=True):
+            values = replace(held.values, is_input=True)
+            self.for_the_judge.append(replace(held, values=values, only_explains=only_explains))
+
+    def _note_rows(self, name: str, shards: list[HostShard], is_local: bool) -> None:
+        """Leaves out masks, keys and the like, which say nothing of whether the data is alike."""
+        if shards and any(sketch.variety(shard.values) != "few" for shard in shards):
+            owner = f"{jax.process_index()}:" * is_local
+            for shard in shards:
+                place = f"{owner}{shard.origin}"
+                self._rows[shard.device].append((name, place, sketch.digest(shard.values)))
+
+    def _fed(self) -> Fed:
+        def joined(rows: list[tuple[str, str, str]], column: int) -> str:
+            return hashlib.sha256(repr([row[column] for row in rows]).encode()).hexdigest()[:16]
+
+        shards = (FedShard(n, joined(rows, 1), joined(rows, 2)) for n, rows in self._rows.items())
+        names = dict.fromkeys(row[0] for rows in self._rows.values() for row in rows)
+        return Fed(tuple(names), tuple(shards))
+
+
+def _by_device(leaf: Any) -> list[HostShard]:
+    """Splits a pmap's host array as the pmap will, if it has a row for each device."""
+    if leaf.ndim < 2 or not 1 <= len(leaf) <= jax.local_device_count():
+        return []
+    devices = map(jax.devices().index, jax.local_devices())
+    whole = (slice(None),) * (leaf.ndim - 1)
+    return [
+        HostShard(device, (slice(n, n + 1), *whole), leaf[n : n + 1])
+        for n, device in zip(range(len(leaf)), devices, strict=False)
+    ]
