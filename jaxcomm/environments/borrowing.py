@@ -3,6 +3,7 @@
 No index is asked for them, so a private package can never be taken for a stranger's.
 """
 
+import functools
 import importlib.metadata
 import json
 import os
@@ -47,12 +48,16 @@ def misfits(folder: Path) -> list[str]:
     ]
 
 
-def pins_for(wanted: Sequence[str]) -> str:
-    """Pins what may be private, where no version is asked for, to the one that the user has."""
-    own = _distributions()
-    free = (each for each in requirements.named_in(wanted) if not (each.specifier or each.url))
-    names = {canonicalize_name(each.name) for each in free if not is_public(each.name)}
-    return "".join(f"{name}=={own[name].version}\n" for name in sorted(names & own.keys()))
+def pins_for(wanted: Sequence[str], only_named: bool) -> str:
+    """Pins what may be private to the version that the user has, unless another is asked for."""
+    own = {name: each.version for name, each in _distributions().items() if not is_public(name)}
+    named = {str(canonicalize_name(each.name)): each for each in requirements.named_in(wanted)}
+    return "".join(
+        f"{name}=={version}\n"
+        for name, version in own.items()
+        if (asked := named.get(name)) or not only_named
+        if not asked or (not asked.url and asked.specifier.contains(version, prereleases=True))
+    )
 
 
 def lend(folder: Path) -> None:
@@ -90,6 +95,7 @@ def _sites() -> Iterator[Path]:
     return (path for path in map(Path, sys.path) if path.name in names and path.is_dir())
 
 
+@functools.cache
 def _distributions() -> dict[str, Distribution]:
     found = importlib.metadata.distributions(path=list(map(str, _sites())))
     return {canonicalize_name(each.name): each for each in reversed(list(found)) if each.name}

@@ -69,9 +69,8 @@ class PipSettings:
     def environment(self) -> dict[str, str]:
         """Returns this process's variables, with pip's settings added for uv."""
         means = {own: " ".join(self._all(name)) for name, own in _FOR_UV.items() if self._all(name)}
-        if self.has_no_order:  # so a package is chosen among pip's indexes, as pip chooses it
-            own = {"UV_DEFAULT_INDEX": self._all("index-url")[0]}
-            return {**means, "UV_INDEX_STRATEGY": "unsafe-best-match", **os.environ, **own}
+        if self.has_no_order:  # so a package is chosen among them as pip chooses it
+            means["UV_INDEX_STRATEGY"] = "unsafe-best-match"
         return {**means, **os.environ}
 
 

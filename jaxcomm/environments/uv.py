@@ -89,11 +89,15 @@ class Uv:
                     await self.run(INSTALL_SECONDS, *install, *anywhere, folder=space.copy)
             files = [x for each in wanted if requirements.is_a_list(each) for x in ("-r", each)]
             named = [each for each in wanted if not requirements.is_a_list(each)]
-            if self._pip.has_no_order:
-                (pins := space.scratch / "pins.txt").write_text(borrowing.pins_for(wanted))
-                install += ["--constraint", str(pins)]
             # The indexes that the user's own files name come first.
-            words = map(space.inside, [*files, "-r", indexes, "--", *named])
+            words = list(map(space.inside, [*files, "-r", indexes, "--", *named]))
+            if self._pip.has_no_order:
+                install += ["--constraint", str(pins := space.scratch / "pins.txt")]
+                pins.write_text(borrowing.pins_for(wanted, only_named=False))
+                with contextlib.suppress(Unavailable):  # what is asked for may need newer ones
+                    await self.run(INSTALL_SECONDS, *install, *words, folder=space.copy)
+                    return
+                pins.write_text(borrowing.pins_for(wanted, only_named=True))
             await self.run(INSTALL_SECONDS, *install, *words, folder=space.copy)
 
     @contextlib.contextmanager

@@ -169,6 +169,7 @@ class Whereabouts(Event):
     process: int
     processes: int
     begun: dict[str, int]  # calls, by function
+    waits_for_devices: bool
     stack: tuple[str, ...]  # of its main thread, innermost first
 
 

@@ -64,7 +64,7 @@ class Workload:
             return await verify_cases(cases, options, watcher, runner)
         words = self._run_by(python)
         command = Command(
-            words, within.environment(), is_quiet=True, python=within, workspace=space
+            words, within.environment(), is_quiet=True, python=python, workspace=space
         )
         return await verify_command(command, self.asked, options, watcher)
 

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxcomm.device import compat
 from jaxcomm.device.compat import internals, primitives
+from jaxcomm.verification.programs.tracing import jaxprs
 
 pytestmark = pytest.mark.any_jax
 
@@ -79,6 +80,19 @@ def test_a_public_function_gives_a_primitive_with_its_trait(trait, function):
 def test_so_does_a_collective(trait, collective):
     equation = traced(lambda x: collective(x, "a"), mapped=True)
     assert equation.primitive.name in getattr(primitives, trait)
+
+
+def test_a_librarys_primitive_is_a_kernel_and_those_of_arithmetic_are_not():
+    product = Primitive("product")
+    product.def_abstract_eval(lambda a, _: a)
+    assert jaxprs.is_a_kernel(traced(lambda x: product.bind(x, x)))
+    plain = (jnp.argmax, jnp.square, lambda x: x * x, lambda x: x > 0, lambda x: x.astype("f2"))
+    arithmetic = jax.make_jaxpr(
+        lambda x: [jax.grad(lambda x: (x + x * x).sum())(x), *(f(x) for f in plain)]
+    )
+    assert [
+        site.name for site in jaxprs.sites(arithmetic(X)) if jaxprs.is_a_kernel(site.equation)
+    ] == []
 
 
 def test_drawing_numbers_is_known_as_such():

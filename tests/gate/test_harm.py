@@ -147,7 +147,7 @@ def test_among_indexes_without_an_order_the_users_own_version_is_taken(tmp_path,
     env = dict(
         zip(("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL"), (private, public)[::order], strict=True)
     )
-    assert built(tmp_path, env, ["jax", "acme"], "jax, acme") == ["9.1", "1.0"]
+    assert built(tmp_path, env, ["jax", "acme>=1"], "jax, acme") == ["9.1", "1.0"]
 
 
 def test_the_index_of_a_requirements_file_comes_before_pips_mirror(tmp_path):

@@ -1,7 +1,7 @@
 """What jaxcomm knows of each of JAX's primitives, by name. Tests compare it with the installed JAX.
 
 A primitive that is not here is taken to round its result, and to be a kernel unless it is
-elementwise.
+one of lax's or maps one array element by element.
 """
 
 # Maps traits to the primitives that have exactly those. A name with ? is only in some releases.
@@ -33,7 +33,8 @@ TABLE = {
         triangular_solve custom_linear_solve""",
     "reordered up-to-backend": "lu qr eigh svd",
     "up-to-backend": "eig geqrf schur approx_top_k",
-    "exact": """abs all_to_all broadcast_in_dim ceil clamp complex concatenate conj copy cummax
+    "exact": """argmax argmin
+        abs all_to_all broadcast_in_dim ceil clamp complex concatenate conj copy cummax
         cummin dynamic_slice dynamic_update_slice floor gather imag iota max min name neg
         optimization_barrier pad pbroadcast ppermute real reduce_max reduce_min reduce_window_max
         reduce_window_min reshape rev round scatter scatter-max scatter-min select_n sign slice sort
@@ -67,9 +68,9 @@ def keeps_its_types(name: str) -> bool:
     return name in _KEEP_TYPES or name.startswith("dot_product_attention")
 
 
-def is_a_kernel(name: str, is_elementwise: bool) -> bool:
+def is_a_kernel(name: str, is_plain: bool) -> bool:
     """Tells whether jaxcomm cannot see into a primitive, which may then sum in any order."""
-    return name in _KERNELS or not (name in _KNOWN or is_elementwise)
+    return name in _KERNELS or not (name in _KNOWN or is_plain)
 
 
 def is_random(name: str) -> bool:

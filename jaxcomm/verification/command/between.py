@@ -36,7 +36,7 @@ class BetweenProcesses:
         self._first: tuple[int, int] | None = None
         self._rounded = ""  # the first leaf whose replicas differ only within rounding
         self._batches: dict[tuple[int, int], list[FedShard]] = {}
-        self._fed: tuple[str, ...] = ()
+        self._fed: dict[tuple[int, int], tuple[str, ...]] = {}
 
     def take(self, call: ProgramCall, pid: str, outcome: Outcome) -> None:
         jobs = self._pids[call.process]
@@ -46,7 +46,7 @@ class BetweenProcesses:
         for fed in outcome.events_of(Fed):
             if when in self._batches or len(self._batches) < _MOST_BATCHES:
                 self._batches.setdefault(when, []).extend(fed.shards)
-                self._fed = fed.names
+                self._fed[when] = fed.names
 
     def _take_shard(self, shard: HeldShard, when: tuple[int, int]) -> None:
         name = shard.values.name
@@ -80,10 +80,13 @@ class BetweenProcesses:
 
     def duplicates(self) -> Iterator[Caveat]:
         """Warns of devices that got the same rows in every batch, although the batches changed."""
-        batches = [each for each in self._batches.values() if len({x.place for x in each}) > 1]
+        # In the first call, the state comes from outside too.
+        names = min(self._fed.values(), key=len, default=())
+        alike = (batch for when, batch in self._batches.items() if self._fed[when] == names)
+        batches = [each for each in alike if len({x.place for x in each}) > 1]
         distinct = {frozenset(shard.digest for shard in batch) for batch in batches}
         if len(distinct) >= _LEAST_BATCHES and (pairs := set.intersection(*map(_twins, batches))):
-            text = f"{name_devices(min(pairs))} got the same rows of {some(self._fed, 3)}"
+            text = f"{name_devices(min(pairs))} got the same rows of {some(names, 3)}"
             yield Caveat("duplicate-data", f"{text} in each of {count(len(batches), 'call')}")
 
 

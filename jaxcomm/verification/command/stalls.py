@@ -22,7 +22,9 @@ def with_the_absent(found: Finding, whereabouts: Sequence[Whereabouts]) -> Findi
     # Of several jobs, one after another, the last one hung.
     latest = {each.process: each for each in whereabouts}
     begun = {n: latest[n].begun.get(name, 0) for n in sorted(latest)}
-    absent = [n for n, calls in begun.items() if calls < max(begun.values())]
+    # Calls are queued, so one that waits for its own last call may be behind through no fault.
+    free = (n for n in begun if not latest[n].waits_for_devices)
+    absent = [n for n in free if begun[n] < max(begun.values())]
     if not absent:
         return replace(found, evidence=(*found.evidence, *stacks_of(whereabouts[:1])))
     first = min(begun[n] for n in absent)

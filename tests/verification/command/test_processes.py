@@ -44,6 +44,8 @@ for name, seed, data, more in (
     function, w = step(name), {"w1": drawn(seed), "w2": drawn(seed + 2)}
     for n in range(3):
         w = jax.block_until_ready(function(w, drawn([n, data], "a"), more))
+made = step("keyed", lambda key: jax.random.normal(key, (4,)))(jax.random.key(rank))
+step("later", lambda w: 2 * w)(made).block_until_ready()
 step("unused_value", lambda x, _: x.sum())(drawn(rank, "a"), rank).block_until_ready()
 step("forgotten", per_device(lambda x: x))(drawn(rank, "a")).block_until_ready()
 """
@@ -52,6 +54,8 @@ step("forgotten", per_device(lambda x: x))(drawn(rank, "a")).block_until_ready()
         "seeded": "unequal-arguments",
         "tiled": "duplicate-data",
         "host_value": "unequal-arguments",
+        "keyed": "unequal-arguments",
+        "later": "unequal-arguments",
         "forgotten": "missing-reduction",
     }, done.text
     assert "the copies of args[0]['w1'], args[0]['w2'] differed before the call" in done.text
@@ -91,6 +95,11 @@ def test_within_one_process_too(tmp_path):
         for n in range(3):
             tiled(split(batch(n, 1))), mapped(batch(n, 1)), fixed(split(batch(0, 1)))
             prompts(split(batch(n, 1)), split(batch(n, 2)))
+        train, evaluate = jax.pmap(named("train")), jax.pmap(named("evaluate"))
+        w = batch(0, 1)[:, :12]
+        for n in range(9):
+            w = train(w)
+            n > 5 and evaluate(w)
         parts = [jax.device_put(np.float32([n]), each) for n, each in enumerate(jax.devices())]
         w = jax.make_array_from_single_device_arrays((1,), NamedSharding(mesh(), P()), parts)
         jax.jit(named("seeded"))(rows(), w)

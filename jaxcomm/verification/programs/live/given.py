@@ -16,25 +16,26 @@ from jaxcomm.device.shards import HostShard
 from jaxcomm.verification.events import Divergence, Fed, FedShard
 from jaxcomm.verification.programs.live import copies
 from jaxcomm.verification.programs.live.calls import Call
+from jaxcomm.verification.programs.tracing import arguments
 
 _HIDDEN = "a value of its own"  # a report shows no element of an argument
 
 
 class Given:
-    """Reads each argument once. `is_fresh` tells those that no watched call has returned."""
+    """Reads each argument once. `is_fresh` tells those that are not a program's results."""
 
     def __init__(self, call: Call, step: int, is_fresh: Callable[[Any], bool]) -> None:
         self._step = step
         self.unequal: list[Event] = []  # within this process, which is not the compiler's fault
         self.for_the_judge: list[Event] = []
         self._rows: dict[int, list[tuple[str, str, str]]] = defaultdict(list)  # by device
-        spans_processes = not all(getattr(x, "is_fully_addressable", True) for x in call.leaves)
+        is_global = jax.process_count() > 1 and not call.target.is_pmap
         for name, leaf in zip(call.names, call.leaves, strict=True):
             if isinstance(leaf, jax.Array) and leaf.size and len(leaf.sharding.device_set) > 1:
                 self._take(name, leaf, is_fresh(leaf))
             elif type(leaf) is np.ndarray and leaf.size and call.target.is_pmap:
                 self._note_rows(name, _by_device(leaf), is_local=True)
-            elif isinstance(leaf, (np.ndarray, np.generic, int, float)) and spans_processes:
+            elif is_global and isinstance(leaf, (*arguments.ARRAYS, int, float)) and np.size(leaf):
                 # JAX takes such a value to be equal in all processes. It may be unused, though.
                 self._tell(name, copies.shards_of(leaf), only_explains=True)
         if self.unequal:
@@ -48,8 +49,8 @@ class Given:
             if isinstance(event, Comparison) and event.mismatches:
                 hidden = (replace(each, got=_HIDDEN, want=_HIDDEN) for each in event.mismatches)
                 self.unequal.append(replace(event, mismatches=tuple(hidden), digest=""))
-        if is_fresh and not leaf.is_fully_addressable:
-            self._tell(name, shards, only_explains=False)
+        if not leaf.is_fully_addressable:
+            self._tell(name, shards, only_explains=not is_fresh)
         if is_fresh and not leaf.sharding.is_fully_replicated:
             self._note_rows(name, shards, leaf.is_fully_addressable)
 

@@ -87,11 +87,11 @@ class _Link:
                 name = self._still_running()
                 self._in_jax.release()
             self._send(Pulse(observer.calls, name))
-            if observer.calls == calls and (now := self._whereabouts()) != told:
+            if observer.calls == calls and (now := self._whereabouts(bool(name))) != told:
                 self._send(told := now)
             calls = observer.calls
 
-    def _whereabouts(self) -> Whereabouts:
+    def _whereabouts(self, waits: bool) -> Whereabouts:
         innermost = sys._current_frames().get(threading.main_thread().ident or 0)
         frames = (
             f'File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
@@ -99,7 +99,7 @@ class _Link:
             if not frame.f_globals.get("__name__", "").startswith(("jaxcomm", "jax."))
         )
         stack = tuple(itertools.islice(frames, _FRAMES_TOLD))
-        return Whereabouts(*self._place, dict(self.observer.begun), stack)
+        return Whereabouts(*self._place, dict(self.observer.begun), waits, stack)
 
     def _still_running(self) -> str:
         running = self.observer.running

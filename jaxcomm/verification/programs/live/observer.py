@@ -67,6 +67,7 @@ class Observer:
         self.transformed: set[str] = set()  # the functions that were called under a transform
         self.is_off = False
         self.calls = 0
+        self._types_of_state: set[object] = set()
         self.begun = Counter[str]()  # calls, by function
         self._results: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.called: set[int] = set()  # numbers of the examinations whose programs have run
@@ -136,7 +137,10 @@ class Observer:
             self.running, self._thread.is_busy = None if call.has_raised else self.running, False
 
     def _is_fresh(self, leaf: Any) -> bool:
-        return id(leaf) not in self._results
+        """Tells data from state. Unwatched calls return state too, so that is known by its type."""
+        if id(leaf) in self._results:
+            self._types_of_state.add((leaf.shape, leaf.dtype))
+        return (leaf.shape, leaf.dtype) not in self._types_of_state
 
     def _new_function(self, name: str) -> _Function:
         return self._functions.setdefault(name, _Function())

@@ -91,8 +91,8 @@ class _Search:
             name, value, steps = self._waiting.popleft()
             if id(value) not in self._seen:
                 self._seen[id(value)] = value
-                # Another thread may be changing it, and a cell may be empty.
-                with contextlib.suppress(RuntimeError, ValueError):
+                # Another thread may be changing it, a cell may be empty, and a class may be odd.
+                with contextlib.suppress(AttributeError, RuntimeError, TypeError, ValueError):
                     self._visit(name, value, steps)
                 for named in self._names & self._unnamed.keys():
                     for owner in self._unnamed.pop(named):
@@ -166,7 +166,9 @@ class _Search:
 
     def _visit_object(self, name: str, value: Any, steps: int) -> None:
         kind = type(value)
-        is_own = not _is_a_librarys(kind.__module__) or kind.__name__ in _RECORDS
+        is_own = (
+            not _is_a_librarys(getattr(kind, "__module__", "builtins")) or kind.__name__ in _RECORDS
+        )
         if hasattr(kind, "__next__") and not (is_own or steps or issubclass(kind, io.IOBase)):
             old, steps_on = _position(value), {"next", "send", "islice"}
             self._watch(name, lambda: _position(value) != old or bool(steps_on & self._names), None)

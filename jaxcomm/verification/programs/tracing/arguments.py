@@ -82,6 +82,7 @@ def paths_in(tree: Any) -> list[str]:
     paths = [keystr(path) for path, _ in flat]
     if not (_nnx() and any(".states[" in path for path in paths)):
         return paths
+    named = list(paths)
     # Flax may change what is used here. The plain paths are then still right.
     with contextlib.suppress(Exception):
         numbered = jax.tree.unflatten(structure, [np.asarray(n) for n in range(len(paths))])
@@ -89,9 +90,9 @@ def paths_in(tree: Any) -> list[str]:
             if _is_a_flat_model(node):
                 state = _nnx().state(_nnx().graph.unflatten(node.graphdef, node.state))
                 for inner, number in tree_flatten_with_path(state)[0]:
-                    keys = (f".{each.key}" for each in inner if hasattr(each, "key"))
-                    paths[int(number)] = keystr(outer) + "".join(keys)
-    return paths
+                    keys = (f".{x.key}" if hasattr(x, "key") else str(x) for x in inner)
+                    named[int(number)] = keystr(outer) + "".join(keys).removesuffix(".value")
+    return named if len(set(named)) == len(paths) else paths
 
 
 def _is_a_flat_model(node: Any) -> bool:

@@ -1,6 +1,7 @@
 """Reads and rewrites jaxprs, at any depth."""
 
 import functools
+import importlib
 import math
 import os
 import sysconfig
@@ -102,10 +103,17 @@ def types_in(jaxpr: Jaxpr) -> Iterator[Any]:
 
 
 def is_a_kernel(equation: Equation) -> bool:
-    shapes = {getattr(atom.aval, "shape", ()) for atom in (*equation.invars, *equation.outvars)}
-    sizes = {math.prod(getattr(atom.aval, "shape", ())) for atom in equation.outvars}
-    is_elementwise = len(sizes) == 1 and max(map(math.prod, shapes)) in sizes
-    return primitives.is_a_kernel(equation.primitive.name, is_elementwise)
+    shapes = [getattr(atom.aval, "shape", ()) for atom in (*equation.invars, *equation.outvars)]
+    is_a_map = len(shapes) == 2 and shapes[0] == shapes[1]
+    return primitives.is_a_kernel(
+        equation.primitive.name, is_a_map or equation.primitive in _of_lax()
+    )
+
+
+@functools.cache
+def _of_lax() -> set[Any]:
+    modules = (jax.lax, importlib.import_module("jax.extend.core.primitives"))
+    return {x for module in modules for name, x in vars(module).items() if name.endswith("_p")}
 
 
 def bytes_of(aval: Any) -> int:
