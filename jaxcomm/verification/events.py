@@ -1,5 +1,6 @@
 """What verify asks of its workers and of the user's processes, and what they report."""
 
+import signal
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +12,8 @@ from jaxcomm.core.wire import (
 )
 
 OUR_THREADS = "jaxcomm"  # the name of jaxcomm's own threads in a user's process
+ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+HIDDEN = "a value of its own"  # a report shows no element of an argument
 CUT_SHORT = 143  # the exit status of a script that --steps ends: that of one ended by SIGTERM
 CaseStage = Literal[
     "op by op",  # the function on one device, one operation at a time

@@ -10,6 +10,7 @@ from jaxcomm.core.text import count, name_devices, some
 from jaxcomm.core.values import relative_gap
 from jaxcomm.core.wire import Event
 from jaxcomm.verification.events import (
+    HIDDEN,
     CaseProgress,
     Caveat,
     Divergence,
@@ -116,7 +117,6 @@ def _mismatch(held: HeldShard, holders: Sequence[HeldShard]) -> Mismatch:
     """Only sketches of the replicas are known, so a shard counts as one element."""
     other = next(each for each in holders if not _agree(held, each))
     got, want = (
-        "a value of its own" if x.values.is_input else f"a norm of {x.values.norm:.7g}"
-        for x in (held, other)
+        HIDDEN if x.values.is_input else f"a norm of {x.values.norm:.7g}" for x in (held, other)
     )
     return Mismatch(held.values.name, held.device, 1, 1, (), got, want, shard=held.shard)

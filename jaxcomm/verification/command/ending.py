@@ -13,8 +13,8 @@ from jaxcomm.engine.watch import Watcher
 from jaxcomm.verification.command import tree
 from jaxcomm.verification.command.parent import PASSED_ON
 from jaxcomm.verification.command.process import RunningCommand
+from jaxcomm.verification.events import ENDING_SIGNALS
 
-ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 _TICK = 0.05
 # Programs such as timeout and uv repeat a signal at once, and the parent needs a moment to tell.
 _ONE_SIGNAL_SECONDS = 0.15

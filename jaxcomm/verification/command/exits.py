@@ -10,10 +10,9 @@ from jaxcomm.core.text import count
 from jaxcomm.diagnosis import evidence
 from jaxcomm.engine.watch import describe_exit
 from jaxcomm.verification.cases import Judged
-from jaxcomm.verification.command.ending import ENDING_SIGNALS
 from jaxcomm.verification.command.follow import Record
 from jaxcomm.verification.command.stalls import stacks_of
-from jaxcomm.verification.events import CUT_SHORT
+from jaxcomm.verification.events import CUT_SHORT, ENDING_SIGNALS
 
 # A shell, and a script that handles a signal, give 128 plus its number.
 _AS_ASKED = {0, *(status for number in ENDING_SIGNALS for status in (-number, 128 + number))}

@@ -64,11 +64,11 @@ def _moved_by_noise(tolerance: Tolerance, noisy: Sequence[str], zeros: Sequence[
     shapes = dict(zip(names, (value.shape for value in tolerance.values), strict=True))
 
     def parameter(name: str) -> object:
-        return re.findall(r"\w+", name.removesuffix(" (updated in place)").removesuffix(".value"))[
-            -2:
-        ], shapes[name]
+        path = name.removesuffix(" (updated in place)").removesuffix(".value")
+        return *re.findall(r"\w+", path)[-2:], shapes[name]
 
-    return [name for name in noisy if any(parameter(name) == parameter(each) for each in zeros)]
+    without_a_gradient = set(map(parameter, zeros))
+    return [name for name in noisy if parameter(name) in without_a_gradient]
 
 
 def of_a_pass(

@@ -13,12 +13,10 @@ from jaxcomm.core.events import Comparison
 from jaxcomm.core.wire import Event
 from jaxcomm.device import sketch
 from jaxcomm.device.shards import HostShard
-from jaxcomm.verification.events import Divergence, Fed, FedShard
+from jaxcomm.verification.events import HIDDEN, Divergence, Fed, FedShard
 from jaxcomm.verification.programs.live import copies
 from jaxcomm.verification.programs.live.calls import Call
 from jaxcomm.verification.programs.tracing import arguments
-
-_HIDDEN = "a value of its own"  # a report shows no element of an argument
 
 
 class Given:
@@ -47,7 +45,7 @@ class Given:
         shards = copies.shards_of(leaf)
         for event in copies.compare(name, shards, is_manual=True):
             if isinstance(event, Comparison) and event.mismatches:
-                hidden = (replace(each, got=_HIDDEN, want=_HIDDEN) for each in event.mismatches)
+                hidden = (replace(each, got=HIDDEN, want=HIDDEN) for each in event.mismatches)
                 self.unequal.append(replace(event, mismatches=tuple(hidden), digest=""))
         if not leaf.is_fully_addressable:
             self._tell(name, shards, only_explains=not is_fresh)

@@ -15,7 +15,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from jaxcomm.core.wire import Emit
-from jaxcomm.verification.events import CUT_SHORT, OUR_THREADS, CleanedUp
+from jaxcomm.verification.events import CUT_SHORT, ENDING_SIGNALS, OUR_THREADS, CleanedUp
 
 _LATER_SECONDS = 0.02
 
@@ -95,9 +95,8 @@ def signals_after_the_result(has_result: Callable[[], bool]) -> Iterator[None]:
 
     Until then the script holds only the arguments, which it may have donated and cannot save.
     """
-    numbers = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
     is_main = threading.current_thread() is threading.main_thread()
-    handlers = {n: own for n in numbers if is_main and callable(own := signal.getsignal(n))}
+    handlers = {n: own for n in ENDING_SIGNALS if is_main and callable(own := signal.getsignal(n))}
     deferred: list[int] = []
     may_leave = True
 
