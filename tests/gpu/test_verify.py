@@ -35,6 +35,15 @@ PRODUCT = """
     def fn(x, w):
         return jax.numpy.dot(x, w, precision="highest")
 """
+RACING = """
+    IN_SPECS, OUT_SPECS = (("a",), ("a",)), ()
+
+    def make_args():
+        return np.arange(512, dtype=np.int32) % 8, np.linspace(1, 2, 512, dtype=np.float32)
+
+    def fn(places, values):
+        return jax.numpy.zeros(8).at[places].set(values)
+"""
 
 
 def test_the_verdicts_are_those_of_virtual_devices(tmp_path):
@@ -47,6 +56,19 @@ def test_the_verdicts_are_those_of_virtual_devices(tmp_path):
     assert found["compiler-bug"]["cure"]["verified"]
     assert "with the devices rotated, it is wrong on devices 0, 1" in run.text
     assert not [line for line in run.report["not_tested"] if "CPU" in line]
+
+
+def test_writes_that_race_pass_and_the_cpu_keeps_to_its_budget(tmp_path):
+    smaller_budget = """
+        import jaxcomm.verification.programs.reference.tolerance as tolerance
+        tolerance._MOST_FLOP_ON_THE_CPU = 1e5
+    """
+    paths = write_case(tmp_path, "racing", RACING), write_case(tmp_path, "product", PRODUCT)
+    run = healthy(2).jaxcomm("verify", *paths, env=site(tmp_path, smaller_budget))
+    assert run.code == 0, run.text
+    (left_out,) = [line for line in run.report["not_tested"] if "against the CPU" in line]
+    assert "product" in left_out
+    assert "GFLOP" in left_out
 
 
 @pytest.mark.any_jax
