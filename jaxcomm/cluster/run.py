@@ -205,8 +205,7 @@ class ClusterRun:
         tried, pairs = max(map(history.pairs_tried, _BY_PAIRS)), math.comb(len(history.nodes), 2)
         if 0 < tried < pairs:
             gaps.append(f"{pairs - tried:,} of {pairs:,} pairs of nodes.")
-        if self._options.timing and len(history.nodes) == 2:
-            gaps.append("Whether the link is slow: there is no other to compare it with.")
+        gaps += speeds.not_compared(history.nodes) if self._options.timing else []
         if self._options.accept and not self._options.min_busbw:
             gaps.append("Whether all links between nodes are slow alike: give --min-busbw.")
         if self._options.burn and not self._options.accept:

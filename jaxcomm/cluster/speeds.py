@@ -1,6 +1,6 @@
 """How fast the network is between nodes, and which transport NCCL uses."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -16,6 +16,7 @@ from jaxcomm.diagnosis.blame import blame
 from jaxcomm.diagnosis.observations import Observation
 from jaxcomm.diagnosis.speed import LinkSpeed
 from jaxcomm.engine import worker_logs
+from jaxcomm.reports.drift import DEVICES
 
 _LINES_SHOWN = 6
 _ADVICE = (
@@ -37,11 +38,26 @@ def between_nodes(
             slowest[ends] = min(own, slowest.get(ends, own), key=lambda known: known.speed)
     kinds: dict[object, dict[Link, float]] = defaultdict(dict)  # each has its own adapters
     for ends, own in slowest.items():
-        kinds[frozenset(nodes[end].traits.get("devices") for end in ends)][ends] = own.speed
+        kinds[frozenset(nodes[end].traits.get(DEVICES) for end in ends)][ends] = own.speed
     shares = {n: x for alike in kinds.values() for n, x in shares_of_usual(alike, tuple).items()}
+    # A pair that is alone of its kind should reach what each of its ends does with other nodes.
+    for pair in [pair for pair in slowest if pair not in shares]:
+        others = {ends: own.speed for ends, own in slowest.items() if ends != pair}
+        if usual := min(max((others[e] for e in others if n in e), default=0) for n in pair):
+            shares[pair] = slowest[pair].speed / usual
     return [
         replace(slowest[n], share=share, is_slow=share < slow_share) for n, share in shares.items()
     ]
+
+
+def not_compared(nodes: Sequence[NodeSummary]) -> list[str]:
+    """Says which nodes could be slow unnoticed, as all links of their kind would be slow alike."""
+    if len(nodes) == 2:
+        return ["Whether the link is slow: there is no other to compare it with."]
+    kinds = Counter(node.traits.get(DEVICES) for node in nodes)
+    lone = [node.name for node in nodes if kinds[node.traits.get(DEVICES)] == 1]
+    gap = f"Whether all links of {some(lone)} are slow alike: no other node has those devices."
+    return [gap] if lone and nodes[1:] else []
 
 
 def of_slow_links(speeds: Sequence[LinkSpeed], nodes: Sequence[NodeSummary]) -> list[Finding]:

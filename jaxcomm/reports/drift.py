@@ -12,7 +12,7 @@ from jaxcomm.core.report import Finding, NodeSummary, Report, Result
 from jaxcomm.core.speed import shares_of_usual
 from jaxcomm.core.text import clip, count, some
 
-_DEVICES = "devices"  # a trait
+DEVICES = "devices"  # a trait
 _ABSENT = "(none)"
 _VALUES_SHOWN = 5
 
@@ -28,7 +28,7 @@ def traits_of(report: Report) -> dict[str, str]:
         **report.versions,
         "driver": report.driver.version,
         "NCCL": report.nccl.cupy.partition(" at ")[0] if report.nccl and report.gpus else None,
-        _DEVICES: models,
+        DEVICES: models,
         # A log file is often named after its node.
         **{
             k: v
@@ -52,8 +52,8 @@ def findings(nodes: Sequence[NodeSummary], reports: Mapping[str, Report]) -> lis
         kinds: dict[str, list[NodeSummary]] = defaultdict(list)
         for node in known:
             kinds[order_met_by(reports[node.name]) or node.name].append(node)
-        compared = [each for each in compared if each[0] != _DEVICES]
-        compared += [(_DEVICES, alike) for alike in kinds.values()]
+        compared = [each for each in compared if each[0] != DEVICES]
+        compared += [(DEVICES, alike) for alike in kinds.values()]
     by_outliers: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
     for trait, among in compared:
         holders: dict[str, list[str]] = defaultdict(list)

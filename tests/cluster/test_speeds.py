@@ -54,3 +54,18 @@ def test_slow_nodes_do_not_hide_each_other_and_a_quick_remeasurement_clears_a_li
         ("n4",),
         ("n5",),
     ]
+
+
+@pytest.mark.parametrize(("seconds", "slow"), [(0.1, []), (1.0, []), (5.0, [(0, 1)])])
+def test_a_pair_that_is_alone_of_its_kind_is_held_against_the_other_links_of_its_ends(
+    seconds, slow
+):
+    nodes = [NodeSummary(f"n{n}", "pass", "", (n,), {"devices": k}) for n, k in enumerate("AAB")]
+    trials = []
+    for pair, took in {(0, 1): seconds, (0, 2): 1.0, (1, 2): 1.0}.items():
+        sent = Measurement("send", "gloo", pair, 1 << 20, took, took, 0)
+        trials.append(Trial(Task("p2p.timed-nodes", (pair[:1], pair[1:])), (Outcome((sent,)),)))
+    assert [each.link for each in speeds.between_nodes(trials, nodes, 0.5) if each.is_slow] == slow
+    assert speeds.not_compared(nodes) == [
+        "Whether all links of n2 are slow alike: no other node has those devices."
+    ]
