@@ -16,6 +16,7 @@ from jaxcomm.core.catalog import Check
 from jaxcomm.core.events import Trial
 from jaxcomm.core.node import Machine
 from jaxcomm.core.options import Options
+from jaxcomm.core.pipeline_plan import PipelinePlan
 from jaxcomm.core.report import Finding, Report, Result
 from jaxcomm.core.task import Task
 from jaxcomm.core.topology import Topology
@@ -121,6 +122,10 @@ class CheckRun:
         usable = less_lost_cards(self._machine, self._host_findings)
         return judge.findings_of(self._history, usable, results, self._options.rerun_command)
 
+    def _plan(self) -> PipelinePlan | None:
+        trials = (trial for trial in self._history.trials if trial.task.purpose != "probe")
+        return next((plan for trial in trials for plan in trial.events_of(PipelinePlan)), None)
+
     def _assessed(self, results: Sequence[Result]) -> tuple[list[Result], list[Finding]]:
         """Returns all findings so far, and the results as they leave them."""
         found, earlier = self._findings(results), self._before_the_burn
@@ -131,7 +136,9 @@ class CheckRun:
             found = [*earlier, *with_experiments(self._burnt.findings, experiments)]
         found = lost.one_for_each_card([*self._host_findings, *found])
         usable = less_lost_cards(self._machine, found)
-        results, findings = mixed.conclude(usable, results, found, self._history.refusal)
+        results, findings = mixed.conclude(
+            usable, results, found, self._history.refusal, self._plan()
+        )
         measured = speed.fastest(self._history.trials)
         # An acceptance has no use for its floor until it has come to the timed checks.
         is_due = not self._options.accept or self._has_timed
@@ -163,6 +170,7 @@ class CheckRun:
             seconds=cancellation.elapsed,
             measurements=tuple(measurement for _, measurement in speed.fastest(history.trials)),
             samples=tuple(self._burnt.samples),
+            plan=self._plan(),
         )
         return self.journal.close(report)
 

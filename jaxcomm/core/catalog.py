@@ -103,7 +103,7 @@ def _mixed(
 ) -> Check:
     where: dict[str, Any] = {"crosses_models": True, "only_where": lambda s: len(s.models) > 1}
     where.update(question=question, nccl=nccl, always_tuned=True)
-    where["splits"] = device_plan is topology.across_models
+    where["splits"] = device_plan in (topology.across_models, topology.by_capability)
     return Check(f"mixed.{name}", proves, function, {}, device_plan, min_devices, **where)
 
 
@@ -128,18 +128,14 @@ def _shard(name: str, proves: str, arguments: dict[str, Any], **rest: Any) -> Ch
 
 
 def _pipeline(name: str, stages: int, **rest: Any) -> Check:
-    proves = f"6 layers train right in {stages} stages on disjoint meshes"
-    device_plan = topology.stages(stages)
-    return Check(
-        f"pipeline.{name}",
-        proves,
-        "pipeline.in_one_process",
-        {},
-        device_plan,
-        stages,
-        nccl="some",
-        **rest,
-    )
+    proves = f"training is right in {stages} stages on disjoint meshes, in one process"
+    rest.update(device_plan=topology.stages(stages), min_devices=stages, nccl="some")
+    return Check(f"pipeline.{name}", proves, "pipeline.checks.in_one_process", **rest)
+
+
+def _in_processes(name: str, proves: str, function: str, **rest: Any) -> Check:
+    rest = {"device_plan": topology.two_meshes, "level": "full", **rest}
+    return _over_transport(f"pipeline.{name}", proves, f"pipeline.checks.{function}", **rest)
 
 
 def _collective(name: str, proves: str, arguments: dict[str, Any], **rest: Any) -> Check:
@@ -190,9 +186,10 @@ CHECKS = (
     ),
     _mixed(
         "pipeline",
-        "a pipeline runs between the groups of like devices",
+        "one pipeline runs over all groups of like devices, with a measured split of the layers",
         "a pipeline between the groups of like devices",
-        "mixed.pipeline",
+        "pipeline.mixed.over_all_groups",
+        topology.by_capability,
         nccl="some",
     ),
     _mixed(
@@ -318,12 +315,27 @@ CHECKS = (
     _pipeline("two-stages", 2),
     _pipeline("three-stages", 3, level="full"),
     _pipeline("four-stages", 4, level="full"),
-    _over_transport(
-        "pipeline.processes",
-        "the pipeline trains right with a process for each stage, as in Alpa",
-        "pipeline.across_processes",
-        topology.two_meshes,
+    _in_processes(
+        "1f1b",
+        "steps of 1F1B are right with a process for each stage, and no wait between hops",
+        "one_f_one_b",
+        level="quick",
     ),
+    _in_processes(
+        "processes",
+        "so are GPipe, 1F1B and interleaved 1F1B, on 2 to 4 stages",
+        "every_schedule",
+        device_plan=topology.process_stages,
+    ),
+    _in_processes("bfloat16", "1F1B is right in bfloat16, with larger messages", "in_bfloat16"),
+    _in_processes(
+        "transformer",
+        "Transformer stages are right, with tied embeddings, a global norm and rematerialised "
+        "dropout",
+        "transformer",
+    ),
+    _in_processes("late-rank", "a rank may compile while the others send to it", "late_rank"),
+    _in_processes("memory", "device memory does not grow from step to step", "steady_memory"),
     *(_collective(name, f"{name} is right", {"operations": [name]}) for name in _COLLECTIVES),
     _collective(
         "subgroups",
@@ -416,6 +428,16 @@ CHECKS = (
         moves_only=True,
         by_pairs=True,
     ),
+    _over_transport(
+        "p2p.two-way",
+        "so do messages that cross in one group, from buffers that are used again at once",
+        "p2p.at_once",
+        topology.process_pairs,
+        level="full",
+        moves_only=True,
+        by_pairs=True,
+        only_where=lambda topology: topology.platform.uses_nccl,
+    ),
     Check(
         "p2p.one-gpu",
         "NCCL starts and moves data, where there is only one GPU",
@@ -433,7 +455,16 @@ CHECKS = (
             level="quick" if method == "send" else "full",
             moves_only=True,
         )
-        for method in ("send", "broadcast")
+        for method in ("send", "broadcast", "scatter-gather")
+    ),
+    Check(
+        "reshard.device-put",
+        "an array moves between the meshes of two processes by JAX's own device_put",
+        "reshard.by_device_put",
+        device_plan=topology.equal_meshes,
+        level="full",
+        between="xla",
+        moves_only=True,
     ),
 )
 
@@ -483,7 +514,7 @@ ACROSS_NODES = (
     Check(
         "pipeline.nodes",
         "the pipeline trains right with its stages on different nodes",
-        "pipeline.across_processes",
+        "pipeline.checks.across_nodes",
         nodes="neighbours",
         between="transport",
     ),
@@ -521,6 +552,7 @@ BURN = (
     _burn("steps", "an MLP's gradient matches float64, and has the same bits in every run"),
     _burn("memory", "nine tenths of each card's free memory hold a pattern, and then its inverse"),
     _burn("collectives", "collectives are right while the devices compute"),
+    _burn("pipeline", "steps of 1F1B between the halves of the devices are right"),
     _burn("speed", "no device is much slower than the others of its model, or than --min-tflops"),
     _burn(
         "health",
@@ -528,9 +560,16 @@ BURN = (
         only_where=lambda topology: topology.platform.has_cards,
     ),
 )
-BURN_PRODUCTS, BURN_KERNELS, BURN_STEPS, BURN_MEMORY, BURN_TRAFFIC, BURN_SPEED, BURN_HEALTH = (
-    c.id for c in BURN
-)
+(
+    BURN_PRODUCTS,
+    BURN_KERNELS,
+    BURN_STEPS,
+    BURN_MEMORY,
+    BURN_TRAFFIC,
+    BURN_PIPELINE,
+    BURN_SPEED,
+    BURN_HEALTH,
+) = (check.id for check in BURN)
 AS_ORDERED = Check("host.order", "the cards are those that --expect names", essential=True)
 BY_ID = {
     check.id: check
@@ -548,7 +587,7 @@ MOST_TELLING = (DEVICE_PROBE, *LINK_PROBES, LARGE_PROBE, NCCL_PROBE, "shard.data
 # Checks that the code of a run refers to by name.
 JAX_STARTS, DEVICES_FOUND, DRIVER = "host.jax", "host.devices", "host.driver"
 ONE_MODEL, MIXED_MESH = "mixed.models", "mixed.mesh"
-P2P_PAIRS = "p2p.pairs"
+P2P_PAIRS, TWO_WAY, USED_AT_ONCE = "p2p.pairs", "p2p.two-way", "copy.used-at-once"
 PAIR_CHECKS = ("copy.pairs", P2P_PAIRS)  # they work across models, and between them try both paths
 NODES_ANSWER, NODES_ALIKE = "host.nodes", "host.nodes-alike"
 

@@ -451,6 +451,12 @@ CAUSES = (
         unspecific=True,
     ),
     Cause(
+        "memory-leak",
+        "No card is at fault, but a long job would run out of memory. Try another release of JAX "
+        "or CuPy, and report the leak with the JSON report.",
+        symptom="leaks device memory",
+    ),
+    Cause(
         "not-sharded",
         "The program did not run where or how it was asked to, so its numbers prove nothing "
         "about the devices. Run again without XLA_FLAGS and JAX_* settings, then try another "

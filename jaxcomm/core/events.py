@@ -78,6 +78,7 @@ class Comparison(Event):
     bound: float | None = None
     digest: str = ""  # of the values, where they are free to differ between releases
     physical: bool = False  # the wrong values look as no bug in software would make them
+    unordered: bool = False  # they are right when the host waits for each transfer
 
 
 class Measurement(Event):
@@ -189,6 +190,12 @@ class NotTested(Event):
     def if_refused(what: str, emit: Emit) -> contextlib.AbstractContextManager[None]:
         """Wraps an optional step, and reports it as not tested if it raises."""
         return optional(lambda error: emit(NotTested(f"{what} ({first_line(error)})")))
+
+
+class Skipped(Event):
+    """Why a check cannot run with this software."""
+
+    reason: str
 
 
 class Failed(Event):

@@ -18,6 +18,7 @@ from jaxcomm.core.events import (
     Sample,
 )
 from jaxcomm.core.node import Driver, Gpu, GpuPair, Host, Machine, Nccl, Node
+from jaxcomm.core.pipeline_plan import PipelinePlan
 from jaxcomm.core.platforms import PlatformName
 from jaxcomm.core.task import Devices, Level, Link, Task
 from jaxcomm.core.values import KeptLeaf
@@ -207,6 +208,7 @@ class Report:
     samples: tuple[Sample, ...] = ()  # from burn
     allow: tuple[str, ...] = ()
     ordered: tuple[str, ...] = ()  # from accept: each --expect
+    plan: PipelinePlan | None = None  # of a mixed box
 
     def changed(self, *kinds: ChangeKind) -> set[str]:
         """Returns the ids of the results that have changed in these ways since the baseline."""

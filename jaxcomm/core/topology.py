@@ -121,6 +121,12 @@ def across_models(topology: Topology) -> list[Groups]:
     return [(first, other) for other in others]
 
 
+def by_capability(topology: Topology) -> list[Groups]:
+    """Gives a process to each compute capability, if there are several models."""
+    groups = (tuple(d for d in topology.devices if d in alike) for alike in topology.capabilities)
+    return [tuple(filter(None, groups)) or (topology.devices,)] if topology.like_groups[1:] else []
+
+
 def process_pairs(topology: Topology) -> list[Groups]:
     """Picks all pairs or, at the quick level, enough to cover each GPU, or one virtual pair."""
     if topology.level == "full":
@@ -140,6 +146,17 @@ def every_process_pair(topology: Topology) -> list[Groups]:
 def two_meshes(topology: Topology) -> list[Groups]:
     """Pairs the groups of GPU models on a mixed machine, and otherwise the two halves."""
     return across_models(topology) or [split_evenly(topology.devices, 2)]
+
+
+def equal_meshes(topology: Topology) -> list[Groups]:
+    half = len(topology.devices) // 2
+    return [(topology.devices[:half], topology.devices[-half:])]
+
+
+def process_stages(topology: Topology) -> list[Groups]:
+    """Extends `two_meshes` with three and four stages of one model."""
+    alike = max(topology.like_groups, key=len)
+    return two_meshes(topology) + [split_evenly(alike, n) for n in (3, 4) if n <= len(alike)]
 
 
 def unequal_meshes(topology: Topology) -> list[Groups]:

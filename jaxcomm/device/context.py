@@ -1,5 +1,6 @@
 """How a check uses its devices. Every step is announced to the supervisor before it can block."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
@@ -16,7 +17,7 @@ from jaxcomm.core.events import Comparison, Method, Mismatch, Note, Phase, Phase
 from jaxcomm.core.task import Devices, Task
 from jaxcomm.device import compat, oracles, proof, shards, sketch
 from jaxcomm.device.backend import WorkerDevices
-from jaxcomm.device.planted import PlantedFaults, Senders, largest_shard
+from jaxcomm.device.planted import PlantedFaults, Senders, Strike, largest_shard
 from jaxcomm.device.shards import HostShard, ShardsByLeaf, joined
 from jaxcomm.engine.worker.channel import Supervisor
 
@@ -46,13 +47,16 @@ class CheckContext:
         self.emit = supervisor.emit
         self._tunes = task.level == "full" or catalog.BY_ID[task.check].always_tuned
         self._supervisor = supervisor
+        self._phase = Phase("start the check", "host")
+        self._described: set[Hashable] = set()
         self._have_run: set[int] = set()
         self.devices = dict(machine.devices)
         for group, of_process in zip(task.groups, machine.world, strict=False):
             self.devices.update({position: of_process[position] for position in group})
         self.positions = {device: position for position, device in self.devices.items()}
-        # The devices of the task that this process drives.
-        self.own = frozenset(task.groups[rank] if catalog.between(task) else task.devices)
+        # The devices of the task that each process drives, and those of this one.
+        self.processes = task.groups if catalog.between(task) else (task.devices,)
+        self.own = frozenset(self.processes[rank])
         self.faults = PlantedFaults(machine.faults, self.positions, task.seed, self.emit)
 
     @property
@@ -61,7 +65,16 @@ class CheckContext:
         return self.task.level == "full" or not self.platform.virtual
 
     def phase(self, name: str, kind: PhaseKind, devices: Devices = ()) -> None:
-        self.emit(Phase(name, kind, devices))
+        self._phase = Phase(name, kind, devices)
+        self.emit(self._phase)
+
+    @contextlib.contextmanager
+    def aside(self, name: str, kind: PhaseKind) -> Iterator[None]:
+        """Enters a phase, and afterwards the one before it again."""
+        before = self._phase
+        self.phase(name, kind)
+        yield
+        self.phase(before.name, before.kind, before.devices)
 
     def gather(self, purpose: str, text: str) -> tuple[str, ...]:
         """Exchanges texts with the task's other processes, through the supervisor."""
@@ -149,7 +162,8 @@ class CheckContext:
         _programs[key] = program
         if len(_programs) > _PROGRAMS_KEPT:
             del _programs[next(iter(_programs))]
-        if len(devices) > 1:
+        if len(devices) > 1 and key not in self._described:  # a burn asks again and again
+            self._described.add(key)
             self.emit(proof.facts_of(name, program.executable, program.collectives))
             proof.require_collectives(name, program.collectives, needs)
         return program
@@ -159,15 +173,10 @@ class CheckContext:
 
         `senders` are the devices from which arguments may still be on their way.
         """
-        peers = program.devices if program.collectives else ()
-        sources = dict.fromkeys(program.devices, peers)
-        strike = self.faults.strike(program.name, sources, lambda: largest_shard(arguments))
-        if program.collectives:
-            reduces = bool(program.collectives & proof.REDUCTIONS)
-            arguments = strike.before_collectives(arguments, reduces)
+        strike, arguments = self._strike(program, arguments)
         # On GPUs, a program's first collective also creates its communicator.
         kind: PhaseKind = "run"
-        if peers and self.platform.uses_nccl and id(program) not in self._have_run:
+        if program.collectives and self.platform.uses_nccl and id(program) not in self._have_run:
             kind = "connect"
         self._have_run.add(id(program))
         self.phase(f"run {program.name}", kind, senders + program.devices)
@@ -175,6 +184,26 @@ class CheckContext:
             results = jax.block_until_ready(program.executable(*arguments))
         proof.require_placement(program.name, results, program.out_shardings)
         return strike.after(results)
+
+    def launch(self, program: CompiledProgram, operands: Any, arrived: Any) -> tuple[Any, Any]:
+        """Queues a program that returns its results and what it saw of the data that `arrived`.
+
+        Planted faults spare that data, which is a link's affair. Only virtual devices are awaited.
+        """
+        strike, operands = self._strike(program, operands)
+        with strike.running():
+            results, seen = program.executable(operands, arrived)
+            if self.platform.virtual:
+                jax.block_until_ready(results)
+        return strike.after(results), seen
+
+    def _strike(self, program: CompiledProgram, arguments: Any) -> tuple[Strike, Any]:
+        sources = dict.fromkeys(program.devices, program.devices if program.collectives else ())
+        strike = self.faults.strike(program.name, sources, lambda: largest_shard(arguments))
+        if not program.collectives:
+            return strike, arguments
+        reduces = bool(program.collectives & proof.REDUCTIONS)
+        return strike, strike.before_collectives(arguments, reduces)
 
     def run_eagerly(self, what: str, operations: Callable[[], Any], device: int) -> Any:
         """Runs operations outside jit. Dispatch compiles them, so only the wait is a run phase."""

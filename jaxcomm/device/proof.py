@@ -20,6 +20,10 @@ class NotSharded(Exception):
     """A program or its result is not laid out as it was asked to be."""
 
 
+class MemoryGrows(Exception):
+    """A device holds more memory after every step."""
+
+
 def collectives_in(hlo: str | None) -> frozenset[str]:
     return frozenset(_OPCODE.findall(hlo or ""))
 

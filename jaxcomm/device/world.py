@@ -9,6 +9,7 @@ import time
 import jax
 
 from jaxcomm.core.events import Phase
+from jaxcomm.device import compat
 from jaxcomm.device.compat import patches
 from jaxcomm.engine.requests import Network, StartBackend
 from jaxcomm.engine.worker.channel import Supervisor
@@ -26,6 +27,7 @@ _NCCL_SETTINGS = {
 # The first would make all communicators meet at one address, and CuPy cannot handle those that do
 # not block. host.settings warns of both.
 _DROPPED = ("NCCL_COMM_ID", "NCCL_COMM_BLOCKING")
+_held = contextlib.ExitStack()  # until the process ends
 
 
 def choose_network(network: Network | None) -> None:
@@ -50,10 +52,9 @@ def join(request: StartBackend, supervisor: Supervisor) -> None:
     supervisor.emit(
         Phase("join the other processes with jax.distributed", "start", request.ranks[rank])
     )
-    with socket.socket() as holder:
-        # A bound socket that does not listen reserves the port, yet lets the coordinator bind it.
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((own, 0))
+    if not request.ranks[rank]:  # virtual devices on one machine
+        compat.serve_copies_on(*_held.enter_context(_reserved(own)).getsockname())
+    with _reserved(own) as holder:
         host, port = _of_first_rank(holder, rank, supervisor)
         if rank:
             _await_listener(host, port)
@@ -66,6 +67,14 @@ def join(request: StartBackend, supervisor: Supervisor) -> None:
             process_id=rank,
             local_device_ids=list(range(len(request.ranks[rank]))) or [0],
         )
+
+
+def _reserved(address: str) -> socket.socket:
+    """A bound socket that does not listen reserves a port, yet lets a server of ours bind it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((address, 0))
+    return holder
 
 
 def _of_first_rank(bound: socket.socket, rank: int, supervisor: Supervisor) -> tuple[str, int]:

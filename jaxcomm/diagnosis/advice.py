@@ -140,9 +140,8 @@ def add_cure_advice(
         summary = (
             f"{found.summary}; the evidence cannot decide between it and the links or the switch"
         )
-        found = replace(
-            found, cause="wrong-result", summary=summary, advice=causes.of("wrong-result").advice
-        )
+        cause = causes.of(attribution.failures[0].cause)
+        found = replace(found, cause=cause.id, summary=summary, advice=cause.advice)
     guesses = [] if attempt.verified and found.cause == "hang" else [found.advice]
     advice = [*guesses, *_of_remedies(attempt)]
     of_links = not attribution.culprits or any(len(part) == 2 for part in attribution.culprits)

@@ -27,6 +27,7 @@ Basis = Literal[
     "every-link",  # all pairs fail, and no device fails alone
     "follows-place",  # the wrong values stay at their mesh position when the mesh is rotated
     "both-clients",  # a bare collective is wrong through XLA and CuPy, and keeps its place
+    "two-way",  # NCCL fails on every pair when messages cross, and on none when they take turns
     "undecided",
     "no-device",  # it failed where no device was at work
 ]
@@ -36,6 +37,8 @@ _LINKS_TO_ACCUSE_A_DEVICE = 3
 _DEVICES_TO_ACCUSE_THE_COMPILER = 3
 _MOST_COMPARED = 32
 _COPIES: Work = (catalog.LINK_PROBES[0], 2, 2)
+_ONE_WAY: Work = (catalog.P2P_PAIRS, 2, 2)
+_TWO_WAY: Work = (catalog.TWO_WAY, 2, 2)
 # Fewer failing links could be two separate faults, or one bad device.
 _FEWEST_LINKS = 4
 # Any bad card can turn a result into one of these, from any position in the mesh.
@@ -129,6 +132,7 @@ class _Attributor:
         rules = (
             self._lost,
             self._bad_alone,
+            self._by_two_way,
             self._bad_with_all,
             self._bad_links,
             self._by_counts,
@@ -213,6 +217,17 @@ class _Attributor:
         twins = next((group for group in self._alike if failure.devices[0] in group), ())
         return {part for part in controls if part[0] in twins}
 
+    def _by_two_way(self) -> Iterator[Attribution]:
+        """A fault of one card or link would spare the other pairs."""
+        pairs = {f.part for f in self._open if f.task.check == catalog.TWO_WAY and f.part[1:]}
+        if not pairs or self._passed[_TWO_WAY] or not pairs <= self._controls(_ONE_WAY):
+            return
+        # A link may well damage data only under that load, but it would not stall for it.
+        is_sole_link = self._device_count == 2 and causes.of(self._cause).stall
+        if is_sole_link or not set.intersection(*map(set, pairs)):
+            on_nccl = (f for f in self._open if catalog.BY_ID[f.task.check].nccl != "none")
+            yield Attribution("nccl-bug", "two-way", tuple(f for f in on_nccl if f.part[1:]))
+
     def _bad_with_all(self) -> Iterator[Attribution]:
         flaky = self._flaky_devices()
         pairs = (f for f in self._open if len(f.devices) == 2 and flaky.isdisjoint(f.devices))
@@ -269,7 +284,8 @@ class _Attributor:
         """With two devices no other link is a control, so only a plain transfer can blame it."""
         check = catalog.BY_ID[failure.task.check]
         if self._cause == "wrong-result":
-            telling = check.moves_only or (check.id == catalog.SIZES and failure.moved_data)
+            telling = check.moves_only or failure.unordered
+            telling |= check.id == catalog.SIZES and failure.moved_data
         else:  # between processes, the fault may just as well be in how they find each other
             telling = not check.computes and not check.between and self._cause != "crash"
         alone = self._controls((check.like_work_alone, 1, 1)) | self._controls((check.id, 2, 1))

@@ -38,6 +38,8 @@ def details(evidence: Comparison | Breakdown) -> list[str]:
     if isinstance(evidence, Breakdown):
         return [*evidence.ranks, *_stack(evidence), *log_lines(evidence.log)]
     lines = [_mismatch(mismatch) for mismatch in evidence.mismatches[:_DEVICES_SHOWN]]
+    if evidence.unordered:
+        lines.append("they left the sender right, and arrive right if the host waits for each hop")
     if evidence.bound is not None:
         error = "not finite" if evidence.error is None else f"{evidence.error:.2g}"
         lines.append(f"the relative error is {error}; the bound is {evidence.bound:.2g}")

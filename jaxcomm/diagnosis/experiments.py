@@ -137,7 +137,7 @@ class FaultLocator:
         # Wrong values more often come from a card, and hangs from a link.
         if is_wrong:
             yield self._probes.alone(alone, everyone, task)
-        for probe in self._probes.of_links:
+        for probe in (*self._probes.of_links, *self._probes.of_overlap(failure)):
             yield from self._on_pairs(probe, pairs, task)
         yield self._probes.alone(alone, everyone, task)
         if is_wrong and len(task.devices) > 1:

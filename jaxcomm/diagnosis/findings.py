@@ -26,6 +26,8 @@ _BASES = {
     "follows-card": "the wrong values follow it when the order of devices is rotated",
     "link": "this pair fails, while each end works without the other",
     "counts": "it fails now and then, and in many tries nothing fails without it",
+    "both-clients": "through both XLA and CuPy, whatever the order of the cards",
+    "two-way": "when it sends and receives in one group, while each direction works by itself",
     "follows-place": "the error keeps its place in the mesh when the devices change places",
 }
 
@@ -101,6 +103,10 @@ def _parts(attribution: Attribution) -> dict[str, Any]:
 
 def summary_of(attribution: Attribution, machine: Machine) -> str:
     symptom, devices = causes.of(attribution.cause).symptom or "could not run", machine.devices
+    if attribution.basis == "two-way":
+        symptom = causes.of(attribution.failures[0].cause).symptom
+    if not attribution.blames_a_card and any(each.unordered for each in attribution.failures):
+        symptom += ", by a fault of ordering"
     check = min(attribution.failures, key=lambda each: each.task.purpose == "probe").task.check
     if attribution.basis == "link-class":
         between = " and ".join(map(name_devices, link_sides(attribution.culprits) or ()))
@@ -113,11 +119,9 @@ def summary_of(attribution: Attribution, machine: Machine) -> str:
     if attribution.culprits:
         culprit = name_parts(attribution.culprits) + _identity(attribution.culprits, devices)
         return f"{culprit} {symptom}: {_BASES[attribution.basis]}"
-    if attribution.basis == "both-clients":
+    if attribution.cause == "nccl-bug":
         version = machine.node.nccl.xla.partition(" at ")[0] if machine.node.nccl else "here"
-        return (
-            f"NCCL {version} {symptom}, through both XLA and CuPy, whatever the order of the cards"
-        )
+        return f"NCCL {version} {symptom}, {_BASES[attribution.basis]}"
     if attribution.basis == "follows-place":
         return f"{check} {symptom}, and no card is at fault: {_BASES[attribution.basis]}"
     if attribution.suspects:

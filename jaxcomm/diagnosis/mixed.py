@@ -8,6 +8,7 @@ from jaxcomm.core.catalog import MIXED_MESH
 from jaxcomm.core.events import Breakdown, Trial
 from jaxcomm.core.mixed_gpus import about_models, advice_for, like_groups, separately
 from jaxcomm.core.node import Machine
+from jaxcomm.core.pipeline_plan import PipelinePlan
 from jaxcomm.core.report import Finding, Result, Severity
 from jaxcomm.core.text import clip
 from jaxcomm.diagnosis import evidence
@@ -41,6 +42,7 @@ def conclude(
     results: Sequence[Result],
     findings: Sequence[Finding],
     refusal: Breakdown | None,
+    plan: PipelinePlan | None,
 ) -> tuple[Sequence[Result], Sequence[Finding]]:
     """Adds one finding on the mixed mesh, in place of all the checks that a refusal would break."""
     by_id = {result.id: result for result in results}
@@ -54,7 +56,7 @@ def conclude(
     ]
 
     def adding(outcome: str, severity: Severity, *checks: str) -> list[Finding]:
-        rest = {"evidence": tuple(answers), "checks": checks}
+        rest = {"evidence": (*answers, *(plan.lines() if plan else ())), "checks": checks}
         return [*findings, about_models(machine.models, machine.mask, outcome, severity, **rest)]
 
     if refusal is None:

@@ -63,6 +63,11 @@ class Observation:
         return isinstance(self.evidence, Comparison) and self.evidence.method == "bitwise"
 
     @property
+    def unordered(self) -> bool:
+        """Returns whether the wrong values vanish when the host waits for each transfer."""
+        return isinstance(self.evidence, Comparison) and self.evidence.unordered
+
+    @property
     def wrong_devices(self) -> Devices:
         """Returns the devices that ended up with wrong values."""
         wrong = self.evidence.mismatches if isinstance(self.evidence, Comparison) else ()

@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator,
 from dataclasses import dataclass, replace
 from itertools import combinations
 
-from jaxcomm.core import catalog, plan
+from jaxcomm.core import catalog, causes, plan
 from jaxcomm.core.task import Devices, Task
 from jaxcomm.core.topology import Topology
 from jaxcomm.diagnosis.blame import Attribution
 from jaxcomm.diagnosis.history import TrialHistory
+from jaxcomm.diagnosis.observations import Observation
 from jaxcomm.engine.cancellation import Cancellation
 
 SECONDS = 120.0
@@ -34,6 +35,16 @@ class Probes:
         """Returns the checks that test a link, the cheapest first."""
         over_nccl = (catalog.NCCL_PROBE,) if self.topology.platform.uses_nccl else ()
         return (*catalog.LINK_PROBES, *over_nccl)
+
+    def of_overlap(self, failure: Observation) -> tuple[str, ...]:
+        """Returns the checks that tell whether it takes transfers that overlap other work."""
+        check = catalog.BY_ID[failure.task.check]
+        if not self.topology.platform.uses_nccl or check.nccl == "none":
+            return ()
+        over_nccl = (catalog.P2P_PAIRS, catalog.TWO_WAY)
+        if failure.unordered:
+            return over_nccl if check.nccl == "all" else (catalog.USED_AT_ONCE,)
+        return over_nccl if causes.of(failure.cause).stall else ()
 
     def alone(
         self, check: str, devices: Iterable[int], like: Task, spared: Collection[Devices] = ()

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxcomm.core import catalog, causes
-from jaxcomm.core.events import Breakdown, Comparison, Facts, Note, Trial
+from jaxcomm.core.events import Breakdown, Comparison, Facts, Note, Skipped, Trial
 from jaxcomm.core.report import Result, Status, Timeline
 from jaxcomm.core.values import KeptLeaf
 from jaxcomm.diagnosis import evidence
@@ -99,7 +99,9 @@ def _status(
     if breakdowns:
         first = min(breakdowns, key=lambda breakdown: causes.of(cause_of(breakdown)).no_verdict)
         return causes.of(cause_of(first)).status, evidence.headline(first)
-    if not all(trial.events_of(Comparison) for trial in trials):
+    if empty := [trial for trial in trials if not trial.events_of(Comparison)]:
+        if all(reasons := [trial.events_of(Skipped) for trial in empty]):
+            return "skip", reasons[0][0].reason
         return "error", "the check compared nothing"
     return ("pass", "") if trials else ("skip", "nothing to run")
 

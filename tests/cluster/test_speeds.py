@@ -57,9 +57,7 @@ def test_slow_nodes_do_not_hide_each_other_and_a_quick_remeasurement_clears_a_li
 
 
 @pytest.mark.parametrize(("seconds", "slow"), [(0.1, []), (1.0, []), (5.0, [(0, 1)])])
-def test_a_pair_that_is_alone_of_its_kind_is_held_against_the_other_links_of_its_ends(
-    seconds, slow
-):
+def test_a_pair_that_is_alone_of_its_kind_is_held_against_its_ends_other_links(seconds, slow):
     nodes = [NodeSummary(f"n{n}", "pass", "", (n,), {"devices": k}) for n, k in enumerate("AAB")]
     trials = []
     for pair, took in {(0, 1): seconds, (0, 2): 1.0, (1, 2): 1.0}.items():

@@ -12,6 +12,7 @@ from jaxcomm.core.catalog import (
     BURN_HEALTH,
     BURN_KERNELS,
     BURN_MEMORY,
+    BURN_PIPELINE,
     BURN_PRODUCTS,
     BURN_SPEED,
     BURN_STEPS,
@@ -244,7 +245,7 @@ def _result(
         return replace(result, status="error", detail=evidence.headline(breakdowns[0]))
     if warned:
         return replace(result, status="warn", detail=warned[0].summary)
-    is_relative = check == BURN_TRAFFIC or (check == BURN_SPEED and not has_floor)
+    is_relative = check in (BURN_TRAFFIC, BURN_PIPELINE) or (check == BURN_SPEED and not has_floor)
     if is_relative and all(len(t.task.devices) == 1 for t in trials):
         return replace(result, status="skip", detail="needs 2 devices of one model")
     return result if tallies else replace(result, status="error", detail="it compared nothing")

@@ -69,12 +69,10 @@ async def burn(
         if each.temperature is not None
     ]
     if options.diagnose and any(found.suspects for found in findings):
-        on_nccl = (catalog.SIZES, catalog.NCCL_PROBE) if topology.platform.uses_nccl else ()
-        ids = (catalog.DEVICE_PROBE, *catalog.LINK_PROBES, *on_nccl)
-        probes, seed = (
-            [catalog.BY_ID[id_] for id_ in ids],
-            options.seed + 1,
-        )  # not as before the load
+        on_gpus = (catalog.USED_AT_ONCE, catalog.SIZES, catalog.NCCL_PROBE)
+        ids = (catalog.DEVICE_PROBE, *catalog.LINK_PROBES, *on_gpus * topology.platform.uses_nccl)
+        probes = [catalog.BY_ID[id_] for id_ in ids]
+        seed = options.seed + 1  # not as before the load
         apart = replace(topology, apart=len(topology.models) > 1)
         tasks = [t for check in probes for t in plan.tasks_for(check, apart, seed, "narrowed")]
         await schedule.run_also(tasks, apart)

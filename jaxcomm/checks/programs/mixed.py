@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxcomm.checks.programs import training
 from jaxcomm.checks.programs.layouts import LAYOUTS, fitted
-from jaxcomm.checks.programs.pipeline import across_processes, in_one_process
 from jaxcomm.device import oracles
 from jaxcomm.device.context import CheckContext
 from jaxcomm.models.problem import Array
@@ -20,10 +19,6 @@ def mesh(context: CheckContext) -> None:
     problem = fitted([(layout, len(devices))], exact=True)
     for results, answer in training.train(context, problem, layout, devices):
         training.judge(context, training.describe(problem), devices, results, answer, None)
-
-
-def pipeline(context: CheckContext) -> None:
-    (across_processes if context.task.split else in_one_process)(context)
 
 
 def groups_agree(context: CheckContext) -> None:

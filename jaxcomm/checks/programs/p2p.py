@@ -7,17 +7,42 @@ import os
 
 from jaxcomm.checks.programs.exchanges import Exchange
 from jaxcomm.core.task import Devices
-from jaxcomm.device import payloads
+from jaxcomm.core.text import name_devices
+from jaxcomm.device import oracles, payloads
 from jaxcomm.device.context import CheckContext
 from jaxcomm.device.transport import nccl
+from jaxcomm.device.transport.interface import Message
 from jaxcomm.device.transport.peers import Peers
 
 _SHARES_A_GPU_SINCE = 23000
+_WORDS_AT_ONCE = (payloads.SMALL_WORDS, 1 << 16, 1 << 20, 1 << 22)
 
 
 def both_ways(context: CheckContext) -> None:
     with Peers(context, "transport") as peers:
         _messages(peers, context.task.devices, [(0, 1), (1, 0)])
+
+
+def at_once(context: CheckContext) -> None:
+    """Groups a send with a receive, as 1F1B does, and overwrites what was sent at once."""
+    ends, seed = context.task.devices, context.task.seed
+    with Peers(context, "transport") as peers:
+        peers.connect(ends)
+        for round_, words in enumerate(_WORDS_AT_ONCE):
+            sent = {end: payloads.bits(seed, end, round_, words) for end in ends}
+            own = {d: context.place("a payload", sent[d], context.alone(d)) for d in context.own}
+            messages = [
+                Message(a, b, (words,), "uint32", own.get(a)) for a, b in (ends, ends[::-1])
+            ]
+            what = f"uint32[{words}] both ways between {name_devices(ends)}"
+            context.gather(f"send {what}", "")
+            context.phase(f"send and receive {what}", "run" if round_ else "connect", ends)
+            arrived = peers.post(ends, messages)
+            peers.wait()
+            for message, array in zip(messages, arrived, strict=True):
+                if array is not None:
+                    got, want = context.read(what, {"payload": array}), sent[message.sender]
+                    context.record(what, "bitwise", ends, oracles.bitwise(got, {"payload": want}))
 
 
 def between_nodes(context: CheckContext) -> None:

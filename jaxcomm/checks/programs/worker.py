@@ -6,13 +6,14 @@ from jaxcomm.core import catalog
 from jaxcomm.core.events import Done
 from jaxcomm.device import backend
 from jaxcomm.device.context import CheckContext
-from jaxcomm.device.proof import NotSharded
+from jaxcomm.device.proof import MemoryGrows, NotSharded
 from jaxcomm.device.transport.interface import TransportMissing
 from jaxcomm.device.transport.peers import RanksDisagree
 from jaxcomm.engine.requests import Assignment, StartBackend
 from jaxcomm.engine.worker.channel import Channel
 
 _CAUSES = {
+    MemoryGrows: "memory-leak",
     NotSharded: "not-sharded",
     RanksDisagree: "collective-mismatch",
     TransportMissing: "nccl-missing",

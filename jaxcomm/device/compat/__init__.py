@@ -233,3 +233,15 @@ def single_device_sharding(device: Any) -> Any:
     """JAX 0.12.1 deprecates the class in favour of a function."""
     make = getattr(jax.sharding, "make_single_device_sharding", None)
     return (make or jax.sharding.SingleDeviceSharding)(device)
+
+
+def serve_copies_on(address: str, port: int) -> None:
+    """Lets CPU processes reach each other by device_put. Call it before the backend starts."""
+    if "jax_cross_host_transfer_socket_address" in jax.config.values:
+        jax.config.update("jax_cross_host_transfer_socket_address", f"{address}:{port}")
+        jax.config.update("jax_cross_host_transport_addresses", f"{address}:0")
+
+
+def copies_between_processes() -> bool:
+    is_native = getattr(jax.local_devices()[0].client, "supports_cross_host_transfers", False)
+    return bool(is_native or jax.config.values.get("jax_cross_host_transfer_socket_address"))

@@ -48,6 +48,29 @@ class CupyDevice:
         with self.current():
             return self._cupy.from_dlpack(array.block_until_ready())
 
+    def copy(self, array: jax.Array) -> Buffer:
+        """Queues a copy of the array, behind the JAX program that computes it."""
+        with self.current():
+            source = self._cupy.from_dlpack(array)
+            buffer = self._cupy.empty(source.shape, source.dtype)
+            buffer.data.copy_from_device_async(source.data, source.nbytes, self._stream)
+        return buffer
+
+    def poisoned(self, shape: tuple[int, ...], dtype: str) -> Buffer:
+        with self.current():
+            return self.poison(self._cupy.empty(shape, dtype))
+
+    def poison(self, buffer: Buffer) -> Buffer:
+        """Queues a write that sets all bits, which makes any float a NaN."""
+        with self.current():
+            buffer.data.memset_async(0xFF, buffer.nbytes, self._stream)
+        return buffer
+
+    def free_unused(self) -> None:
+        """CuPy keeps freed memory for each stream, where JAX cannot have it."""
+        with self.current():
+            self._cupy.get_default_memory_pool().free_all_blocks(self._stream)
+
     def upload(self, values: Array) -> Buffer:
         # A plain copy: filling on the device would make CuPy compile a kernel.
         with self.current():

@@ -1,6 +1,7 @@
 """What a transport must do. A rank is one device; a process may drive several."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -54,6 +55,21 @@ class Operation:
         return dict.fromkeys(ranks, ranks)
 
 
+@dataclass(frozen=True)
+class Message:
+    """One buffer on its way between two devices. Only the sender's process has the array."""
+
+    sender: int
+    receiver: int
+    shape: tuple[int, ...]
+    dtype: str
+    array: jax.Array | None = field(default=None, compare=False)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
 class Launch(Protocol):
     """An operation whose buffers are ready, so that it can be run and timed repeatedly."""
 
@@ -66,6 +82,18 @@ class Launch(Protocol):
 class Communicator(Protocol):
     def prepare(self, operation: Operation, sent: ByRank) -> Launch:
         """Does the setup that needs no peer. Ranks that send nothing are absent from `sent`."""
+
+    def prepare_posts(self, messages: Sequence[Message]) -> None:
+        """Compiles whatever `post` needs for such messages."""
+
+    def post(self, messages: Sequence[Message], wait: bool) -> list[jax.Array | None]:
+        """Queues the messages as one group. Returns those to this process, which JAX may use.
+
+        The caller keeps all these arrays until the transfers and their readers have finished.
+        """
+
+    def wait(self) -> None:
+        """Waits for all that was posted."""
 
     def close(self, failed: bool) -> None: ...
 
@@ -95,6 +123,16 @@ class DevicePutTransport:
     def prepare(self, operation: Operation, sent: ByRank) -> "_Launch":
         members = operation.members
         return _Launch({b: (sent[a], self._devices[members[b]]) for a, b in operation.routes})
+
+    def prepare_posts(self, messages: Sequence[Message]) -> None:
+        """A copy needs no program."""
+
+    def post(self, messages: Sequence[Message], wait: bool) -> list[jax.Array | None]:
+        targets = [self._devices[message.receiver] for message in messages]
+        return list(jax.device_put([message.array for message in messages], targets))
+
+    def wait(self) -> None:
+        """JAX orders its own copies."""
 
     def close(self, failed: bool) -> None:
         """There is nothing to release."""

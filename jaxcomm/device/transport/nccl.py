@@ -5,10 +5,12 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxcomm.core.events import Phase
@@ -18,7 +20,7 @@ from jaxcomm.device import payloads
 from jaxcomm.device.context import CheckContext
 from jaxcomm.device.transport import cupy_device
 from jaxcomm.device.transport.cupy_device import Buffer
-from jaxcomm.device.transport.interface import SEND, ByRank, Operation, TransportMissing
+from jaxcomm.device.transport.interface import SEND, ByRank, Message, Operation, TransportMissing
 from jaxcomm.node.survey import libnccl
 
 _REDUCTIONS = {
@@ -92,7 +94,7 @@ class NcclTransport:
                 with device.current():
                     handle = binding.NcclCommunicator(len(members), unique_id, rank)
                 ranks[rank] = _Rank(handle, device)
-        return _Communicator(ranks)
+        return _Communicator(members, ranks)
 
 
 @dataclass(frozen=True)
@@ -100,10 +102,19 @@ class _Rank:
     handle: Any
     device: cupy_device.CupyDevice
 
+    def transfer(self, call: str, buffer: Buffer, peer: int) -> None:
+        """NCCL moves any type as bytes."""
+        device, as_bytes = self.device, (buffer.nbytes, _binding().NCCL_UINT8)
+        with device.current():
+            getattr(self.handle, call)(device.address(buffer), *as_bytes, peer, device.stream)
+
 
 @dataclass(frozen=True)
 class _Communicator:
+    members: Devices
     ranks: dict[int, _Rank]
+    # The buffers of the last send that was awaited, which its receiver may not have yet.
+    kept: deque[dict[int, Buffer]] = field(default_factory=lambda: deque(maxlen=1))
 
     def prepare(self, operation: Operation, sent: ByRank) -> "_Launch":
         poison = payloads.poison(operation.result_shape, np.dtype(operation.dtype))
@@ -115,11 +126,44 @@ class _Communicator:
         }
         return _Launch(operation, self.ranks, sources, targets)
 
+    def prepare_posts(self, messages: Sequence[Message]) -> None:
+        """NCCL needs no program."""
+
+    def post(self, messages: Sequence[Message], wait: bool) -> list[jax.Array | None]:
+        """Unless it waits, it overwrites each send's buffer as soon as the stream allows."""
+        ends = [tuple(map(self.members.index, (m.sender, m.receiver))) for m in messages]
+        sources, targets = {}, {}
+        for number, (message, (a, b)) in enumerate(zip(messages, ends, strict=True)):
+            if message.array is not None:
+                sources[number] = self.ranks[a].device.copy(message.array)
+            if b in self.ranks:
+                targets[number] = self.ranks[b].device.poisoned(message.shape, message.dtype)
+        with _group():
+            for number, (a, b) in enumerate(ends):
+                for buffers, rank, peer, call in ((sources, a, b, "send"), (targets, b, a, "recv")):
+                    if number in buffers:
+                        self.ranks[rank].transfer(call, buffers[number], peer)
+        if wait:
+            self.wait()
+            self.kept.append(sources)
+        else:
+            for number, buffer in sources.items():
+                self.ranks[ends[number][0]].device.poison(buffer)
+        return [
+            self.ranks[b].device.hand_over(targets[number]) if number in targets else None
+            for number, (_, b) in enumerate(ends)
+        ]
+
+    def wait(self) -> None:
+        _wait(self.ranks.values())
+
     def close(self, failed: bool) -> None:
         def release() -> None:
+            self.kept.clear()
             for rank in self.ranks.values():
                 with rank.device.current():
                     (rank.handle.abort if failed else rank.handle.destroy)()
+                rank.device.free_unused()
 
         if not failed:
             return release()
@@ -142,7 +186,7 @@ class _Launch:
                 for rank, own in self.ranks.items():
                     with own.device.current():
                         self._enqueue(rank, own)
-        self._wait()
+        _wait(self.ranks.values())
 
     def results(self) -> ByRank:
         return {rank: self.ranks[rank].device.hand_over(b) for rank, b in self.targets.items()}
@@ -178,20 +222,21 @@ class _Launch:
         else:
             raise ValueError(f"NCCL has no {operation.kind}")
 
-    def _wait(self) -> None:
-        """Polls, as synchronising would hide asynchronous errors. The supervisor times it out."""
-        spin_until = time.monotonic() + _SPIN_SECONDS
-        while True:
-            finished = True
-            for own in self.ranks.values():
-                finished &= own.device.is_idle()  # ask every rank: one may wait for a failed one
-                try:
-                    own.handle.check_async_error()
-                except KeyError as status:  # CuPy has no name for NCCL's newer statuses
-                    if status.args != (_IN_PROGRESS,):
-                        raise RuntimeError(f"NCCL failed with status {status}") from None
-                    finished = False
-            if finished:
-                return
-            if time.monotonic() > spin_until:
-                time.sleep(0.001)
+
+def _wait(ranks: Collection[_Rank]) -> None:
+    """Polls, as synchronising would hide asynchronous errors. The supervisor times it out."""
+    spin_until = time.monotonic() + _SPIN_SECONDS
+    while True:
+        finished = True
+        for own in ranks:
+            finished &= own.device.is_idle()  # ask every rank: one may wait for a failed one
+            try:
+                own.handle.check_async_error()
+            except KeyError as status:  # CuPy has no name for NCCL's newer statuses
+                if status.args != (_IN_PROGRESS,):
+                    raise RuntimeError(f"NCCL failed with status {status}") from None
+                finished = False
+        if finished:
+            return
+        if time.monotonic() > spin_until:
+            time.sleep(0.001)

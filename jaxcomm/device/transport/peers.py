@@ -1,9 +1,11 @@
 """Runs operations over a transport. Everything here is the same for every transport."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import Literal
+
+import jax
 
 from jaxcomm.core.events import PhaseKind
 from jaxcomm.core.task import Devices
@@ -16,6 +18,7 @@ from jaxcomm.device.transport.interface import (
     Communicator,
     DevicePutTransport,
     Launch,
+    Message,
     Operation,
     Transport,
 )
@@ -43,7 +46,8 @@ class Peers:
         else:
             self._transport = XlaTransport(context)
         self.name = self._transport.name
-        context.note("transport", self.name)
+        if path != "device_put":
+            context.note("transport", self.name)
         self._communicators: dict[Devices, Communicator] = {}
         self._routes_used: set[Hashable] = set()
 
@@ -58,6 +62,41 @@ class Peers:
                 self.context.phase("close the communicator", "connect", members)
             communicator.close(failed=error is not None)
 
+    def connect(self, members: Devices) -> None:
+        if members not in self._communicators:
+            self._communicators[members] = self._transport.connect(members)
+
+    def post(
+        self, members: Devices, messages: Sequence[Message], wait: bool = False
+    ) -> list[jax.Array | None]:
+        """Queues messages as one group, between devices that are connected.
+
+        Only the processes of those devices call it, and they ask the supervisor nothing. If it is
+        to `wait`, the host reads what arrives.
+        """
+        context, communicator = self.context, self._communicators[members]
+        routes = tuple(replace(message, array=None) for message in messages)
+        if routes not in self._routes_used:
+            self._routes_used.add(routes)
+            with context.aside("set up the transfers", "compile"):
+                communicator.prepare_posts(messages)
+        strikes = [self._strike(route) for route in routes]
+        for strike in strikes:
+            strike.disturb()
+        arrived = communicator.post(messages, wait)
+        if wait:
+            jax.device_get(arrived)
+        return [strike.after(array) for strike, array in zip(strikes, arrived, strict=True)]
+
+    def wait(self) -> None:
+        for communicator in self._communicators.values():
+            communicator.wait()
+
+    def _strike(self, route: Message) -> Strike:
+        ends = {route.receiver: (route.sender,), route.sender: (route.receiver,)}
+        own = {end: other for end, other in ends.items() if end in self.context.own}
+        return self.context.faults.strike(route, own, lambda: route.size)
+
     def prepare(self, operation: Operation, sent: ByRank) -> "PreparedOperation":
         context, members = self.context, operation.members
         own = tuple(device for device in _involved(operation) if device in context.own)
@@ -67,8 +106,7 @@ class Peers:
         strike.disturb(of_links=False)
         # Mismatched collectives can return wrong values with no error, so the ranks compare first.
         self._agree(repr(operation))
-        if members not in self._communicators:
-            self._communicators[members] = self._transport.connect(members)
+        self.connect(members)
         launch = None
         if context.own.intersection(members):
             if operation.kind not in (SEND, "broadcast"):  # in which a rank may send nothing

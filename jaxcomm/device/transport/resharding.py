@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
@@ -16,7 +17,7 @@ from jaxcomm.device.transport.interface import SEND, Operation
 from jaxcomm.device.transport.peers import Peers
 from jaxcomm.device.transport.tiles import Box, Placement, Transfer, shape_of
 
-ReshardMethod = Literal["send", "broadcast"]
+ReshardMethod = Literal["send", "broadcast", "scatter-gather"]
 
 
 def sharding_of(context: CheckContext, placement: Placement) -> NamedSharding:
@@ -33,6 +34,9 @@ def reshard(
     method: ReshardMethod,
 ) -> jax.Array | None:
     """Moves an array between meshes. Only the source's process passes it; the target's gets it."""
+    if method == "scatter-gather":  # each tile crosses once, and the target's mesh does the rest
+        part = reshard(peers, array, like, source, target.scattered(), "send")
+        return None if part is None else _gathered(peers.context, part, target)
     context, held, wanted = peers.context, source.boxes(like.shape), target.boxes(like.shape)
     shards = (
         {}
@@ -62,6 +66,12 @@ def reshard(
         return None
     whole = list(pieces.values())
     return jax.make_array_from_single_device_arrays(like.shape, sharding_of(context, target), whole)
+
+
+def _gathered(context: CheckContext, array: jax.Array, target: Placement) -> jax.Array:
+    program = context.compile("an all-gather", jnp.copy, (array,), sharding_of(context, target))
+    whole: jax.Array = context.run(program, array)
+    return whole
 
 
 def _operations(

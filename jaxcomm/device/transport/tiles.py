@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from jaxcomm.core.task import Devices
@@ -21,6 +21,12 @@ class Placement:
 
     def parts(self) -> tuple[int, ...]:
         return tuple(math.prod(self.axes[name] for name in names) for names in self._names())
+
+    def scattered(self) -> "Placement":
+        """Returns the placement in which replicas share out the last dimension instead."""
+        *others, last = self._names()
+        unused = (name for name in self.axes if not any(name in names for names in self._names()))
+        return replace(self, spec=tuple(names or None for names in (*others, (*last, *unused))))
 
     def boxes(self, shape: tuple[int, ...]) -> dict[int, Box]:
         if any(size % parts for size, parts in zip(shape, self.parts(), strict=True)):

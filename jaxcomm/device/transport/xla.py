@@ -1,6 +1,7 @@
 """XLA's own collectives. Between processes they run over jax.distributed: on CPUs, by gloo."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from jaxcomm.core.task import Devices
 from jaxcomm.device import compat, payloads
 from jaxcomm.device.collectives import AXIS, COLLECTIVES
 from jaxcomm.device.context import CheckContext
-from jaxcomm.device.transport.interface import SEND, ByRank, Operation
+from jaxcomm.device.transport.interface import SEND, ByRank, Message, Operation
 
 
 class XlaTransport:
@@ -23,14 +24,14 @@ class XlaTransport:
 
     def connect(self, members: Devices) -> "_Communicator":
         mesh = self._context.mesh(members, {AXIS: len(members)})
-        return _Communicator(mesh, BY_ID[self._context.task.check].moves_only)
+        return _Communicator(mesh, members, BY_ID[self._context.task.check].moves_only)
 
 
 class _Communicator:
     """A communicator that is only a mesh, as XLA connects the ranks in their first operation."""
 
-    def __init__(self, mesh: Mesh, moves_only: bool) -> None:
-        self._mesh, self._moves_only = mesh, moves_only
+    def __init__(self, mesh: Mesh, members: Devices, moves_only: bool) -> None:
+        self._mesh, self._members, self._moves_only = mesh, members, moves_only
 
     def prepare(self, operation: Operation, sent: ByRank) -> "_Launch":
         unused = payloads.poison(operation.shape, np.dtype(operation.dtype))
@@ -42,8 +43,49 @@ class _Communicator:
         wanted = {device: rank for device, rank in ranks.items() if rank in operation.sources}
         return _Launch(executable, jax.block_until_ready(array), wanted)
 
+    def prepare_posts(self, messages: Sequence[Message]) -> None:
+        for operation, _ in _rounds(self._members, messages):
+            _compiled(operation, self._mesh, "least")
+
+    def post(self, messages: Sequence[Message], wait: bool) -> list[jax.Array | None]:
+        """Waits in any case, as queued programs can deadlock virtual devices."""
+        arrived: dict[int, jax.Array | None] = {}
+        for operation, by_sender in _rounds(self._members, messages):
+            sent = {rank: messages[number].array for rank, number in by_sender.items()}
+            launch = self.prepare(operation, {n: x for n, x in sent.items() if x is not None})
+            launch.run(1)
+            results = launch.results()
+            arrived |= {by_sender[a]: results.get(b) for a, b in operation.routes if a in sent}
+        return [arrived[number] for number in range(len(messages))]
+
+    def wait(self) -> None:
+        """Nothing is left queued."""
+
     def close(self, failed: bool) -> None:
         """XLA keeps its connections until the process ends."""
+
+
+def _rounds(
+    members: Devices, messages: Sequence[Message]
+) -> list[tuple[Operation, dict[int, int]]]:
+    """Packs messages into permutations, and gives the number of each sender's message.
+
+    Partners always swap, so that one program serves either direction and both.
+    """
+    rounds: dict[Any, list[tuple[dict[int, int], dict[int, int]]]] = {}
+    for number, message in enumerate(messages):
+        a, b = members.index(message.sender), members.index(message.receiver)
+        alike = rounds.setdefault((message.shape, message.dtype), [])
+        free = (r for r in alike if a not in r[1] and (r[0].get(a, b), r[0].get(b, a)) == (b, a))
+        if (chosen := next(free, None)) is None:
+            alike.append(chosen := ({}, {}))
+        partners, by_sender = chosen
+        partners[a], partners[b], by_sender[a] = b, a, number
+    return [
+        (Operation(SEND, members, shape, dtype, tuple(sorted(partners.items()))), by_sender)
+        for (shape, dtype), alike in rounds.items()
+        for partners, by_sender in alike
+    ]
 
 
 class _Launch:

@@ -59,6 +59,8 @@ struct ncclComm {
   std::atomic<bool> aborted = false;
   std::atomic<ncclResult_t> async_error = ncclSuccess;
   softgpu::Mark last_work{};
+  std::shared_ptr<softgpu::Stream> sender{};  // for nccl-send-early
+  softgpu::Mark last_send{};
 
   // These wait for the other ranks.
   void join();

@@ -44,6 +44,7 @@ static void end(ncclComm &c, bool abort) {
   if (abort) journal("abort", c.name);
   if (c.meeting) c.ring(c.rank);
   c.last_work.wait();
+  c.last_send.wait();
   communicators.remove(&c);
 }
 

@@ -14,6 +14,7 @@ from jaxcomm.checks.programs.burn.known import KnownAnswers
 from jaxcomm.checks.programs.burn.ledger import Ledger
 from jaxcomm.checks.programs.burn.memory import Blocks, Passes, Retention
 from jaxcomm.checks.programs.burn.products import Products
+from jaxcomm.checks.programs.burn.stages import Stages
 from jaxcomm.checks.programs.burn.traffic import Traffic
 from jaxcomm.checks.programs.cards import Cards, Checked
 from jaxcomm.checks.programs.kernels import matrices
@@ -23,6 +24,7 @@ from jaxcomm.checks.programs.number_types import BFLOAT16, FLOAT32, FLOAT64, TF3
 from jaxcomm.core.catalog import (
     BURN_KERNELS,
     BURN_MEMORY,
+    BURN_PIPELINE,
     BURN_PRODUCTS,
     BURN_SPEED,
     BURN_STEPS,
@@ -35,11 +37,12 @@ from jaxcomm.core.text import name_devices
 from jaxcomm.device.context import CheckContext
 
 _SHARES_OF_TIME = {
-    BURN_PRODUCTS: 0.45,
+    BURN_PRODUCTS: 0.42,
     BURN_KERNELS: 0.15,
     BURN_STEPS: 0.15,
     BURN_MEMORY: 0.1,
     BURN_TRAFFIC: 0.15,
+    BURN_PIPELINE: 0.03,  # its model is small, and loads the cards little
 }
 _OF_STEPS = (FLOAT32, TF32, BFLOAT16, FLOAT64)
 _NARROWEST, _WIDEST = 32, 1024  # the host computes a step too
@@ -178,6 +181,11 @@ def _prepare(cards: Cards, ledger: Ledger) -> list[_Turn]:
         ledger.add(BURN_TRAFFIC, traffic.name, traffic.fit())
         ledger.add(BURN_PRODUCTS, traffic.load.name, traffic.of_the_load)
         turns.append(_Turn(BURN_TRAFFIC, traffic))
+    if BURN_PIPELINE in parts and len(cards.devices) > 1:
+        ledger.preparing(BURN_PIPELINE)
+        stages = Stages(cards)
+        ledger.add(BURN_PIPELINE, stages.name, stages.step())
+        turns.append(_Turn(BURN_PIPELINE, stages, has_run=True))
     ledger.report()
     return turns
 
