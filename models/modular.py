@@ -23,7 +23,7 @@ def _reduced(x: jax.Array) -> jax.Array:
 
 
 def _reduced_by_hand(x: Array) -> Array:
-    return (x + _LARGEST) % _MODULUS - _LARGEST
+    return np.asarray((x + _LARGEST) % _MODULUS - _LARGEST)
 
 
 def _product(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -33,7 +33,7 @@ def _normed_by_hand(x: Array) -> tuple[Array, Any]:
 @functools.partial(jax.jit, static_argnums=1)
 def _kept(seed: jax.Array | Array, shape: tuple[int, ...]) -> jax.Array:
     # Other generators may draw other bits on another mesh.
-    key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+    key = jax.random.wrap_key_data(jnp.asarray(seed), impl="threefry2x32")
     return jax.random.bits(key, shape, np.uint32) < np.uint32(_KEPT * 2**32)
 
 
@@ -110,7 +110,8 @@ class _Head(_Rematerialised):
         return jnp.asarray(_normed(x) @ params["embedding"].T)
 
     def objective(self, output: jax.Array, grad: jax.Array) -> jax.Array:
-        return -jnp.sum(jax.nn.log_softmax(output) * jax.nn.one_hot(grad, _VOCABULARY))
+        targets = jax.nn.one_hot(grad.astype(jnp.int32), _VOCABULARY)
+        return -jnp.sum(jax.nn.log_softmax(output) * targets)
 
     def by_hand(self, params: Tree, x: Array, *seeds: Array) -> tuple[Array, Pullback]:
         normed, through_norm = _normed_by_hand(x)

@@ -275,6 +275,7 @@ def _on_every_link(topology: Topology, seed: int) -> list[Task]:
 
 def _may_be_the_backend(attribution: Attribution, machine: Machine) -> bool:
     """Tells whether a rerun on virtual devices could show which backend has the bug."""
-    blameless = causes.of(attribution.cause).wrong_values and not attribution.culprits
+    is_wrong = causes.of(attribution.cause).wrong_values and attribution.basis != "two-way"
+    blameless = is_wrong and not attribution.culprits
     computes = not catalog.BY_ID[attribution.failures[0].task.check].moves_only
     return blameless and computes and not machine.platform.virtual

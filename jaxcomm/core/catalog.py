@@ -36,6 +36,7 @@ class Check:
     # Each group of devices gets a process, and they talk over the transport or over XLA.
     between: Between | None = None
     splits: bool = False  # likewise, but only for groups of different compute capabilities
+    demands_cupy: bool = True  # if not, it is skipped without CuPy, whose absence p2p.* reports
     in_parts: bool = False  # an experiment can repeat only the comparisons that were wrong
     timed: bool = False  # it runs alone
     always_tuned: bool = False  # XLA tunes its products for the GPU at the quick level too
@@ -134,7 +135,7 @@ def _pipeline(name: str, stages: int, **rest: Any) -> Check:
 
 
 def _in_processes(name: str, proves: str, function: str, **rest: Any) -> Check:
-    rest = {"device_plan": topology.two_meshes, "level": "full", **rest}
+    rest = {"device_plan": topology.two_meshes, "level": "full", "demands_cupy": False, **rest}
     return _over_transport(f"pipeline.{name}", proves, f"pipeline.checks.{function}", **rest)
 
 
@@ -326,6 +327,7 @@ CHECKS = (
         "so are GPipe, 1F1B and interleaved 1F1B, on 2 to 4 stages",
         "every_schedule",
         device_plan=topology.process_stages,
+        demands_cupy=True,
     ),
     _in_processes("bfloat16", "1F1B is right in bfloat16, with larger messages", "in_bfloat16"),
     _in_processes(

@@ -169,6 +169,7 @@ class NodeSummary:
     summary: str
     devices: Devices = ()
     traits: dict[str, str] = field(default_factory=dict)  # what should be alike on all nodes
+    plan: PipelinePlan | None = None  # in which the devices have the node's own numbers
 
 
 @dataclass(frozen=True)

@@ -89,11 +89,8 @@ class FaultLocator:
         tasks: list[Task] = []
         for attribution in self._history.attributions():
             named = (attribution.cause, attribution.culprits)
-            if (
-                attribution.culprits
-                and attribution.basis != "lost"
-                and named not in self._confirmed
-            ):
+            accuses = attribution.culprits or attribution.basis == "two-way"
+            if accuses and attribution.basis != "lost" and named not in self._confirmed:
                 self._confirmed.add(named)
                 tasks += [] if attribution.comes_and_goes else self._confirmation(attribution)
         return tasks
@@ -104,6 +101,10 @@ class FaultLocator:
         After one try each, a device that fails now and then looks like a bad link, and software
         that does looks like a bad device.
         """
+        if attribution.basis == "two-way":  # a link that stalls now and then could look the same
+            failure = next(f for f in attribution.failures if f.task.check == catalog.TWO_WAY)
+            by_turns = self._probes.on(catalog.P2P_PAIRS, [failure.part], failure.task)
+            return [*by_turns * _CONTROLS, *_again(failure, 2)]
         failure, cause = attribution.failures[0], causes.of(attribution.cause)
         like, alone = failure.task, catalog.BY_ID[failure.task.check].like_work_alone
         others = [d for d in self._topology.devices if d not in failure.part][:_CONTROLS]

@@ -139,6 +139,9 @@ def _in_context(change: Change, result: Result | None, new: Report) -> Change:
     may_be_unseen = any(is_ours(found) or found.cause == "unsupported-jax" for found in own)
     # Each release runs other operations of its own outside jit.
     may_be_unseen |= change.id == catalog.OUTSIDE_JIT
+    # A baseline may be from a jaxcomm whose quick level had more.
+    check = catalog.BY_ID.get(change.id)
+    may_be_unseen |= bool(check and not result and (check.level, new.level) == ("full", "quick"))
     if change.kind == "vanished" and (cannot_write or may_be_unseen):
         return replace(change, kind="not run")  # which is jaxcomm's failure, and no regression
     if new.command == "sweep" and change.old is None and catalog.is_program(change.id):

@@ -33,7 +33,8 @@ def merge(reports: Mapping[str, Report]) -> Report:
         if platform.has_cards and report.machine.platform.virtual and not report.exit_code:
             report = without_gpus(report, "JAX has no GPU here, while other nodes have some")
         devices = tuple(range(first, first + len(report.devices)))
-        node = NodeSummary(name, report.verdict, report.summary, devices, drift.traits_of(report))
+        traits = drift.traits_of(report)
+        node = NodeSummary(name, report.verdict, report.summary, devices, traits, report.plan)
         nodes.append(node)
         for result in report.results:
             results[result.id].append((node, result))

@@ -22,7 +22,7 @@ def test_each_damage_on_a_link_is_caught_and_pinned_on_that_link():
     assert sorted(tuple(link) for f in run.findings for link in f["links"]) == sorted(links)
 
 
-@pytest.mark.parametrize("only", ["collective.processes-xla", "reshard.send", "pipeline.processes"])
+@pytest.mark.parametrize("only", ["collective.processes-xla", "reshard.send", "pipeline.1f1b"])
 def test_a_fault_between_processes_is_caught(only):
     fault = "drop-reduce" if only.startswith("collective") else "bitflip"
     run = check("--devices", 2, "--only", only, "--no-diagnose", "--inject", f"{fault},link=0-1")

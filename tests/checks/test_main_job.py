@@ -73,11 +73,12 @@ def test_every_judgement_and_the_proof_of_sharding_ran(healthy):
 def test_the_full_level_passes():
     run = check("--level", "full", "--devices", 4)
     assert run.code == 0, run.text
-    not_here = ["host.*", "mixed.*", "*one-gpu", "collective.sizes-transport"]
+    not_here = ["host.*", "mixed.*", "*one-gpu", "*.sizes-transport", "p2p.two-way"]
     assert {row.id for row in catalog.select("full", (), not_here)} <= set(run.statuses)
     assert run.statuses["shard.bfloat16"] == run.statuses["pipeline.four-stages"] == "pass"
     assert run.results["p2p.pairs"]["comparisons"] == {"bitwise": 6 * 2 * 3}
     assert run.results["pipeline.processes"]["facts"]["transport"] == "gloo"
+    assert len(run.results["pipeline.processes"]["facts"]["most passes in flight"]) == 3 * 3
     assert run.results["shard.3d"]["detail"] == "needs 8 devices; this run has 4"
 
 

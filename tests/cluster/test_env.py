@@ -101,9 +101,9 @@ def nodes(tmp_path_factory):
         yield spaces
 
 
-def on(nodes, ranks, *words, size=4, secrets=(), own=()):
+def on(nodes, ranks, *words, size=4, secrets=(), own=(), devices=1):
     command = [sys.executable, "-m", "jaxcomm", "--launcher", "env", "--json", "-"]
-    command += ["--platform", "cpu", "--devices", 1]
+    command += ["--platform", "cpu", "--devices", devices]
     pipes, spaces = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}, list(nodes.values())
     meeting = {"MASTER_ADDR": next(iter(nodes)), "NNODES": size, **SECRET}
     started = [
@@ -143,6 +143,14 @@ def test_healthy_nodes_all_pass_with_one_report(nodes):
 def test_nodes_that_were_asked_for_different_things_are_all_told_so(nodes, other, said):
     for done in on(nodes, (0, 1), *BRIEF, size=2, own={1: other}):
         assert (accused(done), said in done.text) == ((2, [("command-mismatch", [])]), True)
+
+
+@slow
+def test_every_schedule_passes_between_two_nodes_on_two_to_four_stages(nodes):
+    words = ("check", "--level", "full", "--only", "pipeline.nodes")
+    done, _ = on(nodes, (0, 1), *words, size=2, devices=2)
+    assert accused(done) == (0, []), done.text
+    assert len(done.results["pipeline.nodes"]["facts"]["most passes in flight"]) == 3 * 3
 
 
 @slow

@@ -242,3 +242,28 @@ def test_nccl_is_the_one_culprit_of_all_that_is_wrong_through_xla_and_cupy(size)
     assert "nccl-bug" not in {cause for cause, *_ in causes("shard.*", "collective.sizes")}
     by_the_switch = causes("collective.sizes*", cured_by=(("NCCL_NVLS_ENABLE", "0"),))
     assert by_the_switch == [("wrong-result", (), ())]
+
+
+BOTH_WAYS = ("pipeline.1f1b", "p2p.two-way", "collective.all-to-all")
+
+
+@pytest.mark.parametrize("size", [2, 3, 4, 8])
+def test_a_hang_of_all_transfers_that_cross_is_nccls(size):
+    report = SimulatedMachine(size, Defect("hang", (), checks=BOTH_WAYS)).check()
+    assert [(found.cause, found.suspects) for found in report.findings] == [("nccl-bug", ())]
+    assert "hangs, when it sends and receives in one group" in report.findings[0].summary
+
+
+@pytest.mark.parametrize("part", [(0, 2), (1,)])
+def test_a_hang_of_only_some_such_transfers_is_their_links_or_cards(part):
+    report = SimulatedMachine(4, Defect("hang", part, checks=BOTH_WAYS)).check()
+    assert blamed(report) == [("hang", part)]
+
+
+def test_nccl_is_not_accused_where_a_link_may_be_at_fault():
+    cured = Defect("hang", (0, 1), checks=BOTH_WAYS, cured_by=(NO_P2P,))
+    assert [found.cause for found in SimulatedMachine(2, cured).check().findings] == ["hang"]
+    now_and_then = Defect("hang", (0, 1), checks=("pipeline.*", "p2p.*"), rate=0.4)
+    for seed in range(8):
+        report = SimulatedMachine(2, now_and_then, seed=seed).check("pipeline.1f1b")
+        assert "nccl-bug" not in [found.cause for found in report.findings]

@@ -7,7 +7,7 @@ from tests.gpu.machines import Machine, at_most, healthy, only, real_uuids, uuid
 
 pytestmark = pytest.mark.gpu
 
-BETWEEN_PROCESSES = ("p2p.pairs", "reshard.send", "pipeline.processes")
+BETWEEN_PROCESSES = ("p2p.pairs", "reshard.send", "pipeline.1f1b")
 
 
 @pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.any_jax)])

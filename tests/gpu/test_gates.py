@@ -61,7 +61,7 @@ def test_the_health_check_leaves_a_filled_card_alone(tmp_path, models):
 
 def test_the_health_check_passes_without_cupy_and_beside_a_job_that_leaves_room(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['cupy'] = None")
-    chosen = f"{ALL_REDUCE} --only 'p2p.*' --only 'reshard.*' --only 'pipeline.processes'"
+    chosen = f"{ALL_REDUCE} --only 'p2p.*' --only 'reshard.*' --only 'pipeline.1f1b'"
     machine = emulated("A100,A100", "busy:1@79800M")
     started = start_health_check(tmp_path, machine, chosen, f"PYTHONPATH={tmp_path}:$PYTHONPATH")
     assert health_check.finish(started) == (0, "")

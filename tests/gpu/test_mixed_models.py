@@ -45,7 +45,7 @@ def not_passed(run):
 
 
 def test_checks_run_within_the_groups_and_each_gets_its_mask():
-    chosen = only("shard.data", "copy.pairs", "reshard.*", "pipeline.processes")
+    chosen = only("shard.data", "copy.pairs", "reshard.*", "pipeline.1f1b")
     run = emulated("A100,H100,A100", options=["--compute-mode=exclusive"]).check(
         "--level", "full", *chosen, env={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     )
@@ -53,7 +53,7 @@ def test_checks_run_within_the_groups_and_each_gets_its_mask():
     assert [check for check, status in run.statuses.items() if status != "pass"] == ["mixed.mesh"]
     assert run.results["shard.data"]["devices"] == [0, 2]
     assert run.results["copy.pairs"]["devices"] == [0, 1, 2]
-    for check in ("mixed.pipeline", "pipeline.processes"):
+    for check in ("mixed.pipeline", "pipeline.1f1b"):
         assert run.results[check]["facts"]["stages"] == [[0, 2], [1]]
     first, second, third = uuids(run)
     for line in (

@@ -128,3 +128,10 @@ def test_more_wrong_leaves_and_a_new_broken_case_do_not_pass_quietly(tmp_path):
     assert (
         compare(tmp_path, OLD, replace(OLD, results=(RIGHT, Result("verify.b", "error")))).code == 2
     )
+
+
+@pytest.mark.parametrize(("level", "code"), [("quick", 0), ("full", 1)])
+def test_a_check_that_has_left_the_quick_level_has_not_vanished_from_it(tmp_path, level, code):
+    kept, moved = (replace(RIGHT, id=id_) for id_ in ("shard.data", "pipeline.processes"))
+    old = replace(OLD, command="check", level=level, results=(kept, moved))
+    assert compare(tmp_path, old, replace(old, results=(kept,))).code == code

@@ -3,7 +3,7 @@
 import importlib
 
 from jaxcomm.core import catalog
-from jaxcomm.core.events import Done
+from jaxcomm.core.events import Done, Skipped
 from jaxcomm.device import backend
 from jaxcomm.device.context import CheckContext
 from jaxcomm.device.proof import MemoryGrows, NotSharded
@@ -38,6 +38,10 @@ def run_check(context: CheckContext) -> None:
     check = catalog.BY_ID[context.task.check]
     assert check.function is not None
     module, _, name = check.function.rpartition(".")
-    getattr(importlib.import_module(f"jaxcomm.checks.programs.{module}"), name)(
-        context, **check.arguments
-    )
+    function = getattr(importlib.import_module(f"jaxcomm.checks.programs.{module}"), name)
+    try:
+        function(context, **check.arguments)
+    except TransportMissing as error:
+        if check.demands_cupy:
+            raise
+        context.emit(Skipped(str(error)))

@@ -83,9 +83,6 @@ class Communicator(Protocol):
     def prepare(self, operation: Operation, sent: ByRank) -> Launch:
         """Does the setup that needs no peer. Ranks that send nothing are absent from `sent`."""
 
-    def prepare_posts(self, messages: Sequence[Message]) -> None:
-        """Compiles whatever `post` needs for such messages."""
-
     def post(self, messages: Sequence[Message], wait: bool) -> list[jax.Array | None]:
         """Queues the messages as one group. Returns those to this process, which JAX may use.
 
@@ -123,9 +120,6 @@ class DevicePutTransport:
     def prepare(self, operation: Operation, sent: ByRank) -> "_Launch":
         members = operation.members
         return _Launch({b: (sent[a], self._devices[members[b]]) for a, b in operation.routes})
-
-    def prepare_posts(self, messages: Sequence[Message]) -> None:
-        """A copy needs no program."""
 
     def post(self, messages: Sequence[Message], wait: bool) -> list[jax.Array | None]:
         targets = [self._devices[message.receiver] for message in messages]

@@ -126,9 +126,6 @@ class _Communicator:
         }
         return _Launch(operation, self.ranks, sources, targets)
 
-    def prepare_posts(self, messages: Sequence[Message]) -> None:
-        """NCCL needs no program."""
-
     def post(self, messages: Sequence[Message], wait: bool) -> list[jax.Array | None]:
         """Unless it waits, it overwrites each send's buffer as soon as the stream allows."""
         ends = [tuple(map(self.members.index, (m.sender, m.receiver))) for m in messages]

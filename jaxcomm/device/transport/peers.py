@@ -74,16 +74,10 @@ class Peers:
         Only the processes of those devices call it, and they ask the supervisor nothing. If it is
         to `wait`, the host reads what arrives.
         """
-        context, communicator = self.context, self._communicators[members]
-        routes = tuple(replace(message, array=None) for message in messages)
-        if routes not in self._routes_used:
-            self._routes_used.add(routes)
-            with context.aside("set up the transfers", "compile"):
-                communicator.prepare_posts(messages)
-        strikes = [self._strike(route) for route in routes]
+        strikes = [self._strike(replace(message, array=None)) for message in messages]
         for strike in strikes:
             strike.disturb()
-        arrived = communicator.post(messages, wait)
+        arrived = self._communicators[members].post(messages, wait)
         if wait:
             jax.device_get(arrived)
         return [strike.after(array) for strike, array in zip(strikes, arrived, strict=True)]

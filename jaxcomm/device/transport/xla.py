@@ -23,15 +23,16 @@ class XlaTransport:
         self.name = "gloo" if context.platform.virtual and len(context.task.groups) > 1 else "XLA"
 
     def connect(self, members: Devices) -> "_Communicator":
-        mesh = self._context.mesh(members, {AXIS: len(members)})
-        return _Communicator(mesh, members, BY_ID[self._context.task.check].moves_only)
+        return _Communicator(self._context, members)
 
 
 class _Communicator:
     """A communicator that is only a mesh, as XLA connects the ranks in their first operation."""
 
-    def __init__(self, mesh: Mesh, members: Devices, moves_only: bool) -> None:
-        self._mesh, self._members, self._moves_only = mesh, members, moves_only
+    def __init__(self, context: CheckContext, members: Devices) -> None:
+        self._context, self._members = context, members
+        self._mesh = context.mesh(members, {AXIS: len(members)})
+        self._moves_only = BY_ID[context.task.check].moves_only
 
     def prepare(self, operation: Operation, sent: ByRank) -> "_Launch":
         unused = payloads.poison(operation.shape, np.dtype(operation.dtype))
@@ -43,16 +44,13 @@ class _Communicator:
         wanted = {device: rank for device, rank in ranks.items() if rank in operation.sources}
         return _Launch(executable, jax.block_until_ready(array), wanted)
 
-    def prepare_posts(self, messages: Sequence[Message]) -> None:
-        for operation, _ in _rounds(self._members, messages):
-            _compiled(operation, self._mesh, "least")
-
     def post(self, messages: Sequence[Message], wait: bool) -> list[jax.Array | None]:
         """Waits in any case, as queued programs can deadlock virtual devices."""
         arrived: dict[int, jax.Array | None] = {}
         for operation, by_sender in _rounds(self._members, messages):
             sent = {rank: messages[number].array for rank, number in by_sender.items()}
-            launch = self.prepare(operation, {n: x for n, x in sent.items() if x is not None})
+            with self._context.aside("set up the transfers", "compile"):
+                launch = self.prepare(operation, {n: x for n, x in sent.items() if x is not None})
             launch.run(1)
             results = launch.results()
             arrived |= {by_sender[a]: results.get(b) for a, b in operation.routes if a in sent}

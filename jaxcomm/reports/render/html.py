@@ -10,7 +10,7 @@ import jinja2
 
 from jaxcomm.core.report import WORST_FIRST, Report
 from jaxcomm.core.text import assignment, count, name_devices, printable, some
-from jaxcomm.reports.render import burn, charts, lines, node
+from jaxcomm.reports.render import burn, charts, lines, node, plan
 
 _MARKS = {"pass": "✓", "warn": "!", "fail": "✗", "error": "?", "skip": "-", "info": "i"}
 _MOST_ROWS = 300
@@ -67,6 +67,7 @@ def render(report: Report) -> str:
         identical=sum(change.kind == "identical" for change in changes),
         speeds="\n".join(map(lines.as_text, burn.table(report))).strip(),
         plots=list(burn.plots(report)),
+        lanes_of_the_plan=plan.lanes(report.plan) if report.plan else [],
         heat_maps=charts.heat_maps(report),
         margins=charts.margins(results[:_MOST_ROWS]),
         timelines=charts.timelines(results),

@@ -13,7 +13,7 @@ from jaxcomm.core.redaction import redact, redacted
 from jaxcomm.core.report import Progress, Report, Result
 from jaxcomm.core.task import Task
 from jaxcomm.core.text import printable
-from jaxcomm.reports.render import bandwidth, burn, lines
+from jaxcomm.reports.render import bandwidth, burn, lines, plan
 
 if TYPE_CHECKING:
     from rich.status import Status
@@ -111,6 +111,7 @@ class Terminal(Progress):
             if self._unprinted.get(family_of(result.id), {}).get(result.id, result) is None:
                 self.finished(result)
         self.show(lines.changes(report.changes) if report.changes else ())
+        self.show(plan.unless_in_a_finding(report))
         self.show([*bandwidth.tables(report), *burn.table(report), *lines.conclusion(report)])
 
     def close(self) -> None:

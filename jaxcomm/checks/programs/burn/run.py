@@ -37,12 +37,12 @@ from jaxcomm.core.text import name_devices
 from jaxcomm.device.context import CheckContext
 
 _SHARES_OF_TIME = {
-    BURN_PRODUCTS: 0.42,
+    BURN_PRODUCTS: 0.43,
     BURN_KERNELS: 0.15,
     BURN_STEPS: 0.15,
     BURN_MEMORY: 0.1,
     BURN_TRAFFIC: 0.15,
-    BURN_PIPELINE: 0.03,  # its model is small, and loads the cards little
+    BURN_PIPELINE: 0.02,  # its model is small, and loads the cards little
 }
 _OF_STEPS = (FLOAT32, TF32, BFLOAT16, FLOAT64)
 _NARROWEST, _WIDEST = 32, 1024  # the host computes a step too

@@ -1,7 +1,5 @@
 """A pipeline between the two halves of the cards, by turns with the burn's other work."""
 
-import time
-
 from jaxcomm.checks.programs.cards import Cards, Checked
 from jaxcomm.checks.programs.pipeline import judging
 from jaxcomm.checks.programs.pipeline.checks import mlp_pipeline
@@ -21,10 +19,9 @@ class Stages:
         self._links = Links(cards.context, split_evenly(cards.devices, 2))
 
     def step(self) -> list[Checked]:
-        cards, start, detail = self._cards, time.perf_counter(), ""
+        cards, detail = self._cards, ""
         pipeline = mlp_pipeline(self._links, self.name, cards.seed(), ballast=_BALLAST_BYTES)
         verdict = judging.judged_run(pipeline)
-        cards.busy += time.perf_counter() - start
         for wrong in (each for each in verdict.comparisons if each.mismatches):
             order = ", but right if the host waits for each hop" * wrong.unordered
             detail = f"{wrong.what} ({name_devices(wrong.devices)}){order}"

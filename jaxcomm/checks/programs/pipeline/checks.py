@@ -11,13 +11,11 @@ from jaxcomm.checks.programs.pipeline import judging, schedules
 from jaxcomm.checks.programs.pipeline.links import Links
 from jaxcomm.checks.programs.pipeline.runner import Pipeline, tiles_for
 from jaxcomm.checks.programs.pipeline.schedules import GPIPE, NAMES, ONE_F_ONE_B
-from jaxcomm.core.events import Skipped
 from jaxcomm.core.task import Groups
 from jaxcomm.core.text import name_devices
 from jaxcomm.core.topology import split_evenly
 from jaxcomm.device.context import CheckContext
 from jaxcomm.device.proof import MemoryGrows
-from jaxcomm.device.transport.interface import TransportMissing
 from jaxcomm.models import stack
 from jaxcomm.models.modular import ModularMlp
 from jaxcomm.models.transformer import Transformer
@@ -35,11 +33,7 @@ def in_one_process(context: CheckContext) -> None:
 
 
 def one_f_one_b(context: CheckContext) -> None:
-    """A missing CuPy is the finding of p2p.*, so that skipping those checks waives it."""
-    try:
-        _train(context, context.task.groups, [ONE_F_ONE_B])
-    except TransportMissing as error:
-        context.emit(Skipped(str(error)))
+    _train(context, context.task.groups, [ONE_F_ONE_B])
 
 
 def every_schedule(context: CheckContext) -> None:

@@ -50,7 +50,7 @@ def over_all_groups(context: CheckContext) -> None:
         among_the_rest = split_layers(layers, [seconds[n] for n in rest], [memory[n] for n in rest])
         equal = list(map(len, split_evenly(tuple(range(layers)), len(groups))))
         arrangements = ((everyone, split), (everyone, equal), (rest, among_the_rest))
-        timed = [_pipeline(links, *each, width, 2 * len(groups)) for each in arrangements]
+        timed = [_pipeline(links, on, each, width, 2 * len(groups)) for on, each in arrangements]
         (planned, timeline), (if_equal, _), (without, _) = timing.by_turns(timed)
     stages = tuple(
         PlannedStage(g.devices, g.model, g.process, split[n], seconds[n], memory[n] >> 20, working)

@@ -2,10 +2,9 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import islice, product
 from typing import Any
 
 import jax
@@ -139,12 +138,10 @@ class Pipeline:
             layer, params, place = self.model.layers[number], self._params[number], work.micro_batch
             seeds = self._seeds[number][step][place]
             if work.backward:
-                kept = saved.pop((number, place))
-                (x, sums[number]), read = stage.backward(
-                    layer, params, kept, x, sums[number], seeds
-                )
+                kept, total = saved.pop((number, place)), sums[number]
+                (x, sums[number]), read = stage.backward(layer, params, kept, x, total, seeds)()
             else:
-                x, read = stage.forward(layer, params, x, seeds)
+                x, read = stage.forward(layer, params, x, seeds)()
                 saved[number, place] = read
             seen.append(read)
         return x, seen[0]
@@ -160,10 +157,9 @@ class Pipeline:
         if not any(end in self.stages for end in ends):
             return
         groups = [list(self._messages(work, taker, trace)) for work, taker in hops]
-        arrived = iter(self.links.post(ends, functools.reduce(operator.add, groups), wait))
+        arrived = iter(self.links.post(ends, [m for own in groups for m in own], wait))
         for (_, taker), messages in zip(hops, groups, strict=True):
-            own = [next(arrived) for _ in messages]
-            if tiles := [tile for tile in own if tile is not None]:
+            if tiles := [tile for tile in islice(arrived, len(messages)) if tile is not None]:
                 inputs[taker] = self.stages[self.home(taker)].pieces(tiles[-self.tiles :])
                 trace.ballast[taker] = tiles[: -self.tiles]
 
@@ -195,9 +191,9 @@ class Pipeline:
         for step, backward in product(range(self.steps), (False, True)):
             chunk = self.schedule.chunks - 1 if backward else 0
             passes = [Pass(chunk, m, backward) for m in micro_batches]
-            if stage := self.stages.get(self.home(passes[0])):
+            if end := self.stages.get(self.home(passes[0])):
                 data = [model.batch(step, m)[backward] for m in micro_batches]
-                self._batches[step].update(zip(passes, stage.place("a batch", data), strict=True))
+                self._batches[step].update(zip(passes, end.place("a batch", data), strict=True))
         self._ballast = {n: each.place("ballast", self.ballast) for n, each in self.stages.items()}
 
     def _compile(self) -> None:
@@ -213,8 +209,8 @@ class Pipeline:
             if number == last:
                 grad = self._batches[0][Pass(self.schedule.chunks - 1, 0, True)]
             seeds = self._seeds[number][0][0]
-            stage.forward(layer, params, x, seeds, compile_only=True)
-            stage.backward(layer, params, x, grad, params, seeds, compile_only=True)
+            stage.forward(layer, params, x, seeds)
+            stage.backward(layer, params, x, grad, params, seeds)
 
 
 def _arrays(traces: Sequence[Trace]) -> list[Any]:

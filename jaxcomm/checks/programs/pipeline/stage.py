@@ -5,7 +5,7 @@ tiles as separate buffers, so that meshes of unequal size exchange them with no 
 """
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -23,6 +23,7 @@ from jaxcomm.models.stack import Layer, Stack
 
 # Arrays of bits that are sharded by rows. Piece n holds each device's nth tile.
 Pieces = list[jax.Array]
+Call = Callable[[], tuple[Any, Pieces]]  # queues a program that has been compiled
 _AXIS = "stage"
 
 
@@ -43,7 +44,7 @@ class Stage:
         self._context, self._model, self._each = context, model, tiles // len(devices)
         mesh = context.mesh(devices, {_AXIS: len(devices)})
         self.whole, self._by_rows = NamedSharding(mesh, P()), NamedSharding(mesh, P(_AXIS))
-        self._programs: dict[Hashable, CompiledProgram] = {}
+        self._programs: dict[str, CompiledProgram] = {}
 
     def place(self, what: str, arrays: Sequence[Array]) -> list[Pieces]:
         split = functools.partial(_cut, len(self.devices), self._each)
@@ -75,69 +76,52 @@ class Stage:
         join = functools.partial(jax.make_array_from_single_device_arrays, shape, self._by_rows)
         return [join(list(tiles[n :: self._each])) for n in range(self._each)]
 
-    def forward(
-        self, layer: Layer, params: Tree, x: Pieces, seeds: Any, compile_only: bool = False
-    ) -> tuple[Pieces, Pieces]:
-        """Queues a layer. Returns its output, and its input with all bits inverted."""
-        return self._pass(_forward, layer, (params, seeds), x, self._by_rows, compile_only)
+    def forward(self, layer: Layer, params: Tree, x: Pieces, seeds: Any) -> Call:
+        """The call returns the layer's output, and its input with all bits inverted."""
+        function = functools.partial(_forward, layer, self._model.hidden.dtype, len(self.devices))
+        name = f"forward pass of the {layer.name}"
+        return self._call(name, function, (params, seeds), x, self._by_rows)
 
     def backward(
-        self,
-        layer: Layer,
-        params: Tree,
-        saved: Pieces,
-        grad: Pieces,
-        sums: Tree,
-        seeds: Any,
-        compile_only: bool = False,
-    ) -> tuple[tuple[Pieces, Tree], Pieces]:
-        """Likewise, and adds to the `sums` of gradients. `saved` is from the forward pass."""
-        out = (self._by_rows, _shardings(params))
-        return self._pass(_backward, layer, (params, seeds, saved, sums), grad, out, compile_only)
+        self, layer: Layer, params: Tree, saved: Pieces, grad: Pieces, sums: Tree, seeds: Any
+    ) -> Call:
+        """Likewise, with the new `sums` of gradients beside the output. `saved` is as seen."""
+        function = functools.partial(_backward, layer, self._model.hidden.dtype, len(self.devices))
+        name, out = f"backward pass of the {layer.name}", (self._by_rows, _shardings(params))
+        return self._call(name, function, (params, seeds, saved, sums), grad, out, [ANY_COLLECTIVE])
 
     def run(self, name: str, function: Callable[..., Any], like: Any, *operands: Any) -> Any:
         """Queues a program without tiles. Its result is sharded as `like` is."""
-        program = self._program(name, function, _without_input, operands, (), _shardings(like))
-        return self._context.launch(program, operands, ())[0]
+        return self._call(name, function, operands, [], _shardings(like))()[0]
 
-    def _pass(
-        self, function: Any, layer: Layer, operands: Any, arrived: Pieces, out: Any, dry: bool
-    ) -> Any:
-        name = f"{function.__name__[1:]} pass of a {layer.name}"
-        dtype, count = self._model.hidden.dtype, len(self.devices)
-        bound = functools.partial(function, layer, dtype, count)
-        program = self._program(name, bound, _with_input, operands, arrived, out)
-        return None if dry else self._context.launch(program, operands, arrived)
-
-    def _program(
-        self, name: str, function: Any, wrapper: Any, operands: Any, arrived: Any, out: Any
-    ) -> CompiledProgram:
+    def _call(
+        self, name: str, function: Any, operands: Any, arrived: Pieces, out: Any, needs: Any = ()
+    ) -> Call:
+        context, rounds = self._context, not self._model.exact
         if name not in self._programs:
-            with self._context.aside(f"prepare the {name}", "host"):
-                self._programs[name] = self._context.compile(
+            with context.aside(f"prepare the {name}", "host"):
+                self._programs[name] = context.compile(
                     f"{name} on stage {self.number}",
-                    functools.partial(wrapper, function),
+                    functools.partial(_keeping_what_arrived, function),
                     (operands, arrived),
                     (out, self._by_rows),
-                    [ANY_COLLECTIVE] if name.startswith("backward") else (),
-                    optimised=not self._model.exact,
-                    tuned=not self._model.exact,
+                    needs,
+                    optimised=rounds,
+                    tuned=rounds,
                 )
-        return self._programs[name]
+        return functools.partial(context.launch, self._programs[name], operands, arrived)
 
 
 def _shardings(tree: Any) -> Any:
     return jax.tree.map(lambda each: getattr(each, "sharding", each), tree)
 
 
-def _with_input(function: Callable[..., Any], operands: Any, arrived: Pieces) -> Any:
+def _keeping_what_arrived(function: Callable[..., Any], operands: Any, arrived: Pieces) -> Any:
     """Only the first kernel reads what arrived, and what it saw is kept. Late bytes show there."""
+    if not arrived:
+        return function(*operands), []
     seen = lax.optimization_barrier([~piece for piece in arrived])
     return function(*operands, seen), seen
-
-
-def _without_input(function: Callable[..., Any], operands: Any, arrived: tuple[()]) -> Any:
-    return function(*operands), ()
 
 
 def _forward(layer: Layer, dtype: Any, count: int, params: Tree, seeds: Any, x: Pieces) -> Pieces:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from itertools import combinations
+from itertools import combinations, islice
 from typing import Any
 
 import jax
@@ -83,8 +83,7 @@ class Updates:
                     messages.append(Message(meshes[a][source], device, shape, "float32", array))
             arrived = iter(self._links.post(ends, messages))
             for _, b, layer in sent:
-                copies = [next(arrived) for _ in meshes[b]]
-                if b in self._stages:
+                if copies := [x for x in islice(arrived, len(meshes[b])) if x is not None]:
                     join = jax.make_array_from_single_device_arrays
                     held[b, layer] = join(shape, self._stages[b].whole, copies)
         return {s: [held[s, n] for n in layers if (s, n) in held] for s in self._stages}
@@ -93,7 +92,7 @@ class Updates:
         return [link(*ends) for ends in combinations(sorted({self._homes[n] for n in layers}), 2)]
 
     def _run(self, what: str, layer: int, function: Callable[..., Any], *rest: Any) -> Any:
-        name = f"{what} of a {self._model.layers[layer].name}"
+        name = f"{what} of the {self._model.layers[layer].name}"
         return self._stages[self._homes[layer]].run(name, function, *rest)
 
 
