@@ -324,7 +324,7 @@ CHECKS = (
     ),
     _in_processes(
         "processes",
-        "so are GPipe, 1F1B and interleaved 1F1B, on 2 to 4 stages",
+        "GPipe, 1F1B and interleaved 1F1B are right in 2 to 4 processes",
         "every_schedule",
         device_plan=topology.process_stages,
         demands_cupy=True,
@@ -432,7 +432,7 @@ CHECKS = (
     ),
     _over_transport(
         "p2p.two-way",
-        "so do messages that cross in one group, from buffers that are used again at once",
+        "messages that cross in one group arrive unchanged, though their buffers are used again",
         "p2p.at_once",
         topology.process_pairs,
         level="full",
