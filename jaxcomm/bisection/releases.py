@@ -15,6 +15,7 @@ from packaging.version import Version
 from jaxcomm.core.errors import UsageError
 from jaxcomm.engine.environment import Interpreter
 from jaxcomm.environments import requirements, uv
+from jaxcomm.environments.plugin import with_gpu_compiler
 from jaxcomm.environments.probe import probed
 from jaxcomm.environments.uv import Unavailable, Uv
 
@@ -27,7 +28,10 @@ _ALL_INDEXES = "unsafe-best-match"
 class Releases:
     """The releases of JAX, and a cached environment for each that is tried."""
 
-    def __init__(self, cache: Path, builder: Uv, extras: Sequence[str]) -> None:
+    def __init__(
+        self, cache: Path, builder: Uv, extras: Sequence[str], for_a_target: bool = False
+    ) -> None:
+        self._for_a_target = for_a_target
         self._cache, self._uv, self._extras = cache, builder, extras
         uv.make_cache(cache)
 
@@ -65,7 +69,10 @@ class Releases:
             prepare = self._uv.fill if _is_ready(folder) else self._uv.build
             python = await prepare(folder, wanted, borrows=True)
             (folder / "ready").touch()
-        return await probed(python, self._uv.cancelled)
+            python = await probed(python, self._uv.cancelled)
+            if self._for_a_target:
+                return await with_gpu_compiler(python, self._uv, folder / "gpu")
+        return python
 
     async def _acquire(self, lock: int) -> None:
         give_up = time.monotonic() + uv.INSTALL_SECONDS

@@ -1,6 +1,6 @@
 """One bisection: a case or a command, run in one release of JAX after another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 
 from packaging.version import Version
@@ -8,7 +8,7 @@ from packaging.version import Version
 from jaxcomm.bisection import symptoms
 from jaxcomm.bisection.releases import Releases
 from jaxcomm.bisection.symptoms import Symptom
-from jaxcomm.core import conclusion
+from jaxcomm.core import causes, conclusion
 from jaxcomm.core.causes import finding
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.events import Phase
@@ -17,11 +17,16 @@ from jaxcomm.core.options import Options
 from jaxcomm.core.report import Bisection, Finding, Report, Result
 from jaxcomm.core.text import some
 from jaxcomm.core.verdict import settle
+from jaxcomm.engine.environment import Interpreter
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.environments.probe import why_unfaithful
 from jaxcomm.environments.uv import Unavailable
+from jaxcomm.reports import costs
+from jaxcomm.verification import turns
 from jaxcomm.verification.workload import Workload
 from jaxcomm.workspace import folder
+
+Run = Callable[[Interpreter, Options, Watcher], Awaitable[Report]]
 
 
 class Bisector:
@@ -34,10 +39,12 @@ class Bisector:
         self._tried: dict[str, Result] = {}
         self._reports: dict[str, Report] = {}
         self._seen: dict[str, Finding] = {}
+        self._slowdowns: dict[str, list[Finding]] = {}
+        self._good = ""
 
     async def run(self, good: Version, bad: Version) -> Report:
         invocation, cancellation = self._options.invocation("bisect"), self._watcher.cancellation
-        outcome = None
+        outcome, self._good = None, str(good)
         self._watcher.progress.notice(folder.notice())
         try:
             symptom = await self._try_the_ends(str(good), str(bad))
@@ -62,28 +69,41 @@ class Bisector:
 
     async def _try_the_ends(self, good: str, bad: str) -> Symptom:
         report = await self._report(bad)
-        if report and (failures := symptoms.failures(report)):
-            symptom = Symptom(failures[0].cause, failures[0].checks[0])
-        else:
-            symptom = await self._of_values(good, report) if report else Symptom("")
+        symptom = Symptom("")
+        if report:
+            symptom = Symptom.of(report) or await self._of_a_change(good, bad, report)
         for flag, version, status in (("--bad", bad, "fail"), ("--good", good, "pass")):
             result = await self._try(version, symptom)
             if result.status != status:
-                words = {"pass": "is right there", "fail": "is wrong there too"}
+                words = {"pass": "is right there", "fail": f"fails there too: {result.detail}"}
                 outcome = words.get(result.status, f"did not run: {result.detail}")
                 raise UsageError(f"{flag} {version}: the {self._noun} {outcome}")
         return symptom
 
-    async def _of_values(self, good: str, bad: Report) -> Symptom:
-        """Returns the symptom where the bad release fails nothing by itself: changed values."""
-        before = await self._report(good) if bad.verdict != "error" else None
-        if not (before and (change := symptoms.changed_values(before, bad))):
-            unfinished = (each for each in bad.results if each.status == "error")
-            return Symptom("", next(unfinished, bad.results[0]).id)
-        again = await self._run(good)
-        if again and (unsteady := symptoms.changed_values(before, again)):
-            raise UsageError(f"two runs on {good} differ, so give it a seed: {unsteady.summary}")
-        return Symptom(change.cause, change.checks[0], before)
+    async def _of_a_change(self, good: str, bad: str, report: Report) -> Symptom:
+        """Returns the symptom where the bad release fails nothing by itself."""
+        before = await self._report(good) if report.verdict != "error" else None
+        found = before and (symptoms.changes(before, report) or await self._slower(bad))
+        if not found:
+            unfinished = (each for each in report.results if each.status == "error")
+            return Symptom("", next(unfinished, report.results[0]).id)
+        again = await self._run(good) if found[0].cause == "values-changed" else None
+        if before and again and (unsteady := symptoms.changes(before, again)):
+            raise UsageError(f"two runs on {good} differ, so give it a seed: {unsteady[0].summary}")
+        return Symptom(found[0].cause, found[0].checks[0], before)
+
+    async def _slower(self, version: str) -> list[Finding]:
+        """Times a release by turns with the good one, once."""
+
+        def by_itself(release: str) -> turns.Measure:
+            return lambda: self._run(release, self._workload.measure)
+
+        if version not in self._slowdowns:
+            first = costs.paired(self._reports[self._good], self._reports[version])
+            measures = by_itself(self._good), by_itself(version)
+            found, _ = await turns.slowdowns(first, *measures, self._options.allow)
+            self._slowdowns[version] = found
+        return self._slowdowns[version]
 
     async def _search(
         self, good: Version, bad: Version, symptom: Symptom
@@ -99,8 +119,12 @@ class Bisector:
 
     async def _try(self, version: str, symptom: Symptom) -> Result:
         if report := await self._report(version):
-            self._tried[version] = symptom.result_of(version, report)
-            self._seen |= {version: found} if (found := symptom.in_(report)) else {}
+            found = symptom.in_(report)
+            if symptom.cause in symptoms.SLOWER:
+                slower = await self._slower(version)
+                found = next((each for each in slower if each.cause == symptom.cause), None)
+            self._tried[version] = symptom.result_of(version, report, found)
+            self._seen |= {version: found} if found else {}
         self._watcher.progress.tried(self._tried[version])
         return self._tried[version]
 
@@ -110,7 +134,7 @@ class Bisector:
             self._reports[version] = report
         return self._reports.get(version)
 
-    async def _run(self, version: str) -> Report | None:
+    async def _run(self, version: str, how: Run | None = None) -> Report | None:
         """Installs a release and runs the workload there. Returns None if it is skipped."""
         progress, why = self._watcher.progress, "it was interrupted"
         progress.working(None, Phase(f"install JAX {version}", "host"))
@@ -120,12 +144,12 @@ class Bisector:
             why = f"it does not install: {error}"
         else:
             progress.working(None, Phase(f"run the {self._noun} on JAX {version}", "host"))
-            report = await self._workload.verify(python, self._options, self._watcher)
+            report = await (how or self._workload.verify)(python, self._options, self._watcher)
             if not self._watcher.cancellation.reason and not (
                 why := why_unfaithful(python, report)
             ):
                 return report
-        self._tried[version] = Result(f"jax.{version}", "skip", why)
+        self._tried.setdefault(version, Result(f"jax.{version}", "skip", why))
         return None
 
 
@@ -160,7 +184,9 @@ def outcome_of(
     if seen.cause == "values-changed":
         advice = f"Stay on JAX {versions[good]} until you know which values are right."
         advice = seen.advice if seen.cure else f"{advice} JAX's changelog may tell."
-    found = finding(seen.cause, summary, evidence=tuple(lines))
+    # Here code that does not run is what was looked for, and so a verdict.
+    cause = "runtime-error" if causes.of(seen.cause).no_verdict else seen.cause
+    found = finding(cause, summary, evidence=tuple(lines))
     found = replace(found, advice=advice, cure=seen.cure)
     first_bad = None if unknown else versions[bad]
     return Bisection(versions[good], first_bad, (*unknown, versions[bad])), found

@@ -8,7 +8,7 @@ from jaxcomm.cli import check, output, user_command
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.report import Report
 
-SUMMARY = "find the first JAX release on which a case or a script goes wrong, or changes its values"
+SUMMARY = "find the first JAX release on which a case or a script goes wrong, changes or costs more"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -39,13 +39,15 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("--good and --bad are the same release")
     python = user_command.base_python(arguments)
     options = check.options_from(arguments, diagnose=False)
+    options = user_command.for_two_releases(options, arguments)
     tried = user_command.workload_from(arguments, [arguments.case])
     packages = user_command.packages(arguments)
     destination = output.Output(arguments, user_command.inputs(arguments, [arguments.case]))
     cache = Path(os.path.abspath(arguments.cache or default_cache()))
 
     async def work(watcher: Watcher) -> Report:
-        releases = Releases(cache, Uv(python, lambda: watcher.cancellation.reason), packages)
+        builder = Uv(python, lambda: watcher.cancellation.reason)
+        releases = Releases(cache, builder, packages, bool(options.target))
         return await Bisector(tried, releases, options, watcher).run(good, bad)
 
     return destination.produce(options, work)

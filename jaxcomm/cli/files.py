@@ -27,6 +27,7 @@ _OUTPUTS = {
     "json": rb'\{\n  "format": \d+,\n  "checks": .*\n\}',  # of --list
     "html": rb"<!doctype html>.*<title>jaxcomm .*</html>",
     "junitxml": rb'<testsuites .*name="jaxcomm .*</testsuites>',
+    "markdown": rb"### jaxcomm .*<!-- jaxcomm \w+ -->",
     "prometheus": rb"(?=(# HELP |# TYPE )?jaxcomm_)(.*\n)?jaxcomm_[^\n]*",
 }
 _END_BYTES = 4096

@@ -12,21 +12,22 @@ from jaxcomm.core.report import Report
 SUMMARY = "run your script before and after an upgrade of JAX, and say whether to take it"
 
 _SIDE = "a Python interpreter, a requirements file, or a requirement such as jax==0.10.2"
+_LIKE_THE_USERS = 24  # generated programs
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
-        "files", nargs="+", metavar="CASE.py", help="case files, or -- and a command, as for verify"
+        "files", nargs="*", metavar="CASE.py", help="case files, or -- and a command, as for verify"
     )
     add("--old", required=True, metavar="A", help=f"what you use now: {_SIDE}")
     add("--new", required=True, metavar="B", help="what you want to use, likewise")
     add(
         "--cases",
         type=int,
-        default=sweep.CASES,
         metavar="N",
-        help=f"the size of the sweep; 0 leaves it out (default: {sweep.CASES})",
+        help="sweep N programs of every kind; 0 leaves the sweep out (default: a few that are "
+        f"like yours, or {sweep.CASES} if you give none)",
     )
     add("--seed", type=int, metavar="N", help="seed of the sweep (default: 0)")
     add("--save", metavar="DIR", help="keep each side's reports there, and failing programs")
@@ -42,7 +43,12 @@ def run(arguments: argparse.Namespace) -> int:
     from jaxcomm.sweep.run import Sweep
 
     options, packages = check.options_from(arguments), user_command.packages(arguments)
-    sweep.require_size(arguments.cases, 0)
+    options = user_command.for_two_releases(options, arguments)
+    has_code, size = bool(arguments.files), arguments.cases
+    if not has_code and options.target:
+        raise UsageError("--target needs a case file, or -- and a command")
+    size = size if size is not None else _LIKE_THE_USERS if has_code else sweep.CASES
+    sweep.require_size(size, int(not has_code))
     sides = side_of("old", arguments.old), side_of("new", arguments.new)
     wanted = " ".join([*packages, *(side.given for side in sides)])
     if options.platform == "auto" and any(s.is_one_requirement for s in sides):
@@ -56,8 +62,9 @@ def run(arguments: argparse.Namespace) -> int:
     save = functools.partial(sweep.save_case, tried.asked.save) if tried.asked.save else None
     gate = Gate(
         *sides,
-        tried,
-        Sweep(arguments.cases, True, save) if arguments.cases else None,
+        tried if has_code else None,
+        Sweep(size, True, save) if size else None,
+        has_code and arguments.cases is None,
         packages,
         user_command.base_python(arguments),
         functools.partial(_keep, arguments.save),

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _FORMATS = {
     "html": ("the report as a page", "html"),
     "junitxml": ("the results as JUnit XML", "junit"),
+    "markdown": ("a short report in Markdown, for a pull request", "markdown"),
     "prometheus": ("a textfile for the node exporter", "prometheus"),
 }
 

@@ -6,17 +6,21 @@ import re
 import shutil
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxcomm.cli import output
 from jaxcomm.core.errors import UsageError
+from jaxcomm.core.options import Options
+from jaxcomm.core.targets import model_named
 
 if TYPE_CHECKING:
     from jaxcomm.verification.command.run import CommandOptions
     from jaxcomm.verification.workload import Workload
 
 TAKERS = ("verify", "gate", "bisect")
+_COMPARED_STEPS = 20  # unless --steps says otherwise
 
 
 def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -30,6 +34,11 @@ def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--steps", type=int, metavar="N", help="end a command after N calls of its train step")
+    add(
+        "--target",
+        metavar="MODEL",
+        help="also compile each program for this GPU, such as H100, without having one",
+    )
     output.add_short_form(add, "--mesh-dependent", "mesh-dependent")
 
 
@@ -46,6 +55,20 @@ def options_from(
         raise UsageError("--steps needs a command after --")
     folder = None if save is None else folder_for_cases(save)
     return CommandOptions(arguments.steps, folder)
+
+
+def with_target(options: Options, arguments: argparse.Namespace) -> Options:
+    """With a target, programs run on virtual devices unless the user asks for GPUs."""
+    if arguments.target is None:
+        return options
+    options = replace(options, target=model_named(arguments.target))
+    return replace(options, platform="cpu") if options.platform == "auto" else options
+
+
+def for_two_releases(options: Options, arguments: argparse.Namespace) -> Options:
+    """Returns the options of gate and bisect, which compare values and costs."""
+    steps = arguments.steps or _COMPARED_STEPS
+    return replace(with_target(options, arguments), measures=True, kept_steps=steps)
 
 
 def inputs(arguments: argparse.Namespace, cases: Sequence[str]) -> list[str]:

@@ -61,6 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
     from jaxcomm.verification.runner import case_ids, verify_cases
 
     options, words = check.options_from(arguments), arguments.user_command
+    options = user_command.with_target(options, arguments)
     options = replace(options, keeps_values=bool(arguments.json or arguments.baseline))
     for name in ("save", "overhead", "against", "against_devices"):
         if getattr(arguments, name) is not None and not words:

@@ -226,6 +226,10 @@ CAUSES = (
         "out-of-memory",
         "Free memory on the device, or wait for the job that holds it: nvidia-smi lists the "
         "processes. This does not show a fault in the hardware.",
+        advice_for_a_case=(
+            "Shard it over more devices, donate its state, or rematerialise its largest buffers. "
+            "If it fitted before, nvidia-smi shows whether another job holds the card."
+        ),
         symptom="runs out of memory",
         in_a_log="a GPU ran out of memory",
         only_if_raised=True,
@@ -665,6 +669,35 @@ CAUSES = (
         "values-changed",
         "If the program, its data and its seeds are the same, an upgrade changed its numbers: stay "
         "on the old release until you know which is right. jaxcomm bisect finds the release.",
+        may_be_meant=True,
+    ),
+    Cause(
+        "does-not-compile",
+        "If the error is about what the program asks of that card, such as a number type, change "
+        "that. Otherwise find a release that compiles it (jaxcomm bisect), and report it to JAX.",
+    ),
+    Cause(
+        "not-compiled",
+        "This says nothing of the program. gate and bisect install XLA's GPU compiler themselves. "
+        "A program with a callback, or with a kernel of cuDNN's, needs a real card.",
+        no_verdict=True,
+        ours=True,
+        may_be_meant=True,
+    ),
+    Cause(
+        "memory-grew",
+        "See that your job still fits. jaxcomm bisect finds the release that needs more.",
+        may_be_meant=True,
+    ),
+    Cause(
+        "slower-step",
+        "Profile a step on both sides. jaxcomm bisect finds the release that is slower.",
+        may_be_meant=True,
+    ),
+    Cause(
+        "slower-compile",
+        "JAX's persistent compilation cache spares later runs that time. jaxcomm bisect finds the "
+        "release that is slower.",
         may_be_meant=True,
     ),
     Cause(

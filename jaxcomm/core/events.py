@@ -141,6 +141,10 @@ class Facts(Event):
     collectives: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by program
     memory: dict[str, int] = field(default_factory=dict)  # scratch bytes, by program
     speeds: dict[str, dict[str, float]] = field(default_factory=dict)  # by type and device
+    calls: int = 0  # of a function, by a user's command
+    mesh: dict[str, int] = field(default_factory=dict)
+    operations: dict[str, bool] = field(default_factory=dict)  # as keys, so that they merge
+    types: dict[str, bool] = field(default_factory=dict)  # likewise
 
     def saved(self) -> dict[str, Any]:
         return {_saved_key(name): value for name, value in codec.encode(self).items() if value}

@@ -12,6 +12,7 @@ from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.faults import Fault
 from jaxcomm.core.task import Level, Timing
+from jaxcomm.core.values import KEPT_STEPS
 from jaxcomm.core.verdict import require_allowance
 
 MAX_VIRTUAL_DEVICES = 256
@@ -34,6 +35,10 @@ class Options:
     inject: tuple[Fault, ...] = ()
     diagnose: bool = True
     keeps_values: bool = True  # for verify; measuring their noise is costly
+    kept_steps: int = KEPT_STEPS  # of each program of a user's command
+    target: str = ""  # a GPU to compile for
+    measures: bool = False  # the cost of programs, and what they use
+    judges: bool = True  # otherwise programs are only measured
     soak: float | None = None  # seconds
     logs: str | None = None
     timing: Timing | None = None  # given for jaxcomm bandwidth

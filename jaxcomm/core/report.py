@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from jaxcomm.core import codec, platforms, sealing
+from jaxcomm.core.costs import Cost, CostChange
 from jaxcomm.core.events import (
     Breakdown,
     Comparison,
@@ -43,6 +44,7 @@ ChangeKind = Literal[
     "values not compared",
     "changed within rounding",
     "identical",
+    "only compiled",
     "new",
     "not run",
 ]
@@ -77,6 +79,11 @@ class Result:
     timelines: tuple[Timeline, ...] = ()  # of the first breakdown
     pairs: dict[str, Status] = field(default_factory=dict)  # by ends, such as "1-2"
     values: tuple[KeptLeaf, ...] = ()
+    costs: tuple[Cost, ...] = ()  # of its programs, under --target and in gate and bisect
+
+    @property
+    def was_only_compiled(self) -> bool:
+        return bool(self.costs) and not (self.comparisons or self.known.calls)
 
     @functools.cached_property
     def known(self) -> Facts:
@@ -146,11 +153,23 @@ class Change:
 
 
 @dataclass(frozen=True)
+class Curve:
+    """A scalar result, such as a loss, from step to step. None stands for NaN or infinity."""
+
+    id: str = ""
+    leaf: str = ""
+    old: tuple[float | None, ...] = ()
+    new: tuple[float | None, ...] = ()
+
+
+@dataclass(frozen=True)
 class Changes:
     """How two reports differ."""
 
     results: tuple[Change, ...]
     settings: tuple[tuple[str, str | None, str | None], ...]  # a name, its old and its new value
+    costs: tuple[CostChange, ...] = ()
+    curves: tuple[Curve, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxcomm.core import catalog, causes
+from jaxcomm.core.costs import Cost
 from jaxcomm.core.events import Breakdown, Comparison, Facts, Note, Skipped, Trial
 from jaxcomm.core.report import Result, Status, Timeline
 from jaxcomm.core.values import KeptLeaf
@@ -54,6 +55,7 @@ def result_of(
         timelines=next((_timelines(trial) for trial in own if trial.breakdowns), ()),
         pairs=_pairs(check, own),
         values=_values(own),
+        costs=tuple({cost.program: cost for t in own for cost in t.events_of(Cost)}.values()),
     )
 
 

@@ -32,6 +32,7 @@ class Interpreter:
     prefix: str = sys.prefix
     changes: Mapping[str, str | None] = field(default_factory=dict)  # None unsets a variable
     versions: Mapping[str, str] = field(default_factory=dict)  # of its own JAX, where known
+    has_a_gpu_plugin: bool = False
     launcher: tuple[str, ...] = ()  # a command that is to start it
 
     def environment(self) -> dict[str, str]:
@@ -66,6 +67,15 @@ def with_virtual_devices(
         environment["JAX_PLATFORMS"] = "cpu"
         environment.pop("JAX_PLATFORM_NAME", None)
     return environment
+
+
+def for_a_target(user: Mapping[str, str], cpu_only: bool) -> dict[str, str]:
+    """Lets JAX's CUDA plugin load and compile without a driver, and XLA log its warnings."""
+    settings = {**user, "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1", "TF_CPP_MIN_LOG_LEVEL": "1"}
+    # For a script that compiles for GPUs itself. Without a leading dash, the flags name a file.
+    if cpu_only and (flags := user.get("XLA_FLAGS", "").strip())[:1] in ("", "-"):
+        settings["XLA_FLAGS"] = f"--xla_gpu_autotune_level=0 {flags}".strip()
+    return settings
 
 
 def for_large_arrays() -> dict[str, str]:

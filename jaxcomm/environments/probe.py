@@ -27,7 +27,8 @@ def describe(name):
     origin = spec and spec.origin and os.path.realpath(os.path.dirname(spec.origin))
     return origin, own.version if is_known else None
 found = dict((name, describe(name)) for name in ("jax", "jaxlib"))
-print("{_MARK}", json.dumps([sys.prefix, sys.version_info[:2], found]))
+plugin = any(u.find_spec("jax_cuda%d_plugin" % major) for major in (12, 13))
+print("{_MARK}", json.dumps([sys.prefix, sys.version_info[:2], found, plugin]))
 """
 _OLDEST_PYTHON = [3, 10]
 
@@ -35,15 +36,15 @@ _OLDEST_PYTHON = [3, 10]
 async def probed(python: Interpreter, cancelled: Callable[[], object]) -> Interpreter:
     """Learns an interpreter's own JAX, and refuses it if the user's settings put another first."""
 
-    async def ask(*flags: str) -> tuple[str, list[int], dict[str, list[str | None]]]:
+    async def ask(*flags: str) -> tuple[str, list[int], dict[str, list[str | None]], bool]:
         command = [python.path, "-B", *flags, "-c", _PROBE]
         status, text = await run_tool(command, QUICK_SECONDS, cancelled)
         if status != 0 or _MARK not in text:
             raise Unavailable(f"it does not run as a Python 3: {clip(' '.join(text.split()))}")
-        prefix, version, found = json.loads(text.partition(_MARK)[2].splitlines()[0])
-        return prefix, version, found
+        prefix, version, found, plugin = json.loads(text.partition(_MARK)[2].splitlines()[0])
+        return prefix, version, found, plugin
 
-    (prefix, version, own), (_, _, as_run) = await ask("-E"), await ask()
+    (prefix, version, own, _), (_, _, as_run, plugin) = await ask("-E"), await ask()
     if version < _OLDEST_PYTHON:
         raise Unavailable("its Python is older than 3.10")
     if not as_run["jax"][0]:
@@ -52,7 +53,7 @@ async def probed(python: Interpreter, cancelled: Callable[[], object]) -> Interp
         if place != own[name][0]:
             raise Unavailable(f"it would import {name} from {place}, which is on PYTHONPATH")
     versions = {name: version for name, (_, version) in own.items() if version}
-    return replace(python, prefix=prefix, versions=versions)
+    return replace(python, prefix=prefix, versions=versions, has_a_gpu_plugin=plugin)
 
 
 def why_unfaithful(python: Interpreter, report: Report) -> str:

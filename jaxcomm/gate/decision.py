@@ -7,14 +7,26 @@ from jaxcomm.core import catalog, causes, conclusion
 from jaxcomm.core.causes import finding
 from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.report import (
+    ChangeKind,
     Changes,
     Decision,
     Finding,
     Report,
+    Result,
+    Status,
 )
 from jaxcomm.core.text import assignment, count, some
-from jaxcomm.core.verdict import is_allowed, is_ours, is_unknown, settle, with_allowances
+from jaxcomm.core.verdict import is_allowed, is_ours, is_unknown, is_wrong, settle, with_allowances
 
+DOES_NOT_RUN = ("command-failed", "broken-case")
+_COMPARED: tuple[ChangeKind, ...] = (
+    "identical",
+    "changed within rounding",
+    "changed beyond rounding",
+    "fixed",
+    "newly wrong",
+    "wrong in both",
+)
 _BROKEN_ON_THE_NEW_SIDE = "Stay on the old side until your code runs on the new one."
 
 
@@ -22,29 +34,31 @@ _BROKEN_ON_THE_NEW_SIDE = "Stay on the old side until your code runs on the new 
 class Evidence:
     """The reports that the gate collected before it ended."""
 
-    subject: str = "your code"
+    subject: str = "your code"  # empty if there is none, so that the sweep decides
     old: Report | None = None  # of the user's code
     new: Report | None = None
     workload: Report | None = None  # those two, compared
     sweep: Report | None = None  # compared likewise
+    more: tuple[Finding, ...] = ()  # about the user's code, beyond what the comparison shows
     obstacles: tuple[Finding, ...] = ()  # why it ended early
     gaps: tuple[str, ...] = ()
 
 
 def decide(invocation: Invocation, seen: Evidence, rerun: str, seconds: float) -> Report:
-    own = list(_of_the_workload(seen))
-    generated = list(_of_the_sweep(seen.sweep)) if seen.sweep else []
-    findings = [replace(found, rerun=rerun) for found in (*own, *generated, *seen.obstacles)]
-    compared = [report for report in (seen.workload, seen.sweep) if report]
-    own, generated = ([f for f in each if _regresses(f, invocation)] for each in (own, generated))
-    failed = {check for found in (*own, *generated) for check in found.checks}
-    # A failure of the host shows in the sweep again.
-    results = {
-        result.id: replace(result, status="fail") if result.id in failed else result
-        for report in compared
-        for result in report.results
-    }
     last = seen.new or seen.old or Report()
+    own = [_weighed(found, last) for found in (*_of_the_workload(seen), *seen.more)]
+    generated = list(_of_the_sweep(seen.sweep)) if seen.sweep else []
+    regressions = [f for f in (own if seen.subject else generated) if _regresses(f, invocation)]
+    newly_wrong = {c for found in generated if _regresses(found, invocation) for c in found.checks}
+    if seen.subject:
+        generated = [_as_advice(found) for found in generated if found.severity == "fail"]
+    unproved = [] if regressions else list(_not_compared(seen))
+    findings = [replace(f, rerun=rerun) for f in (*own, *unproved, *seen.obstacles, *generated)]
+    compared = [report for report in (seen.workload, seen.sweep) if report]
+    results = {r.id: r for r in _results_of_the_sweep(seen)}
+    results |= {r.id: r for r in (seen.workload.results if seen.workload else ())}
+    for id_ in (check for found in regressions for check in found.checks):
+        results[id_] = replace(results.get(id_) or Result(id_, "fail"), status="fail")
     gaps = [gap for report in compared or [last] for gap in report.not_tested]
     changes = [report.changes for report in compared if report.changes]
     report = conclusion.build(
@@ -52,11 +66,19 @@ def decide(invocation: Invocation, seen: Evidence, rerun: str, seconds: float) -
         last.machine,
         results.values(),
         sorted(findings, key=lambda found: ("fail", "warn", "info").index(found.severity)),
-        dict.fromkeys([*gaps, *seen.gaps]),
+        dict.fromkeys([*gaps, *_later_steps(seen), *seen.gaps]),
         seconds,
         changes=_joined(changes) if changes else None,
     )
-    return _decided(with_allowances(report), seen, own, generated)
+    return _decided(with_allowances(report), seen, regressions, len(newly_wrong))
+
+
+def broken_only_in(new: Report, old: Report) -> Iterator[Finding]:
+    """Yields the failures to run that the old side does not share."""
+    before = {check for each in old.findings if each.cause in DOES_NOT_RUN for check in each.checks}
+    for found in new.findings:
+        if found.cause in DOES_NOT_RUN and is_unknown(found) and before.isdisjoint(found.checks):
+            yield _on_the_new_side(found)
 
 
 def of_the_old_side(report: Report) -> list[Finding]:
@@ -94,26 +116,76 @@ def _of_the_workload(seen: Evidence) -> Iterator[Finding]:
     # A program that does not run has vanished, which needs no second finding.
     unrun = list(filter(is_unknown, found))
     explained = {check for each in unrun for check in each.checks}
+    as_before = seen.workload.changed("wrong in both")
     for each in found:
+        if each.checks and as_before.issuperset(each.checks) and each in unrun:
+            continue
         if each in unrun:
-            summary = f"on the new side, {each.summary.removeprefix('new: ')}"
-            is_theirs = each.cause in ("command-failed", "broken-case")
-            advice = _BROKEN_ON_THE_NEW_SIDE if is_theirs else each.advice
-            yield replace(each, summary=summary, advice=advice)
-        elif each.cause == "values-changed" and not each.allowed:
-            yield replace(each, severity="fail")
+            yield _on_the_new_side(each)
         elif each.cause != "check-vanished" or not (
             catalog.COMMAND in explained or explained.issuperset(each.checks)
         ):
             yield each
-    as_before = seen.workload.changed("wrong in both")
     for each in seen.new.findings:
-        if each.severity == "fail" and each.checks and as_before.issuperset(each.checks):
+        if is_wrong(each) and each.checks and as_before.issuperset(each.checks):
             yield replace(each, severity="warn", summary=f"on both sides: {each.summary}")
-    if unknown := sorted(seen.workload.changed("values not compared")):
-        summary = f"the values of {some(unknown)} were not all compared"
-        found_ = finding("not-comparable", summary, "warn", checks=tuple(unknown))
-        yield replace(found_, advice="The report says why, under what was not tested.")
+
+
+def _on_the_new_side(found: Finding) -> Finding:
+    summary = f"on the new side, {found.summary.removeprefix('new: ')}"
+    advice = _BROKEN_ON_THE_NEW_SIDE if found.cause in DOES_NOT_RUN else found.advice
+    return replace(found, summary=summary, advice=advice)
+
+
+def _weighed(found: Finding, side: Report) -> Finding:
+    """Fails what a comparison only warns of. The speed of virtual devices is not that of a job."""
+    is_slow = found.cause == "slower-step" and not side.machine.platform.virtual
+    fails = is_slow or found.cause in ("values-changed", "memory-grew")
+    return replace(found, severity="fail") if fails and not found.allowed else found
+
+
+def _not_compared(seen: Evidence) -> Iterator[Finding]:
+    """Names the user's programs whose values may have changed unseen."""
+    if not (seen.workload and seen.old and seen.new):
+        return
+    if ids := sorted(seen.workload.changed("values not compared")):
+        summary = f"the values of {some(ids)} were not all compared"
+        why = tuple(gap for gap in seen.workload.not_tested if gap.startswith("The values of"))
+        found = finding("not-comparable", summary, evidence=why, checks=tuple(ids))
+        advice = "Fewer --steps leave rounding less room to grow. To decide without those values, "
+        yield replace(found, advice=f"{advice}give --allow not-comparable.")
+    before, after = ({r.id: r for r in side.results} for side in (seen.old, seen.new))
+    not_finite = {c for f in seen.new.findings if f.cause == "non-finite" for c in f.checks}
+    wrong = sorted(filter(catalog.is_program, seen.workload.changed("wrong in both")))
+    if ids := [i for i in wrong if i in not_finite or not _is_wrong_alike(before[i], after[i])]:
+        summary = f"{some(ids)} went wrong on both sides, so the values were not compared"
+        found = finding("not-comparable", summary, checks=tuple(ids))
+        yield replace(found, advice="Mend that on the old side first; jaxcomm verify tells how.")
+
+
+def _is_wrong_alike(old: Result, new: Result) -> bool:
+    """No call after a wrong one is compared, so only a lone call can be shown to be the same."""
+    return bool(old.digest) and old.digest == new.digest and new.known.calls <= 1
+
+
+def _later_steps(seen: Evidence) -> Iterator[str]:
+    for result in seen.new.results if seen.workload and seen.new else ():
+        kept = len({leaf.step for leaf in result.values})
+        if result.status != "fail" and 0 < kept < result.known.calls:
+            rest = f"after {kept} of its {result.known.calls:,} calls; --steps N compares N"
+            yield f"{result.id}: whether its values change {rest}."
+
+
+def _as_advice(found: Finding) -> Finding:
+    summary = f"in generated programs only: {found.summary.removeprefix('new: ')}"
+    return replace(found, severity="info", summary=summary, allow_with=None)
+
+
+def _results_of_the_sweep(seen: Evidence) -> Iterator[Result]:
+    """Beside the user's code, no generated program decides."""
+    softer: dict[Status, Status] = {"fail": "warn", "error": "skip"} if seen.subject else {}
+    for result in seen.sweep.results if seen.sweep else ():
+        yield replace(result, status=softer.get(result.status, result.status))
 
 
 def _of_the_sweep(compared: Report) -> Iterator[Finding]:
@@ -125,45 +197,53 @@ def _of_the_sweep(compared: Report) -> Iterator[Finding]:
             yield replace(found, severity="info" if found.cure else "fail")
 
 
-def _decided(
-    report: Report, seen: Evidence, own: Sequence[Finding], generated: Sequence[Finding]
-) -> Report:
-    """Settles the verdict, and says what to do. `own` and `generated` are the regressions."""
-    regressed = {check for found in generated for check in found.checks}
-    wrong = f"{count(len(regressed), 'generated program')} regressed" * bool(regressed)
-    if own:
-        wrong = _what_happened(own[0]) + f"; {wrong}" * bool(wrong)
-    elif wrong:
-        wrong = f"your code showed nothing new, but {wrong}"
-    # A sweep that passes does not make up for a workload without a verdict.
-    unfinished = [r.summary for r in (seen.workload, seen.sweep) if r and r.verdict == "error"]
-    troubles = [*(found.summary for found in report.findings if is_unknown(found)), *unfinished]
-    proved = f"nothing is newly wrong, and no value of {seen.subject} changed beyond rounding"
-    warnings = [f for f in report.findings if f.severity == "warn" and not f.allowed]
-    if warnings:
-        gaps = "".join(f"; {each.summary}" for each in warnings if each.cause == "not-comparable")
-        proved = f"no regression, with {count(len(warnings), 'warning')}{gaps}"
-    elif allowed := sum(found.allowed for found in report.findings):
-        proved = f"no regression, with {count(allowed, 'finding')} allowed"
+def _decided(report: Report, seen: Evidence, regressions: Sequence[Finding], swept: int) -> Report:
+    """Settles the verdict, and says what to do. `swept` generated programs have regressed."""
+    generated = f"{count(swept, 'generated program')} regressed"
+    wrong = "" if not regressions else _what_happened(regressions[0]) if seen.subject else generated
+    decider = seen.workload if seen.subject else seen.sweep
+    troubles = [found.summary for found in report.findings if is_unknown(found)]
+    troubles += [decider.summary] if decider and decider.verdict == "error" else []
+    has_values = bool(decider and any(map(catalog.is_program, decider.changed(*_COMPARED))))
+    if decider and not (has_values or decider.changed("only compiled", "values not compared")):
+        troubles.append(f"no value of {seen.subject or 'a generated program'} was compared")
+    proved = _of_a_pass(report, seen) + f"; as advice, {generated}" * bool(swept and seen.subject)
     report = settle(report, wrong, "".join(troubles[:1]), proved, ["error"] if troubles else [])
     old, new = ((r.versions.get("jax") if r else None) for r in (seen.old, seen.new))
     decision: Decision = "pin"
     action = f"pin jax=={old}" if old and old != new else "pin the old versions"
     if report.verdict == "error":
         return report
+    if not report.exit_code and not has_values and decider and decider.changed("only compiled"):
+        summary = "it compiles and fits as before, but with no values to compare, that is no reason"
+        return replace(report, summary=f"{summary} to upgrade")
     if not report.exit_code:
         decision, action = "upgrade", f"upgrade to jax=={new}" if old != new else "upgrade"
-    elif own and all(found.cure and found.cure.verified for found in own):
-        cures = some(dict.fromkeys(map(_setting, own)), 2)
+    elif seen.subject and regressions and all(f.cure and f.cure.verified for f in regressions):
+        cures = some(dict.fromkeys(map(_setting, regressions)), 2)
         decision, action = "workaround", f"apply a workaround ({cures}), or {action}"
     return replace(report, decision=decision, summary=f"{action}: {report.summary}")
 
 
+def _of_a_pass(report: Report, seen: Evidence) -> str:
+    fixed = sorted(seen.workload.changed("fixed")) if seen.workload else []
+    warnings = sum(f.severity == "warn" and not f.allowed for f in report.findings)
+    allowed = sum(found.allowed for found in report.findings)
+    words = [f"with {count(warnings, 'warning')}"] * bool(warnings)
+    words += [f"with {count(allowed, 'finding')} allowed"] * bool(allowed)
+    if fixed:
+        return ", ".join([f"it mends {some(fixed)}, which the old side gets wrong", *words])
+    if words or not seen.subject:
+        return ", ".join(["no regression", *words])
+    return f"nothing is newly wrong, and no value of {seen.subject} changed beyond rounding"
+
+
 def _what_happened(found: Finding) -> str:
-    if causes.of(found.cause).no_verdict or found.cause == "check-vanished" or not found.checks:
-        return found.summary
     if found.cause == "values-changed":
         return f"{found.checks[0]} changed beyond rounding"
+    is_told = found.cause in ("check-vanished", "memory-grew", "slower-step", "out-of-memory")
+    if is_told or causes.of(found.cause).no_verdict or not found.checks:
+        return found.summary.removeprefix("new: ")
     return f"{found.checks[0]} is newly wrong"
 
 
@@ -182,4 +262,4 @@ def _regresses(found: Finding, invocation: Invocation) -> bool:
 
 def _joined(changes: Sequence[Changes]) -> Changes:
     results = {change.id: change for each in changes for change in each.results}
-    return Changes(tuple(results.values()), changes[0].settings)
+    return replace(changes[0], results=tuple(results.values()))

@@ -15,13 +15,16 @@ from jaxcomm.engine.environment import Interpreter
 from jaxcomm.engine.scratch import scratch_folder
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.environments import uv
+from jaxcomm.environments.plugin import with_gpu_compiler
 from jaxcomm.environments.probe import why_unfaithful
 from jaxcomm.environments.uv import Unavailable, Uv
 from jaxcomm.gate import decision, sides
 from jaxcomm.gate.decision import Evidence
 from jaxcomm.gate.sides import Side
 from jaxcomm.reports import compare
+from jaxcomm.sweep.focus import Focus
 from jaxcomm.sweep.run import Sweep, run_sweep
+from jaxcomm.verification import turns
 from jaxcomm.verification.workload import Workload
 from jaxcomm.workspace import folder
 
@@ -36,8 +39,9 @@ _TO_SEED = (
 class Gate:
     old: Side
     new: Side
-    workload: Workload
+    workload: Workload | None  # without one, the sweep decides
     sweep: Sweep | None
+    is_focused: bool  # the sweep is to draw on what the workload uses
     packages: Sequence[str]
     base_python: str | None
     keep: Callable[[str, Report], None]  # takes a name, and one side's report
@@ -54,8 +58,9 @@ class _Obstacle(Exception):
 class Gatekeeper:
     def __init__(self, gate: Gate, options: Options, watcher: Watcher) -> None:
         self._gate, self._options, self._watcher = gate, options, watcher
-        self._noun = "the command" if gate.workload.command else "the cases"
-        self._seen = Evidence(gate.workload.name)
+        self._workload = gate.workload or Workload()
+        self._noun = "the command" if self._workload.command else "the cases"
+        self._seen = Evidence(gate.workload.name if gate.workload else "")
 
     async def run(self) -> Report:
         seed = self._options.seed if self._gate.sweep else None
@@ -66,11 +71,10 @@ class Gatekeeper:
                 old = await self._python(self._gate.old, stack)
                 new = await self._python(self._gate.new, stack)
                 self._watcher.progress.notice(folder.notice())
-                await self._compare_the_workload(old, new)
-                if self._gate.sweep:
-                    await self._compare_the_sweeps(self._gate.sweep, old, new)
-                else:
-                    self._seen = replace(self._seen, gaps=("The sweep, which was left out.",))
+                if self._gate.workload:
+                    await self._compare_the_workload(old, new)
+                    await self._compare_the_times(old, new)
+                await self._compare_the_sweeps(old, new)
             except _Obstacle as obstacle:
                 early = finding("interrupted", f"{cancellation.reason} ended the run early")
                 found = (early,) if cancellation.reason else obstacle.findings
@@ -83,24 +87,33 @@ class Gatekeeper:
             return self._watcher.cancellation.reason
 
         self._announce(f"set up {side}")
+        builder, target = Uv(self._gate.base_python, cancelled), self._options.target
         try:
-            if side.python:
+            if side.python and not target:
                 return await sides.existing(side.python, cancelled)
             # Beside uv's own cache, so that it can link files instead of copying them.
             uv.make_cache(cache := uv.default_cache())
             scratch = stack.enter_context(scratch_folder(cache))
-            builder = Uv(self._gate.base_python, cancelled)
-            return await sides.built(side, builder, scratch / side.name, self._gate.packages)
+            python = await (
+                sides.existing(side.python, cancelled)
+                if side.python
+                else sides.built(side, builder, scratch / side.name, self._gate.packages)
+            )
+            return await with_gpu_compiler(python, builder, scratch / "gpu") if target else python
         except Unavailable as error:
             raise _obstacle(f"{side} cannot be used: {error}", _TO_SET_UP) from None
 
     async def _compare_the_workload(self, old: Interpreter, new: Interpreter) -> None:
         before = await self._verify(old, "old")
         self._seen = replace(self._seen, old=before)
-        if before.verdict == "error" and (obstacles := decision.of_the_old_side(before)):
+        obstacles = decision.of_the_old_side(before) if before.verdict == "error" else []
+        if any(each.cause in (*decision.DOES_NOT_RUN, "unsupported-jax") for each in obstacles):
             raise _Obstacle(*obstacles)
         after = await self._verify(new, "new", saves=True)
         self._seen = replace(self._seen, new=after)
+        if obstacles:  # the new side may still be worse, by not running at all
+            self._seen = replace(self._seen, more=tuple(decision.broken_only_in(after, before)))
+            raise _Obstacle(*obstacles)
         compared = _compared(before, after)
         if _may_be_chance(compared):
             again = await self._verify(old, "old-again")
@@ -123,24 +136,61 @@ class Gatekeeper:
         again = _compared(before, await self._verify(new.changed(changes), "new-with-old-settings"))
         return decision.with_outcome_of_cure(compared, again)
 
-    async def _compare_the_sweeps(self, sweep: Sweep, old: Interpreter, new: Interpreter) -> None:
+    async def _compare_the_times(self, old: Interpreter, new: Interpreter) -> None:
+        def by_itself(python: Interpreter, name: str) -> turns.Measure:
+            async def measure() -> Report:
+                self._announce(f"time {self._noun}: {name}")
+                report = await self._workload.measure(python, self._options, self._watcher)
+                if self._watcher.cancellation.reason:
+                    raise _Obstacle
+                return report
+
+            return measure
+
+        compared = self._seen.workload
+        if compared and compared.changes:
+            measures = by_itself(old, "old"), by_itself(new, "new")
+            found, costs = await turns.slowdowns(compared.changes.costs, *measures, compared.allow)
+            compared = replace(compared, changes=replace(compared.changes, costs=tuple(costs)))
+            self._seen = replace(self._seen, workload=compared, more=tuple(found))
+
+    async def _compare_the_sweeps(self, old: Interpreter, new: Interpreter) -> None:
+        sweep, gap = self._gate.sweep, "The sweep, which was left out."
+        if sweep and self._gate.is_focused and self._seen.new:
+            focus = Focus.on(self._seen.new.results)
+            gap = "The sweep, as no program that ran has an operation that it generates."
+            sweep = replace(sweep, focus=focus) if focus.operations else None
+        try:
+            if sweep:
+                gap = await self._sweep(sweep, old, new)
+        except _Obstacle as obstacle:
+            if not (self._gate.workload and obstacle.findings):
+                raise
+            gap = f"The sweep: {obstacle.findings[0].summary}."
+        self._seen = replace(self._seen, gaps=(gap,) * bool(gap))
+
+    async def _sweep(self, sweep: Sweep, old: Interpreter, new: Interpreter) -> str:
+        """Returns what it has left untested, if anything."""
         reports, quiet = [], self._watcher.quiet
         for name, python, asked in (("old", old, replace(sweep, save=None)), ("new", new, sweep)):
             self._announce(f"sweep the compiler: {name}")
-            # What the old compiler gets wrong needs no workaround.
-            options = replace(self._options, diagnose=self._options.diagnose and name == "new")
+            # Only what the new compiler gets wrong needs a workaround, and advice is to be quick.
+            diagnose = self._options.diagnose and name == "new" and not sweep.focus
+            options = replace(self._options, diagnose=diagnose, target="", measures=False)
             with folder.workspace() as space:  # the user's XLA_FLAGS may ask for dumps
                 reports.append(await run_sweep(asked, options, quiet, space.for_(python)))
             self._ran(f"sweep-{name}", reports[-1])
-        if obstacles := [f for f in reports[0].findings if is_ours(f)]:
-            raise _Obstacle(*obstacles)
-        if len(reports[0].devices) < 2:
-            self._seen = replace(self._seen, gaps=("The sweep, which needs two devices.",))
-        else:
-            self._seen = replace(self._seen, sweep=_compared(*reports))
+            if obstacles := [f for f in reports[0].findings if is_ours(f)]:
+                raise _Obstacle(*obstacles)
+            if len(reports[0].devices) < 2:
+                raise _obstacle("it needs two devices", "Give a script, or more devices.")
+        self._seen = replace(self._seen, sweep=_compared(*reports))
+        if not self._gate.workload:
+            self._seen = replace(self._seen, old=reports[0], new=reports[1])
+        return "Generated programs unlike yours; --cases 500 sweeps those." * bool(sweep.focus)
 
     async def _verify(self, python: Interpreter, name: str, saves: bool = False) -> Report:
-        workload = self._gate.workload
+        workload = self._workload
         if not saves:
             workload = replace(workload, asked=replace(workload.asked, save=None))
         self._announce(f"run {self._noun}: {name}")

@@ -21,11 +21,13 @@ from jaxcomm.core.report import (
 )
 from jaxcomm.core.text import clip, count, some
 from jaxcomm.core.verdict import is_ours, is_unproved, is_wrong, settle, with_allowances
+from jaxcomm.reports import costs
+from jaxcomm.reports.curves import curves
 from jaxcomm.reports.values import ValueChanges, are_identical, compare_values
 
 _COMMANDS = ("check", "verify", "sweep")
 _REGRESSIONS: tuple[ChangeKind, ...] = ("newly wrong", "vanished")
-_OF_A_COMPARISON = ("check-vanished", "values-changed", "worse-than-before")
+_OF_A_COMPARISON = ("check-vanished", "values-changed", "worse-than-before", "memory-grew")
 _RIGHT = ("pass", "warn")
 # A change is beyond noise only if it exceeds both the factor and the absolute amount.
 _SLOWER, _SLOWER_SECONDS = 2.0, 2.0
@@ -91,7 +93,7 @@ def _refusal(reason: str) -> UsageError:
 
 def _ran_a_program(result: Result) -> bool:
     return not catalog.is_of_the_host(result.id) and (
-        bool(result.comparisons) or result.status == "fail"
+        bool(result.comparisons or result.costs) or result.status == "fail"
     )
 
 
@@ -125,12 +127,18 @@ def _changes(old: Report, new: Report) -> tuple[Changes, ValueChanges]:
     known = _attributions(f for f in old.findings if f.severity != "warn" or f.allowed)
     failing = _attributions(found for found in new.findings if found.severity == "fail")
     worse = {check for check, *_ in failing - known}
-    # A result that differs from `expected` has kept its values too, and they may tell why.
+    # A wrong result has kept the values of its earlier calls, or those that differ from `expected`.
     values = compare_values(
-        [(a, b) for a, b in both if a.status in _RIGHT and (b.status in _RIGHT or b.values)]
+        [
+            (a, b)
+            for a, b in both
+            if (a.status in _RIGHT and (b.status in _RIGHT or b.values))
+            or (a.status == "fail" and a.values and b.status in _RIGHT and b.values)
+        ]
     )
     changes = tuple(_in_context(_change(a, b, pace, worse, values), b, new) for a, b in pairs)
-    return Changes(changes, tuple(_settings(old, new))), values
+    settings = tuple(_settings(old, new))
+    return Changes(changes, settings, tuple(costs.paired(old, new)), curves(both)), values
 
 
 def _in_context(change: Change, result: Result | None, new: Report) -> Change:
@@ -184,6 +192,8 @@ def _change(
         kind = "fixed"
     elif before not in _RIGHT:
         kind = "new"
+    elif either.was_only_compiled:
+        kind = "only compiled"
     else:
         assert old is not None and new is not None
         kind = "identical" if are_identical(old, new) else "changed within rounding"
@@ -213,6 +223,8 @@ def _notes(old: Result, new: Result, pace: float) -> Iterator[tuple[NoteTopic, s
             lists = (", ".join(each) or "none" for each in (was, now))
             place = "" if name == "fn" else f"in {name}, "  # verify's name for the whole program
             yield "collectives changed", f"{place}from {' to '.join(lists)}"
+    if old.costs and new.costs:  # which tell more
+        return
     # Nearly all the time of a command's result is that of jaxcomm's own reruns.
     is_timed = not any(leaf.order for leaf in old.values)
     usual = pace * old.seconds
@@ -319,6 +331,7 @@ def _findings(changes: Changes, values: ValueChanges, new: Report) -> Iterator[F
         summary = f"no longer gives a result: {some(vanished)}"
         yield _listing("check-vanished", summary, list(vanished.values()))
     yield from values.findings
+    yield from costs.of_memory(changes.costs)
     if costlier := [change for change in changes.results if _costlier(change)]:
         lines = [f"{change.id}: {note}" for change in costlier for note in _costlier(change)]
         ids = tuple(change.id for change in costlier)

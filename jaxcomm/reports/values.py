@@ -206,12 +206,19 @@ def _paired(before: list[KeptLeaf], after: list[KeptLeaf]) -> list[Pair]:
 def _follow(calls: Sequence[_Call], found: ValueChanges) -> None:
     """Reports the first change in a run of calls. Each may feed the next, which inherits it."""
     rounded = flipped = False  # whether any earlier leaf, or an integer output, has differed
+    fixed = ""  # a program that was wrong on the old side only, and so fed others wrong values
     moved: list[LeafChange] = []  # the first inputs to differ, which later calls may inherit
     for n, call in enumerate(calls):
         if call.new.status not in ("pass", "warn") and not call.outputs:
             why = f"they come after {call.old.id}, which did not pass"
             found.not_compared |= dict.fromkeys((later.old.id for later in calls[n:]), why)
             return
+        if call.old.status == "fail" and not (call.outputs or call.unmatched):
+            if inputs := [x for x in _changed_inputs(call.inputs) if x.size > _GROSS and not fixed]:
+                _report(call, inputs, inputs, calls[n + 1 :], found)
+                return
+            fixed = call.old.id
+            continue
         follows_on = call.order <= n + 1  # every earlier call was kept
         if call.unmatched and not call.outputs and call.step > 1 and follows_on:
             _report_early_end(call, found)
@@ -235,6 +242,10 @@ def _follow(calls: Sequence[_Call], found: ValueChanges) -> None:
             drift = max([drift, *(each.size for each in moved)])
             if drift < _SLIGHT and max(each.size for each in outputs) > _AMPLIFICATION * drift:
                 moved = []
+            elif fixed and moved:
+                why = f"it comes after {fixed}, which was wrong before"
+                found.changed |= dict.fromkeys((later.old.id for later in calls[n:]), why)
+                return
             elif moved and (
                 drift < _SLIGHT or (rounded and _may_drift(moved, follows_on, flipped))
             ):

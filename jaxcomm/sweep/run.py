@@ -1,6 +1,7 @@
 """One sweep: the cases, then the shrinking and confirmation of what failed."""
 
 import asyncio
+import functools
 import math
 import re
 import shlex
@@ -14,6 +15,7 @@ from jaxcomm.engine.environment import Interpreter
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.sweep import bugs
 from jaxcomm.sweep.bugs import Failure
+from jaxcomm.sweep.focus import Focus
 from jaxcomm.sweep.generator.builder import Choices
 from jaxcomm.sweep.generator.families import FAMILIES, Drawn
 from jaxcomm.sweep.generator.known import KNOWN
@@ -36,6 +38,7 @@ class Sweep:
     regressions: bool
     # Takes a name and a case's text, and returns where it was put or why not.
     save: Callable[[str, str], str] | None
+    focus: Focus | None = None  # with one, `cases` counts all programs, and none is simplified
 
 
 async def run_sweep(
@@ -89,14 +92,14 @@ class Shrinker:
 
     async def _try(self, label: str, number: int) -> bool | None:
         """Returns whether the variant fails too, or None if it is unchanged or adds operations."""
-        choices = Choices(self.drawn.choices | {label: number})
+        choices = Choices(self.drawn.choices | {label: number}, self.drawn.mesh)
         program = self.drawn.family.compose(choices, self.devices)
         narrower = set(program.operations) <= set(self.drawn.program.operations)
         if not narrower or source_of(program) == source_of(self.drawn.program):
             return None
         if not await self.still_fails(program):
             return False
-        self.drawn = Drawn(program, choices.made, self.drawn.family)
+        self.drawn = replace(self.drawn, program=program, choices=choices.made)
         return True
 
 
@@ -113,18 +116,24 @@ class _SweepRun:
         self._seen: dict[str, Judged] = {}  # what failed, and what was tried in shrinking
 
     async def execute(self) -> list[Judged]:
+        sweep, seed, focus = self._sweep, self._options.seed, self._sweep.focus
         known = {
             f"regression.{each.name}": each
             for each in KNOWN
-            if self._sweep.regressions and math.prod(each.program.mesh.values()) <= self._devices
+            if sweep.regressions and math.prod(each.program.mesh.values()) <= self._devices
+            if not focus or focus.admits(each.program)
         }
         numbers = {
-            f"{family.name}.{number:04}": (family, number)
+            f"{family.name}.{number:04}": functools.partial(
+                family.draw, seed, number, self._devices
+            )
             for family in FAMILIES
-            for number in range(self._sweep.cases)
+            for number in range(0 if focus else sweep.cases)
         }
-        self._watcher.progress.begin(self._machine, [*known, *numbers])
-        waiting = iter([*known, *numbers])
+        focused = focus.draw(seed, sweep.cases, self._devices) if focus else {}
+        ids = [*known, *numbers, *focused]
+        self._watcher.progress.begin(self._machine, ids)
+        waiting = iter(ids)
 
         async def take_turns() -> None:
             for id_ in waiting:
@@ -133,8 +142,7 @@ class _SweepRun:
                 if id_ in known:
                     await self._case(id_, known[id_].program, None, known[id_].report)
                 else:
-                    family, number = numbers[id_]
-                    drawn = family.draw(self._options.seed, number, self._devices)
+                    drawn = focused.get(id_) or numbers[id_]()
                     await self._case(id_, drawn.program, drawn)
 
         await asyncio.gather(*(take_turns() for _ in range(_AT_ONCE)))
@@ -145,7 +153,7 @@ class _SweepRun:
         ]
         found = await asyncio.gather(*map(self._bug, bugs.grouped(simple)))
         cut_short = f"interrupted by {self._watcher.cancellation.reason}"
-        results = [self._results.get(i) or Result(i, "skip", cut_short) for i in (*known, *numbers)]
+        results = [self._results.get(id_) or Result(id_, "skip", cut_short) for id_ in ids]
         unjudged = sorted((check, each.cause) for each in self._findings for check in each.checks)
         others = [
             replace(each, checks=tuple(check for check, own in unjudged if own == cause))
@@ -185,7 +193,7 @@ class _SweepRun:
 
     async def _simplified(self, group: list[Failure]) -> list[Failure]:
         first, *others = group
-        if shrinker := self._shrinker(first):
+        if not self._sweep.focus and (shrinker := self._shrinker(first)):
             await shrinker.simplify(_ATTEMPTS_AT_AN_ABORT if first.cause == "crash" else _ATTEMPTS)
             first = replace(first, program=shrinker.drawn.program)
         return [first, *(replace(other, program=first.program) for other in others)]

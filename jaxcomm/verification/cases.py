@@ -28,6 +28,12 @@ from jaxcomm.verification.events import (
     Workaround,
 )
 
+_ONLY_COMPILED = NotTested("its values, as it was only compiled")
+_LEFT_OUT = (
+    "Whether a whole job fits: a figure for a target is of one program, without autotuning, other "
+    "live arrays, NCCL's buffers or CUDA's own memory."
+)
+
 
 @dataclass(frozen=True)
 class Judged:
@@ -90,6 +96,9 @@ def judge_case(
             result = replace(result, status="fail", detail=failing[0].text)
         elif unknown := [each for each in caveats if causes.of(each.cause).no_verdict]:
             result = replace(result, status="error", detail=unknown[0].text)
+        elif result.was_only_compiled:
+            result = replace(result, status="pass", detail="")
+            outcome = replace(outcome, events=(*outcome.events, _ONLY_COMPILED))
         elif not has_reference(result):
             result = replace(result, status="error", detail="it was compared with no reference")
         elif caveats:
@@ -132,6 +141,8 @@ def conclude(
     gaps: Iterable[str] = (),
 ) -> Report:
     """Makes the report of these cases."""
+    if any(cost.target for each in judged for cost in each.result.costs):
+        gaps = [*gaps, _LEFT_OUT]
     return conclusion.conclude(
         invocation,
         machine,

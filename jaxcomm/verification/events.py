@@ -7,7 +7,7 @@ from typing import Literal
 from jaxcomm.core import catalog
 from jaxcomm.core.events import Comparison, Operation
 from jaxcomm.core.task import Devices
-from jaxcomm.core.values import KeptLeaf
+from jaxcomm.core.values import KEPT_STEPS, KeptLeaf
 from jaxcomm.core.wire import (
     Event,
     Request,
@@ -29,6 +29,7 @@ CaseStage = Literal[
     "judging",  # jaxcomm's own work on the results
     "variants",  # in float32, or with a smaller mesh, after the function itself has passed
     "float32",
+    "target",  # compiled for a GPU that need not be there
     "searching",  # the diagnosis of a failure
 ]
 EditKind = Literal["replicate", "reshard", "barrier", "isolate"]
@@ -242,6 +243,9 @@ class Examine(Request):
     resume: Resume | None = None
     keeps_values: bool = True
     stepwise: bool = False  # with `exactly`: the reference is its operations, run one by one
+    target: str = ""  # a GPU to compile it for
+    measures: bool = False
+    judges: bool = True
 
 
 @dataclass(frozen=True)
@@ -258,4 +262,8 @@ class Observe:
     drafts: str | None = None  # a folder for case files
     overhead: float = 2.0  # percent of a long run
     keeps_values: bool = True
+    kept_steps: int = KEPT_STEPS
+    target: str = ""  # a GPU to compile each program for
+    measures: bool = False  # the cost of programs, and what they use
+    judges: bool = True
     follows: bool = False  # the course of every argument, for a comparison with another run

@@ -29,7 +29,7 @@ from jaxcomm.verification.events import (
     Workaround,
 )
 
-FAILING_CAVEATS = ("mesh-dependent", "non-finite")
+FAILING_CAVEATS = ("mesh-dependent", "non-finite", "out-of-memory", "does-not-compile")
 _LEAVES_SHOWN, _ARGUMENTS_NAMED = 3, 6
 _AS_CALLED = CaseProgress("as called")
 _ADVICE_FOR_A_HIDDEN_ERROR = (
@@ -198,6 +198,8 @@ def of_breakdown(
         summary, lines = f"jaxcomm itself failed {headline}", evidence.own_frames(breakdown.stack)
     elif generic and _ended_from_elsewhere(breakdown) and outcome.events[:1] == (_AS_CALLED,):
         cause, summary = "command-failed", headline
+    elif stage == "target":
+        cause, summary = "does-not-compile" if generic else cause, headline
     elif stage == "as called":
         summary = (
             f"the compiler aborted: {headline}" if _aborts_the_compiler(breakdown) else headline

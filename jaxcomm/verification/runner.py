@@ -29,9 +29,11 @@ from jaxcomm.verification.events import DevicesNeeded, Examine
 from jaxcomm.verification.self_test import self_test
 
 _MOST_LANES = 16
+_MOST_DEVICES_TO_COMPILE_FOR = 1 << 14
 _MOST_WORKERS_OF_A_SEARCH = 24
 # JAX keeps something of every program that it has compiled.
 _CASES_PER_WORKER = 400
+RERUN_FLAGS = ("platform", "devices", "target", "allow")
 _PRELOAD = Preload(("numpy", "jax"), "verification.programs.worker")  # bisect installs no more
 
 
@@ -96,11 +98,17 @@ class CaseRunner:
                 return None
             case = replace(case, searches=self._options.diagnose and not case.exactly)
             case = replace(case, keeps_values=self._options.keeps_values)
+            if case.source is None:
+                asked = self._options
+                case = replace(
+                    case, target=asked.target, measures=asked.measures, judges=asked.judges
+                )
             changes: EnvOverrides = ()
             hear = Watcher.hear if case.source else announcer(id_, self._show)
             outcome, seconds = await self._run(case, changes, hear)
             needed = sum(each.count for each in outcome.events_of(DevicesNeeded))
-            if self.machine.platform.virtual and 0 < needed <= MAX_VIRTUAL_DEVICES:
+            most = _MOST_DEVICES_TO_COMPILE_FOR if case.target else MAX_VIRTUAL_DEVICES
+            if self.machine.platform.virtual and 0 < needed <= most:
                 changes = tuple(self._environment(needed).items() - self._settings.items())
                 outcome, seconds = await self._run(case, changes, hear)
             outcomes = [outcome]
@@ -122,6 +130,9 @@ class CaseRunner:
 
     def _environment(self, devices: int) -> dict[str, str]:
         user = {**environment.for_large_arrays(), **self._python.environment()}
+        user = (
+            environment.for_a_target(user, self._options.cpu_only) if self._options.target else user
+        )
         return environment.for_workers(user, devices, self._options.cpu_only)
 
     async def _run(
@@ -180,5 +191,5 @@ async def _verify(
     )
     if not await runner.untrusted:
         watcher.progress.finished(judged.result)
-    rerun = shlex.join(["jaxcomm", "verify", path, *options.flags("platform", "devices", "allow")])
+    rerun = shlex.join(["jaxcomm", "verify", path, *options.flags(*RERUN_FLAGS)])
     return judged.with_rerun(rerun)

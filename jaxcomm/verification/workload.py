@@ -17,6 +17,7 @@ from jaxcomm.verification.runner import CaseRunner, verify_cases
 from jaxcomm.workspace.folder import Workspace, workspace
 
 _PYTHON = re.compile(r"python[\d.]*")
+_TIMED_STEPS = 12
 
 
 class _Asides(Progress):
@@ -49,6 +50,12 @@ class Workload:
         with workspace() as space:
             report = await self._verify_in(space, python, options, watcher)
         return rewritten(report, space.outside)
+
+    async def measure(self, python: Interpreter, options: Options, watcher: Watcher) -> Report:
+        """Runs a few steps only for their times, with no judgement between them."""
+        steps = min(self.asked.steps or _TIMED_STEPS, _TIMED_STEPS) if self.command else None
+        options = replace(options, judges=False, diagnose=False, keeps_values=False)
+        return await replace(self, asked=CommandOptions(steps)).verify(python, options, watcher)
 
     async def _verify_in(
         self, space: Workspace, python: Interpreter, options: Options, watcher: Watcher

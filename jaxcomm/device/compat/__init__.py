@@ -245,3 +245,15 @@ def serve_copies_on(address: str, port: int) -> None:
 def copies_between_processes() -> bool:
     is_native = getattr(jax.local_devices()[0].client, "supports_cross_host_transfers", False)
     return bool(is_native or jax.config.values.get("jax_cross_host_transfer_socket_address"))
+
+
+@contextlib.contextmanager
+def with_source_lines() -> Iterator[None]:
+    """Has lowering keep the lines of operations, which workers otherwise leave out."""
+    name = "jax_traceback_in_locations_limit"
+    before = jax.config.values[name]
+    jax.config.update(name, before or 10)
+    try:
+        yield
+    finally:
+        jax.config.update(name, before)

@@ -10,7 +10,7 @@ import jinja2
 
 from jaxcomm.core.report import WORST_FIRST, Report
 from jaxcomm.core.text import assignment, count, name_devices, printable, some
-from jaxcomm.reports.render import burn, charts, lines, node, plan
+from jaxcomm.reports.render import burn, charts, costs, lines, node, plan
 
 _MARKS = {"pass": "✓", "warn": "!", "fail": "✗", "error": "?", "skip": "-", "info": "i"}
 _MOST_ROWS = 300
@@ -68,6 +68,10 @@ def render(report: Report) -> str:
         speeds="\n".join(map(lines.as_text, burn.table(report))).strip(),
         plots=list(burn.plots(report)),
         lanes_of_the_plan=plan.lanes(report.plan) if report.plan else [],
+        cost_heads=costs.HEADS,
+        cost_rows=costs.rows(report),
+        courses=costs.plots(report),
+        compiled="\n".join(costs.of_targets(report)),
         heat_maps=charts.heat_maps(report),
         margins=charts.margins(results[:_MOST_ROWS]),
         timelines=charts.timelines(results),

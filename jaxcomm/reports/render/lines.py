@@ -18,6 +18,7 @@ from jaxcomm.core.report import (
     Result,
 )
 from jaxcomm.core.text import clip, count, name_devices, printable, some
+from jaxcomm.reports.render import costs
 from jaxcomm.reports.render.summary import diagnosis
 
 # Pieces of text, each with a style that Rich knows. Text never carries markup.
@@ -103,6 +104,10 @@ def conclusion(report: Report) -> Iterator[Line]:
     if proofs := [f"  {r.id}: {proof(r)}" for r in report.results if "proof" in r.facts]:
         yield []
         yield from map(plain, ("Compared:", *proofs))
+    for title, told in (("Compiled:", costs.of_targets(report)), ("Costs:", costs.table(report))):
+        if indented := [f"  {line}" for line in told]:
+            yield []
+            yield from map(plain, (title, *indented))
     if report.not_tested:
         yield []
         yield plain("Not tested:")

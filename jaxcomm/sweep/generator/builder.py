@@ -16,8 +16,8 @@ T = TypeVar("T")
 class Choices:
     """Draws from a seed, or repeats the decisions that it is given."""
 
-    def __init__(self, source: str | Mapping[str, int]) -> None:
-        self._source = source
+    def __init__(self, source: str | Mapping[str, int], mesh: Shape = ()) -> None:
+        self._source, self.mesh = source, mesh  # a mesh that is given is not drawn
         self.scope = ""
         self.made: dict[str, int] = {}
 

@@ -45,7 +45,8 @@ _WEIGHTED = [step for step, weight in _STEPS.items() for _ in range(weight)]
 
 
 def pick_mesh(choices: Choices, devices: int) -> dict[str, int]:
-    sizes = choices.pick("mesh", [mesh for mesh in _MESHES if math.prod(mesh) <= devices])
+    fitting = [mesh for mesh in _MESHES if math.prod(mesh) <= devices]
+    sizes = choices.mesh or choices.pick("mesh", fitting)
     return dict(zip("abc", sizes, strict=False))
 
 

@@ -1,12 +1,15 @@
 """The families of generated programs. A case is a family, a seed and a number."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from jaxcomm.sweep.generator.builder import Choices
 from jaxcomm.sweep.generator.chains.compose import compose_chain
 from jaxcomm.sweep.generator.compose import compose
-from jaxcomm.sweep.generator.program import Program
+from jaxcomm.sweep.generator.program import Program, Shape
+
+_ATTEMPTS_AT_A_MESH = 10
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class Drawn:
     program: Program
     choices: dict[str, int]
     family: "Family"
+    mesh: Shape = ()  # if that was given
 
 
 @dataclass(frozen=True)
@@ -26,15 +30,16 @@ class Family:
     compose: Callable[[Choices, int], Program]  # given the number of devices
     salt: str = ""
 
-    def draw(self, seed: int, number: int, devices: int) -> Drawn:
+    def draw(self, seed: int, number: int, devices: int, mesh: Shape = ()) -> Drawn:
         """Draws programs until one has at least one step and a sharded argument."""
-        attempt = 0
-        while True:
-            choices = Choices(f"{self.salt}{seed}/{number}/{attempt}")
+        for attempt in itertools.count():
+            # Some meshes divide none of the sizes that are drawn.
+            given = mesh if attempt < _ATTEMPTS_AT_A_MESH else ()
+            choices = Choices(f"{self.salt}{seed}/{number}/{attempt}", given)
             program = self.compose(choices, devices)
             if program.steps and any(argument.spec for argument in program.arguments):
-                return Drawn(program, choices.made, self)
-            attempt += 1
+                break
+        return Drawn(program, choices.made, self, given)
 
 
 SHORT, CHAINS = Family("sweep", compose), Family("chain", compose_chain, "chain/")

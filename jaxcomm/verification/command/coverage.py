@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from jaxcomm.core.events import Note, NotTested, Outcome
+from jaxcomm.core.events import Facts, Note, NotTested, Outcome
 from jaxcomm.core.text import count, some
 from jaxcomm.verification.events import Examined, Ran
 
@@ -25,9 +25,9 @@ class Coverage:
                 still = (x for x in examined.unmoved if self.unmoved is None or x in self.unmoved)
                 self.unmoved = dict.fromkeys(still)
 
-    def events(self) -> Iterator[Note | NotTested]:
+    def events(self) -> Iterator[Facts | Note | NotTested]:
         judged = sorted(self.judged)
-        yield from (Note("calls", self.calls), Note("judged calls", judged))
+        yield from (Facts(calls=self.calls), Note("judged calls", judged))
         if 0 < len(judged) < self.calls:
             rest = f"{self.calls - len(judged):,} of its {count(self.calls, 'call')}"
             which = some(ranges(judged), _RANGES_SHOWN)

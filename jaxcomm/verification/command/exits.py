@@ -24,10 +24,10 @@ _ADVICE_FOR_A_REFUSAL = (
 
 
 def of_its_end(
-    record: Record, judged: Sequence[Judged], is_cancelled: bool, for_its_values: bool
+    record: Record, judged: Sequence[Judged], is_cancelled: bool, one_device_will_do: bool
 ) -> Iterator[Judged]:
-    """A run `for_its_values`, as one side of a gate, is of use on one device too."""
-    ran_enough = record.judge.calls if for_its_values else record.judge.uses_several_devices
+    """One side of a gate, or a run for a target, is of use on one device too."""
+    ran_enough = record.judge.calls if one_device_will_do else record.judge.uses_several_devices
     lines = tuple(evidence.log_lines(record.errors, "the command's errors"))
     broke_down = any(call.outcomes[0].breakdown for call in record.judge.calls)
     if (

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeGuard
 
 from jaxcomm.core.catalog import OUTSIDE_JIT
+from jaxcomm.core.costs import Cost
 from jaxcomm.core.events import Comparison, Note, NotTested, Outcome, Phase
 from jaxcomm.core.node import Machine
 from jaxcomm.core.values import KeptLeaf
@@ -115,10 +116,12 @@ class CommandJudge:
         function.seconds += call.seconds
         kept = function.by_process[call.call.process]
         is_new = call.went_wrong or call.caveats.difference(*(each.caveats for each in kept))
+        # The script's side sends only so many values and costs.
+        is_wanted = is_new or any(isinstance(each, (KeptLeaf, Cost)) for each in first.events)
         # A later call that passes adds only to the coverage, and calls after a wrong one nothing.
-        has_details = any(isinstance(each, (KeptLeaf, Note)) for each in first.events)
+        has_details = bool(first.events_of(Note))
         adds = not kept or has_details or call.remarks.difference(*(x.remarks for x in kept))
-        if (is_new or (adds and len(kept) < _MOST_CALLS)) and not (kept and kept[-1].went_wrong):
+        if (is_wanted or (adds and len(kept) < _MOST_CALLS)) and not (kept and kept[-1].went_wrong):
             events = tuple(each for each in first.events if not isinstance(each, (Phase, Sighted)))
             call.outcomes[0] = replace(first, events=events, log="")
             kept.append(call)

@@ -16,7 +16,7 @@ from jaxcomm.core.node import Node
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Report
 from jaxcomm.core.text import count
-from jaxcomm.engine.environment import Interpreter
+from jaxcomm.engine.environment import Interpreter, for_a_target
 from jaxcomm.engine.scratch import scratch_folder
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.node import devices
@@ -30,7 +30,7 @@ from jaxcomm.verification.command.follow import Follower, Record
 from jaxcomm.verification.command.process import Command
 from jaxcomm.verification.command.stalls import with_the_absent
 from jaxcomm.verification.events import Draft, Observe
-from jaxcomm.verification.runner import CaseRunner, case_ids, verify_cases
+from jaxcomm.verification.runner import RERUN_FLAGS, CaseRunner, case_ids, verify_cases
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ async def verify_command(
     invocation = options.invocation("verify")
     if options.cpu_only:
         command = replace(command, environment={**command.environment, "JAX_PLATFORMS": "cpu"})
+    if options.target:
+        command = replace(command, environment=for_a_target(command.environment, options.cpu_only))
     with contextlib.ExitStack() as stack:
         space, folder = command.workspace, None
         if asked.save:  # in a workspace, the command cannot write to the user's folder
@@ -60,10 +62,13 @@ async def verify_command(
             )
         settings = Observe("", options.devices, options.diagnose, options.allow, asked.steps)
         settings = replace(settings, overhead=asked.overhead, follows=bool(asked.against))
-        settings = replace(settings, keeps_values=options.keeps_values)
+        settings = replace(settings, keeps_values=options.keeps_values, judges=options.judges)
+        settings = replace(settings, kept_steps=options.kept_steps, measures=options.measures)
         # It goes first, as the command may leave a checkpoint that it would resume from.
         other = asked.against and await asked.against.run(command, settings, watcher)
-        record = await Follower(command, replace(settings, drafts=folder), watcher).run()
+        record = await Follower(
+            command, replace(settings, drafts=folder, target=options.target), watcher
+        ).run()
         python = command.python
         prefixes = {os.path.realpath(space.outside(x) if space else x) for x in record.prefixes}
         if python and (others := prefixes - {os.path.realpath(python.prefix)}):
@@ -84,13 +89,15 @@ async def verify_command(
     if not self_test.has_failed(record.tested):
         ends = {
             x.result.id: x
-            for x in of_its_end(record, judged, bool(watcher.cancellation.reason), bool(python))
+            for x in of_its_end(
+                record, judged, bool(watcher.cancellation.reason), bool(python or options.target)
+            )
         }
         judged = [*(each for each in judged if each.result.id not in ends), *ends.values()]
         if asked.against and other and not watcher.cancellation.reason:
             judged.append(asked.against.judged(record, other))
     watcher.progress.begin(machine, [each.result.id for each in judged])
-    flags = [*options.flags("platform", "devices", "allow"), *asked.flags()]
+    flags = [*options.flags(*RERUN_FLAGS), *asked.flags()]
     rerun = shlex.join(["jaxcomm", "verify", *flags, "--", *command.words])
     judged = [each.with_rerun(rerun) for each in judged]
     return cases.conclude(invocation, machine, judged, watcher.cancellation, _gaps(record, asked))
@@ -110,7 +117,7 @@ async def _of_devices(
 
 
 def _gaps(record: Record, asked: CommandOptions) -> Iterator[str]:
-    programs = {(each.call.name, each.ran.devices) for each in record.judge.calls}
+    programs = {(each.call.name, each.ran.devices) for each in record.judge.calls if each.ran.step}
     if len(programs) > 1 and not asked.against:
         yield "The Python between the programs. --against holds a whole run against another."
     if programs and not record.judge.uses_several_devices:
@@ -175,7 +182,7 @@ def _moved(draft: Path, folder: Path, name: str) -> str:
 
 
 async def _alone(path: str, options: Options, watcher: Watcher, python: Interpreter | None) -> str:
-    quiet, once = watcher.quiet, replace(options, diagnose=False)
+    quiet, once = watcher.quiet, replace(options, diagnose=False, target="", measures=False)
     runner = CaseRunner(once, quiet, python)
     (result, *_) = (await verify_cases(case_ids([path]), once, quiet, runner)).results
     if result.status == "fail":

@@ -1,7 +1,8 @@
 """Examines a generated program, whose arithmetic is exact."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,7 +11,8 @@ import numpy as np
 from jaxcomm.core.events import Comparison, Facts, Phase
 from jaxcomm.core.wire import Emit
 from jaxcomm.device import compat, oracles, shards
-from jaxcomm.device.compat.internals import Jaxpr
+from jaxcomm.device.compat import internals
+from jaxcomm.device.compat.internals import Equation, Jaxpr
 from jaxcomm.models.problem import Array
 from jaxcomm.verification.events import CaseProgress
 from jaxcomm.verification.programs import keeping, reading, sharded
@@ -21,6 +23,8 @@ from jaxcomm.verification.programs.evaluator.plan import Plan, Step
 from jaxcomm.verification.programs.evaluator.run import Evaluator
 from jaxcomm.verification.programs.reference import places
 from jaxcomm.verification.programs.reference.interpreter import OneDevice
+from jaxcomm.verification.programs.reference.spread import is_inexact
+from jaxcomm.verification.programs.tracing import jaxprs
 from jaxcomm.verification.programs.tracing.trace import VerifyRequest, trace
 
 
@@ -40,6 +44,9 @@ class InNumPy(Evaluator):
 def examine_exactly(request: VerifyRequest, emit: Emit, stepwise: bool = False) -> None:
     """Compares a program exactly. `stepwise` also tests its compilation for one device."""
     by_operations = _op_by_op(request, emit) if stepwise else None
+    if not compat.platform().virtual:
+        expected = request.expected and with_whole_convolutions(request.expected)
+        request = replace(request, fn=with_whole_convolutions(request.fn), expected=expected)
     emit(Phase("compile and run the function on one device", "compile"))
     on_one_device = jax.jit(request.expected or request.fn).lower(*request.args)
     if by_operations is None:
@@ -63,6 +70,25 @@ def examine_exactly(request: VerifyRequest, emit: Emit, stepwise: bool = False) 
     emit(Comparison("result", "exact", devices, wrong, digest=shards.digest_of(got)))
     if not wrong:
         keeping.keep_exact(program, outputs, emit)
+
+
+def with_whole_convolutions(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Rounds after each convolution, also in a gradient. cuDNN may use FFTs or Winograd's rule."""
+    like = jaxprs.template(lambda x: jax.lax.round(x.astype(np.float32)))
+
+    def rounded(site: jaxprs.Site) -> list[Equation]:
+        equation = site.equation
+        if site.name != "conv_general_dilated" or not is_inexact(equation.outvars[0].aval):
+            return [equation]
+        (result,), rough = equation.outvars, internals.variable(equation.outvars[0].aval)
+        return [equation.replace(outvars=[rough]), jaxprs.instance(like, equation, rough, result)]
+
+    def call(*args: Any) -> Any:
+        jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+        results = internals.as_function(jaxprs.rewritten(jaxpr, rounded))(*jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return call
 
 
 def _is_right_on_one_device(

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxcomm.core.events import Comparison, Note, Phase
+from jaxcomm.core.events import Comparison, Facts, Phase
 from jaxcomm.core.task import Devices
 from jaxcomm.core.wire import Emit
 from jaxcomm.device import compat, oracles, proof, room
@@ -45,7 +45,7 @@ def run(
 
 def describe(mesh: Any, compiled: jax.stages.Compiled | None, emit: Emit) -> None:
     if mesh:
-        emit(Note("mesh", dict(mesh.shape)))
+        emit(Facts(mesh=dict(mesh.shape)))
     if compiled:
         emit(proof.facts_of("fn", compiled, collectives_in(compiled.as_text())))
 

@@ -9,12 +9,14 @@ from pathlib import Path
 import jax
 
 from jaxcomm.core.errors import UsageError, call_users
-from jaxcomm.core.events import Done, Failed, Phase
+from jaxcomm.core.events import Done, Failed, NotTested, Phase
+from jaxcomm.core.wire import Emit
 from jaxcomm.device import backend
 from jaxcomm.engine.requests import StartBackend
 from jaxcomm.engine.worker.channel import Channel
-from jaxcomm.verification.events import DevicesNeeded, Examine
+from jaxcomm.verification.events import CaseProgress, DevicesNeeded, Examine
 from jaxcomm.verification.programs.compare import NoReference, examine, subject_of
+from jaxcomm.verification.programs.costs import measuring
 from jaxcomm.verification.programs.exactly import examine_exactly
 from jaxcomm.verification.programs.keeping import Keeper
 from jaxcomm.verification.programs.team import NoReplay, not_replayed
@@ -39,9 +41,7 @@ def main(channel: Channel) -> None:
             if case.exactly:
                 examine_exactly(loaded, channel.emit, case.stepwise)
             else:
-                subject = subject_of(loaded, channel.emit)
-                keeper = Keeper(channel.emit) if case.keeps_values else None
-                examine(subject, channel.emit, case.searches, keeper, case.resume, supervised=True)
+                _examine(loaded, case, channel.emit)
         except NoReference as error:
             channel.emit(Failed(str(error), cause="no-reference"))
         except NoReplay as error:
@@ -55,6 +55,30 @@ def main(channel: Channel) -> None:
             channel.fail(error)
         else:
             channel.emit(Done())
+
+
+def _examine(request: VerifyRequest, case: Examine, emit: Emit) -> None:
+    is_of_shapes = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(request.args))
+    if is_of_shapes and not case.target:
+        raise UsageError("make_args returns shapes, which can only be compiled: give --target")
+    if case.target and not case.resume:
+        from jaxcomm.verification.programs.costs import target
+
+        emit(Phase("trace the function", "trace"))
+        target.compile_for(case.target, target.by_shapes(request), "", emit)
+        emit(CaseProgress("op by op"))
+    if is_of_shapes or (case.target and not case.judges):
+        return
+    subject = subject_of(request, emit)
+    if case.judges:
+        keeper = Keeper(emit) if case.keeps_values else None
+        examine(subject, emit, case.searches, keeper, case.resume, supervised=True)
+    if case.measures and not case.resume:
+        emit(CaseProgress("variants"))
+        emit(measuring.uses_of(subject.reference.program.jaxpr))
+        with NotTested.if_refused("its cost", emit):
+            if not case.target:
+                measuring.of_a_case(subject.reference.program, emit)
 
 
 def load_case_file(path: str, source: str | None = None) -> VerifyRequest:

@@ -128,7 +128,7 @@ class Call:
         self.has_raised = False  # true if the user's code raised, rather than jaxcomm's
 
     def flatten(self) -> None:
-        self._dynamic, self._static = self.target.split(self.args, self.kwargs)
+        self._dynamic, self.static = self.target.split(self.args, self.kwargs)
         self._tree: Any
         self.leaves, self._tree = jax.tree_util.tree_flatten(self._dynamic)
 
@@ -138,7 +138,7 @@ class Call:
             types = [(leaf.aval, leaf.sharding) for leaf in self.leaves]
         except AttributeError:
             types = list(map(_type_of, self.leaves))
-        return self._tree, tuple(types), self._static, internals.trace_context()
+        return self._tree, tuple(types), self.static, internals.trace_context()
 
     @property
     def has_run(self) -> bool:
@@ -242,7 +242,7 @@ class Call:
     def afresh(self, function: Any = None, as_compiled: bool = True) -> Callable[..., Any]:
         """Returns the user's function over leaves, without keeping this call's leaves alive."""
         tree, function = self._tree, function or self.target.function
-        template, fixed = (as_compiled and self.target.template) or self._static or (None, ())
+        template, fixed = (as_compiled and self.target.template) or self.static or (None, ())
 
         def call(*leaves: Any) -> Any:
             args, kwargs = jax.tree.unflatten(tree, leaves)

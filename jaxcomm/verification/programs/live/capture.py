@@ -71,8 +71,10 @@ class Capture:
         self._is_suspect = self.has_a_verdict = self._is_compared = False
         self._is_late = call.has_run  # its result looked suspicious
         self._draft: str | None = None
+        self._called_at = 0.0
         self._team, self._started = ALONE, time.monotonic()
         self.keeper: Keeper | None = None
+        self.seconds = (0.0, 0.0)  # of the call itself: until it returned, and until it had ended
 
     @property
     def cost(self) -> float:
@@ -99,7 +101,8 @@ class Capture:
         try:
             trace = call.trace
             with optional(), compat.without_debug_checks():
-                if call.target.donates or any(map(compat.is_ref, call.leaves)):
+                changes = call.target.donates or any(map(compat.is_ref, call.leaves))
+                if changes and self._settings.judges:
                     self._read_inputs()
                 # Save first, as the call may crash the process.
                 is_alone = not (variant or self._replay.processes(None))
@@ -110,7 +113,10 @@ class Capture:
                         self._save(subject)
             self._emit(Phase(f"compile and start {name}", "compile"))
             with self._on_the_scripts_time():
-                return call.run()
+                self._called_at = time.perf_counter()
+                result = call.run()
+                self.seconds = (time.perf_counter() - self._called_at, 0.0)
+                return result
         except Exception as error:
             if call.has_raised and not variant and "RESOURCE_EXHAUSTED" not in str(error):
                 with optional():
@@ -126,6 +132,7 @@ class Capture:
         arrays += call.refs_of_its_closure
         if not (results or any(map(compat.is_ref, arrays))) or not self._finishes(result):
             return ()
+        self.seconds = (self.seconds[0], time.perf_counter() - self._called_at)
         used = {device for each in arrays for device in each.sharding.device_set}
         is_spread = self._replay.processes(result)
         everyone = enumerate(jax.devices())  # work on the CPU beside GPUs is the host's

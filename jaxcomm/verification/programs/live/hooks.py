@@ -110,6 +110,7 @@ class _ObservedWithStages(_Observed):
 
     def _ahead_of_time(self, traced: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Target:
         target = self._jaxcomm_target
+        _observer.lowers(target, args, kwargs)
         trace = Trace.of(traced) if target.is_jit else None
         return replace(target, trace=trace, template=target.split(args, kwargs)[1])
 

@@ -31,6 +31,7 @@ from jaxcomm.verification.programs.keeping import Keeper
 from jaxcomm.verification.programs.live import stopping
 from jaxcomm.verification.programs.live.calls import Call, Target, spans_devices
 from jaxcomm.verification.programs.live.capture import Capture
+from jaxcomm.verification.programs.live.meter import Meter
 from jaxcomm.verification.programs.live.origin import Origin
 from jaxcomm.verification.programs.live.schedule import MOST_FOLLOWED, Schedule, Track
 from jaxcomm.verification.programs.live.sentinel import Probe, Sentinel
@@ -58,6 +59,7 @@ class Observer:
         self._examinations: set[int] = set()
         self._stopper, self._sentinel = stopping.Stopper(emit), Sentinel()
         self._schedule = Schedule(settings, judges_all=bool(settings.steps) or not supervised)
+        self._meter = Meter(settings, emit)
         self.transformed: set[str] = set()  # the functions that were called under a transform
         self.is_off = False
         self.calls = 0
@@ -98,7 +100,20 @@ class Observer:
             self._thread.is_busy = was_busy
 
     def skips(self, name: str) -> bool:
-        return self._thread.is_busy or self.is_off or name in self._given_up
+        is_of_no_use = name == OUTSIDE_JIT and not self.settings.judges
+        return self._thread.is_busy or self.is_off or name in self._given_up or is_of_no_use
+
+    def lowers(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Compiles a program for the target when the script lowers it, as it may never run."""
+        if not self.settings.target or self.skips(target.name) or not internals.runs_eagerly():
+            return
+        (call := Call(target, args, kwargs)).flatten()
+        self._emit(ProgramCall(target.name, next(self._numbers), jax.process_index()))
+        try:
+            with self.looking_away():
+                self._meter.take_lowered(call)
+        finally:
+            self._emit(Done())
 
     def call(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs the user's call, and returns its result even if jaxcomm's own code fails."""
@@ -256,9 +271,15 @@ class Observer:
             with stopping.signals_after_the_result(lambda: call.has_run, capture.end_soon):
                 result = call.result if late else capture.run(variant)
                 if devices := capture.devices(result):
+                    is_new = not variant
                     variant = variant or self._new_variant(call, capture, number, devices, function)
                     emit(Ran(step := late or variant.function.calls + 1, devices))
-                    capture.judge(result, variant, step)
+                    if not late:
+                        self._meter.take(call, is_new, len(devices), *capture.seconds)
+                    if self.settings.judges:
+                        capture.judge(result, variant, step)
+                    elif is_new and call.trace:
+                        variant.describe(call.trace.jaxpr)
                     judged = variant
                 call.target.variants[signature] = variant or _UNWATCHED
                 call.target.last = (signature, variant or _UNWATCHED)
@@ -293,7 +314,7 @@ class Observer:
         """Values are kept for the report. To follow a course, only their noise is needed."""
         # Processes measure noise together, and perhaps only one of them writes a report.
         keeps = self.settings.keeps_values or jax.process_count() > 1
-        is_kept = keeps and function.is_to_be_kept(variant)
+        is_kept = keeps and function.is_to_be_kept(variant, self.settings.kept_steps)
         is_followed = self.settings.follows and (
             not variant or variant.track.watched < MOST_FOLLOWED
         )
@@ -317,7 +338,9 @@ class Observer:
         function.feeds_itself |= fed_back > _FED_BACK * variant.size
         function.differentiates |= variant.differentiates
         function.size = max(function.size, variant.size)
-        function.kept[variant.track.number] += function.is_to_be_kept(variant)
+        function.kept[variant.track.number] += function.is_to_be_kept(
+            variant, self.settings.kept_steps
+        )
         function.noise = keeper.noise if keeper else {}
         self._order += 1
 

@@ -6,7 +6,6 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from jaxcomm.core.values import KEPT_STEPS
 from jaxcomm.verification.events import Observe
 from jaxcomm.verification.programs.team import Team
 
@@ -37,7 +36,7 @@ class Schedule:
 
     def __init__(self, settings: Observe, judges_all: bool) -> None:
         self._share, self.judges_all = _FOR_JUDGING * settings.overhead / 100, judges_all
-        self._first = MOST_FOLLOWED if settings.follows else KEPT_STEPS
+        self._first = MOST_FOLLOWED if settings.follows else settings.kept_steps
         self._spent: dict[int, float] = defaultdict(float)  # seconds, by thread
         self._programs = 0  # that have been judged again after their first calls
 

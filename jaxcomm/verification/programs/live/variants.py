@@ -4,7 +4,6 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxcomm.core.values import KEPT_STEPS
 from jaxcomm.device.compat import internals, primitives
 from jaxcomm.verification.programs.live import copies
 from jaxcomm.verification.programs.live.calls import Call
@@ -15,7 +14,7 @@ from jaxcomm.verification.programs.reference.reruns import Reference
 from jaxcomm.verification.programs.storage import Values
 from jaxcomm.verification.programs.tracing import jaxprs, precision
 
-_MOST_KEPT = 4 * KEPT_STEPS  # calls of all programs of one name
+_PROGRAMS_KEPT = 4  # all programs of one name keep as many calls as this many may each
 
 
 @dataclass(eq=False)
@@ -38,9 +37,9 @@ class Function:
     courses: dict[Any, Course] = field(default_factory=dict)  # by the form of arguments and results
     parted: copies.Parted = field(default_factory=dict)
 
-    def is_to_be_kept(self, variant: "Variant | None") -> bool:
-        is_early = variant is None or self.kept[variant.track.number] < KEPT_STEPS
-        return is_early and self.kept.total() < _MOST_KEPT and not self.went_wrong
+    def is_to_be_kept(self, variant: "Variant | None", steps: int) -> bool:
+        is_early = variant is None or self.kept[variant.track.number] < steps
+        return is_early and self.kept.total() < _PROGRAMS_KEPT * steps and not self.went_wrong
 
     @property
     def is_a_step(self) -> bool:

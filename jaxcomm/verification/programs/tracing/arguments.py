@@ -108,7 +108,7 @@ def state_of(tree: Any, root: str) -> Iterator[tuple[str, Any]]:
 
 def is_array(leaf: Any) -> bool:
     numeric = isinstance(leaf, ARRAYS) and getattr(leaf.dtype, "kind", "") not in ("O", "S", "U")
-    return numeric or compat.is_ref(leaf)
+    return numeric or compat.is_ref(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
 
 
 def is_key(leaf: Any) -> bool:
@@ -124,10 +124,18 @@ def plain(leaf: Any) -> Any:
     return jax.random.key_data(leaf) if is_key(leaf) else compat.reduced(leaf)
 
 
+def plain_shape(leaf: Any) -> Any:
+    """Returns the type of `plain(leaf)`, for an array that may be deleted or only a shape."""
+    if not is_array(leaf):
+        return leaf
+    like = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+    return jax.eval_shape(jax.random.key_data, like) if is_key(leaf) else like
+
+
 def like(leaf: Any, value: Any) -> Any:
     """Reverses `plain`: wraps `value` as a random key, a Ref or an unreduced array."""
     if is_key(leaf):
-        impl = jax.random.key_impl(leaf[...] if compat.is_ref(leaf) else leaf)
+        impl = jax.random.key_impl(jax.numpy.zeros((), leaf.dtype))
         value = jax.random.wrap_key_data(value, impl=impl)
     return compat.new_ref(value) if compat.is_ref(leaf) else compat.unreduced_like(leaf, value)
 

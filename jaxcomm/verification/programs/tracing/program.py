@@ -128,7 +128,7 @@ class Program:
         return self.lower_variant(
             internals.as_function(self.jaxpr),
             out_shardings=list(self.layout.outputs),
-            donate_argnums=self._donated(),
+            donate_argnums=self.donated(),
         )
 
     def lower_variant(self, function: Callable[..., Any], **options: Any) -> jax.stages.Lowered:
@@ -136,7 +136,7 @@ class Program:
             warnings.simplefilter("ignore")  # of a jit around pmap, and of unused donations
             return jax.jit(function, **options).lower(*shapes_of(self.inputs, self.layout))
 
-    def _donated(self) -> tuple[int, ...]:
+    def donated(self) -> tuple[int, ...]:
         """Returns the inputs that an inner jit donates, as JAX honours only the outer jit's."""
         jaxpr = self.jaxpr.jaxpr
         donated = {

@@ -177,7 +177,7 @@ def _left_to_the_function(given: Layout) -> Layout:
 
 def _own_sharding(leaf: Any, mesh: Mesh | None) -> Sharding | None:
     """Returns an argument's sharding if it spans several devices, or else replicates it."""
-    if hasattr(leaf, "sharding") and len(leaf.sharding.device_set) > 1:
+    if getattr(leaf, "sharding", None) and len(leaf.sharding.device_set) > 1:
         spec: Any = getattr(leaf.sharding, "spec", None)
         if compat.unreduced_axes(spec):  # a program takes such an argument as its sum
             return NamedSharding(leaf.sharding.mesh, PartitionSpec(*compat.partitions(spec)))
