@@ -68,7 +68,8 @@ def command(*arguments):
 def test_reports(tmp_path_factory, data, saved):
     path = tmp_path_factory.getbasetemp() / "damaged.json"
     path.write_text(json.dumps(damaged(data, json.loads(saved.read_text()))))
-    formats = [f"--{option}=/dev/null" for option in ("json", "html", "junitxml", "prometheus")]
+    options = ("json", "html", "junitxml", "markdown", "prometheus")
+    formats = [f"--{option}=/dev/null" for option in options]
     for arguments in (
         ("report", path, *formats),
         ("report", path, saved),

@@ -5,7 +5,7 @@
 # report. All steps end within BUDGET seconds. The exit status is 0, 1 or 2, as jaxcomm's.
 set -u
 python=${PYTHON:-python3} budget=${BUDGET:-530}
-known=(inventory quick kernels planted burn verify bandwidth full sweep tests)
+known=(inventory quick kernels planted burn verify target bandwidth full sweep tests)
 steps=("${@:-${known[@]}}")
 for step in "${steps[@]}"; do
     if [[ " ${known[*]} " != *" $step "* ]]; then
@@ -42,6 +42,7 @@ run_step() {
             return $status ;;
         full) jaxcomm check --platform gpu --level full ;;
         verify) jaxcomm verify --platform gpu tests/samples/case.py ;;
+        target) timeout --foreground -k 2 "$left" "$python" -m tools.target_check "$out/target.json" ;;
         burn)
             jaxcomm burn "${BURN:-20s}" --platform gpu || return
             timeout 60 "$python" -m tools.burn_speed "$out/burn.json" || return 2 ;;

@@ -81,3 +81,25 @@ def test_it_finds_the_release_on_which_the_values_of_a_script_changed(index, tmp
 def test_a_version_that_is_none_gets_one_line():
     done = jaxcomm("bisect", "--good", "old", "--bad", "0.8.2", __file__)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("doubled(rows())\nassert release != 6\n{}[0] if release > 6 else 0", "runtime-error"),
+        (
+            "def f(x): return jnp.sort(jnp.tile(x, (1, 200_000 if release > 6 else 2))).max()\n"
+            "jax.jit(f)(rows())",
+            "memory-grew",
+        ),
+    ],
+)
+def test_it_finds_where_a_script_begins_to_raise_or_to_need_more(index, tmp_path, text, cause):
+    script = write_script(tmp_path, f"release = int(os.environ['RELEASE'][2:])\n{text}")
+    options = ("--good", "9.5", "--bad", "9.7", "--devices", 2, "--json", "-")
+    done = jaxcomm("bisect", *options, "--", "python", script, env=index, cwd=tmp_path)
+    done = as_run(done.returncode, done.stdout, done.stderr.replace("Traceback (most", "Its"))
+    assert (done.code, [found["cause"] for found in done.findings]) == (1, [cause]), done.text
+    # A release that raises something else is skipped.
+    assert done.report["bisection"]["candidates"] == ["9.6", "9.7"][cause == "memory-grew" :]

@@ -16,7 +16,7 @@ from jaxcomm.reports.merge import merge_saved
 from tests.command import LIMIT, ROOT, environment, jaxcomm
 from tests.stand_ins.simulated_nodes import SimulatedNodes, node_report
 
-OPTIONS = ("json", "html", "junitxml", "prometheus")
+OPTIONS = ("json", "html", "junitxml", "markdown", "prometheus")
 OOM = "RuntimeError: CUDA out of memory. Tried to allocate 2 GiB\n"
 
 

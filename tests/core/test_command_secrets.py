@@ -66,7 +66,8 @@ def test_a_secret_in_any_position_and_spelling_reaches_no_output(
         results = [Result("verify.command", "error", printed[0])]
         asked = conclusion.Invocation.now("verify")
         report = conclusion.conclude(asked, Machine(), results, [replace(found)])
-    texts = [_rendered(report, x) for x in ("json", "html", "junitxml", "prometheus", "summary")]
+    forms = ("json", "html", "junitxml", "markdown", "prometheus", "summary")
+    texts = [_rendered(report, form) for form in forms]
     assert MARK not in html.unescape(str([texts, list(lines.conclusion(report))]))
 
 

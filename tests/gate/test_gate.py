@@ -86,13 +86,49 @@ jax.jit(lambda x: x + {factor} * jax.random.uniform(jax.random.key(0), x.shape))
         ("assert not new\ndoubled(rows())", (1, "pin", ["command-failed"]), "on the new side"),
         ("assert new\ndoubled(rows())", (2, None, ["command-failed"]), "on the old side"),
         ("doubled(rows() * np.random.rand())", (2, None, ["not-comparable"]), "two runs of the"),
+        ("for _ in '123': unreduced(rows())", (2, None), "went wrong on both sides"),
         ("unreduced(rows())", (0, "upgrade", ["missing-reduction"]), "with 1 warning"),
     ],
 )
 def test_the_upgrade_is_blamed_only_for_what_it_did(gate, text, expected, words):
     done = gate(text)
-    assert outcome(done) == expected, done.text
+    assert outcome(done)[: len(expected)] == expected, done.text
     assert words in done.report["summary"]
+
+
+@pytest.mark.slow
+def test_a_late_change_and_more_memory_are_named_with_the_line_and_drawn(gate, tmp_path):
+    text = """
+def step(x, bias):
+    wide = jnp.sort(jnp.tile(x, (1, 200_000 if new else 2)) * bias, 1)
+    return x + 1, wide.max()
+step, x = jax.jit(step), rows()
+for n in range(9):
+    x, loss = step(x, 2.0 if new and n == 6 else 1.0)
+"""
+    done = gate(text, "--steps", 8, "--html", "a.html", "--markdown", "a.md")
+    assert outcome(done)[:2] == (1, "pin"), done.text
+    found = {each["cause"]: each for each in done.findings if each["severity"] == "fail"}
+    assert set(found) == {"values-changed", "memory-grew"}
+    assert "at step 7" in found["values-changed"]["summary"]
+    line = (tmp_path / "train.py").read_text().split("    wide =")[0].count("\n") + 1
+    assert any("400000]" in x and f"train.py:{line}" in x for x in found["memory-grew"]["evidence"])
+    (curve,) = done.report["changes"]["curves"]
+    assert (curve["old"][5:], curve["new"][5:]) == ([12, 13, 14], [12, 26, 14])
+    assert 'class="bar old"' in (tmp_path / "a.html").read_text()
+    assert "**memory-grew**" in (tmp_path / "a.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_mended_program_is_a_reason_to_upgrade_though_it_changes_later_inputs(gate):
+    text = """
+def total(x):
+    return per_device(lambda x: lax.psum(x.sum(0), "a") if new else x.sum(0))(x)
+doubled(rows() + np.asarray(jax.jit(total)(rows())))
+"""
+    done = gate(text)
+    assert outcome(done) == (0, "upgrade", []), done.text
+    assert "it mends verify.total" in done.report["summary"]
 
 
 @pytest.mark.slow
@@ -122,7 +158,7 @@ def test_an_interpreter_is_used_as_it_is(gate, index, tmp_path):
 def test_the_recipe_for_ci_takes_a_harmless_upgrade_and_leaves_no_environment(tmp_path_factory):
     tmp_path, index = tmp_path_factory.mktemp("ci"), index_in(tmp_path_factory.mktemp("own"))
     (recipe,) = (block for block in blocks("upgrades.md", "sh") if "git show" in block)
-    write_script(tmp_path, "doubled(rows())")
+    write_script(tmp_path, "def turned(x): return x.T\njax.jit(turned)(rows())")
     (tmp_path / "requirements.txt").write_text("jax==9.1\n")
     setup = f"""
         git init -q; git add .; git -c user.name=a -c user.email=a@example.org commit -qm old
@@ -130,7 +166,7 @@ def test_the_recipe_for_ci_takes_a_harmless_upgrade_and_leaves_no_environment(tm
         own="--platform cpu --devices 2 --json -"
         jaxcomm() {{ {sys.executable} -m jaxcomm "$1" $own "${{@:2}}"; }}
     """
-    command = ["bash", "-ec", setup + recipe.replace("--cases 500", "--cases 1")]
+    command = ["bash", "-ec", setup + recipe]
     # The sweep's own tests run all of the regression set.
     fewer = "from jaxcomm.sweep.generator import known; known.KNOWN = known.KNOWN[:1]"
     env = environment(**index | site(tmp_path_factory.mktemp("site"), "", fewer))
@@ -140,7 +176,8 @@ def test_the_recipe_for_ci_takes_a_harmless_upgrade_and_leaves_no_environment(tm
     done = as_run(done.returncode, done.stdout, done.stderr)
     assert outcome(done) == (0, "upgrade", []), done.text
     assert "PASS: upgrade to jax==9.2" in done.text and "no value of train.py changed" in done.text
-    assert {"verify.doubled", "sweep.0000", "chain.0000"} <= set(done.statuses)
+    assert done.statuses["verify.turned"] == "pass" and len(done.statuses) > 10
+    assert "upgrade to jax==9.2" in (tmp_path / "gate.md").read_text()
     assert list(index["XDG_CACHE_HOME"].glob("jaxcomm/.jaxcomm-*")) == []
     decision = ElementTree.parse(tmp_path / "gate.xml").find(".//property[@name='decision']")
     assert decision.get("value") == "upgrade"

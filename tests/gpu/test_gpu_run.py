@@ -24,6 +24,12 @@ def test_one_healthy_gpu_passes_with_no_link_to_measure(tmp_path):
     assert reports == {"inventory", "planted", "verify"}
 
 
+def test_the_memory_for_a_target_is_that_of_the_program_as_it_runs(tmp_path):
+    done = gpu_run(emulated("H100"), tmp_path, "target")
+    assert done.returncode == 0, done.stdout
+    assert re.search(r"peak on the card: .* MiB, a ratio of (0\.9|1\.0)", done.stdout)
+
+
 @pytest.mark.slow
 def test_kernels_show_their_margins_and_a_burn_is_compared_with_a_bare_loop(tmp_path):
     done = gpu_run(

@@ -21,7 +21,7 @@ def holds(new, old):
 @pytest.mark.parametrize("path", SAVED, ids=lambda path: path.stem)
 def test_it_opens_whole_and_renders(path):
     saved = json.loads(path.read_text())
-    formats = [f"--{option}=/dev/null" for option in ("html", "junitxml", "prometheus")]
+    formats = [f"--{option}=/dev/null" for option in ("html", "junitxml", "markdown", "prometheus")]
     done = jaxcomm("report", path, "--json", "-", *formats)
     run = as_run(done.returncode, done.stdout, done.stderr)
     assert run.code == {"pass": 0, "warn": 0, "fail": 1}[saved["verdict"]]

@@ -21,6 +21,7 @@ PARTS = (
     "slips",
     "scripts",
     "upgrade",
+    "gate_costs",
     "sweep",
     "explain",
     "cluster",

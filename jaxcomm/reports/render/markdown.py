@@ -14,7 +14,9 @@ _MARKS = {"pass": "✅", "warn": "⚠️", "fail": "❌", "error": "❔", "info"
 def render(report: Report) -> str:
     verdict = "NO VERDICT" if report.verdict == "error" else report.verdict.upper()
     settings = report.changes.settings if report.changes else ()
-    rows = [[name, *(each.text for each in own)] for name, own in costs.rows(report)]
+    rows = [
+        [name, *(each.text.replace("->", "→") for each in own)] for name, own in costs.rows(report)
+    ]
     more = len(report.findings[_MOST_FINDINGS:])
     blocks = [
         [f"### jaxcomm {report.command}: {_MARKS[report.verdict]} {verdict}"],
@@ -23,7 +25,7 @@ def render(report: Report) -> str:
         [line for found in report.findings[:_MOST_FINDINGS] for line in _of_a_finding(found)],
         [f"And {count(more, 'more finding')}."] * bool(more),
         [_row(costs.HEADS), "|" + " --- |" * len(costs.HEADS), *map(_row, rows)] * bool(rows),
-        [f"- {_text(f'{plot.title}; {plot.caption}')}" for plot in costs.plots(report)],
+        [f"- {_text(f'{plot.title}; {plot.caption}')}" for plot in costs.plots(report)[:1]],
         [
             f"{'  ' * line.startswith(' ')}- {_text(line)}"
             for line in (() if rows else costs.of_targets(report))
@@ -55,5 +57,5 @@ def _row(cells: list[str] | tuple[str, ...]) -> str:
 def _text(words: str) -> str:
     """Escapes markup. The comment keeps a decorator's name from notifying whoever has it."""
     line = clip(printable(" ".join(words.split())), _LONGEST)
-    line = re.sub(r"[\\`*_\[\]<>|~&#$]|^[-+=]|(?<=^\d)[.)]|:(?=//)", r"\\\g<0>", line)
+    line = re.sub(r"[\\`*_\[\]<>|~&#$]|^[-+=]|(?<=\d)[.)](?= )|:(?=//)", r"\\\g<0>", line)
     return line.replace("@", "@<!-- -->")
