@@ -78,7 +78,7 @@ def get_mlp_train_state_and_step(
     problem = Problem(False, num_layers, hidden_size, batch_size, micro_batches=1)
     data, _ = solved(problem, 0)
     state = TrainState.create(
-        apply_fn=MLP(problem, tuple(range(num_layers))).apply,
+        apply_fn=MLP(problem).apply,
         params={"params": jax.tree.map(jnp.array, data.params)},
         tx=optax.sgd(1e-2, momentum=0.9),
     )

@@ -13,7 +13,7 @@ _DENSITIES = (3,) * 16 + (2,) * 4
 
 
 @functools.lru_cache(maxsize=4)
-def solved(problem: Problem, seed: int) -> tuple[Data, reference.Step]:
+def solved(problem: Problem, seed: int) -> tuple[Data, Tree]:
     """Returns the problem's data and the reference's answer. Callers must not modify either."""
     rng = np.random.default_rng([seed, problem.layers, problem.exact])
     if not problem.exact:

@@ -36,7 +36,7 @@ class _Dense:
     name = "dense layer"
 
     def forward(self, params: Tree, x: jax.Array, *seeds: jax.Array) -> jax.Array:
-        return _reduced(_product(x, params["kernel"]) + params["bias"]).astype(x.dtype)
+        return _reduced(_product(x, params["kernel"]) + params["bias"][None]).astype(x.dtype)
 
     def backward(
         self, params: Tree, x: jax.Array, grad: jax.Array, *seeds: jax.Array

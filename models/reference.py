@@ -1,7 +1,6 @@
 """The train step in float64 NumPy. It shares no code with JAX, Flax or Optax."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -27,18 +26,11 @@ _SUM_LIMIT = 2.0**24
 _PRODUCT_SUM_LIMIT = 2.0**22
 
 
-@dataclass(frozen=True)
-class Step:
-    outputs: Tree  # grads, loss, updates, params and moments, as the model's step returns them
-    inputs: list[Array]  # of each layer, by micro-batch
-    input_grads: list[Array]  # of the loss with respect to those
-
-
 class WouldRound(ArithmeticError):
     """The data of an exact problem leaves the range in which float32 cannot round."""
 
 
-def train_step(problem: Problem, data: Data) -> Step:
+def train_step(problem: Problem, data: Data) -> Tree:
     """Runs one step. For an exact problem it also proves that no order of summation can round."""
     product = _exact_product if problem.exact else np.matmul
     params = as_float64(data.params)
@@ -54,14 +46,12 @@ def train_step(problem: Problem, data: Data) -> Step:
     loss = np.sum(residual**2) * problem.loss_scale
 
     grads: Tree = {}
-    input_grads: list[Array] = []
     delta = 2 * residual * problem.loss_scale
     for index in reversed(range(problem.layers)):
         h = inputs[index]
         bias_grad = product(np.ones(problem.batch), delta)
         grads[layer_name(index)] = {"kernel": product(h.T, delta), "bias": bias_grad}
-        input_grads.insert(0, product(delta, layers[index]["kernel"].T))
-        delta = input_grads[0] * (h > 0 if problem.exact else 1 - h**2)
+        delta = product(delta, layers[index]["kernel"].T) * (h > 0 if problem.exact else 1 - h**2)
 
     optimize = _sgd if problem.optimizer == "sgd" else _adam
     updates, moments = optimize(grads, as_float64(data.moments))
@@ -70,11 +60,7 @@ def train_step(problem: Problem, data: Data) -> Step:
         if loss >= _SUM_LIMIT:
             raise WouldRound("the loss is too large")
         _map(_require_float32, {"updates": updates, "params": stepped, "moments": moments})
-    return Step(
-        {"grads": grads, "loss": loss, "updates": updates, "params": stepped, "moments": moments},
-        [h.reshape(problem.batch_shape) for h in inputs],
-        [grad.reshape(problem.batch_shape) for grad in input_grads],
-    )
+    return {"grads": grads, "loss": loss, "updates": updates, "params": stepped, "moments": moments}
 
 
 def _sgd(grads: Tree, moments: Tree) -> tuple[Tree, Tree]:

@@ -81,7 +81,7 @@ class _Block(_Rematerialised):
     name = "Transformer block"
 
     def apply(self, params: Tree, x: jax.Array, *seeds: jax.Array) -> jax.Array:
-        x += attention.attend(params, _normed(x)) * _kept(seeds[0], x.shape) / _KEPT
+        x += jnp.where(_kept(seeds[0], x.shape), attention.attend(params, _normed(x)), 0) / _KEPT
         return jnp.asarray(x + jnp.tanh(_normed(x) @ params["up"]) @ params["down"])
 
     def by_hand(self, params: Tree, x: Array, *seeds: Array) -> tuple[Array, Pullback]:

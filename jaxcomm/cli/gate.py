@@ -18,7 +18,11 @@ _LIKE_THE_USERS = 24  # generated programs
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
-        "files", nargs="*", metavar="CASE.py", help="case files, or -- and a command, as for verify"
+        "files",
+        nargs="*",
+        default=[],
+        metavar="CASE.py",
+        help="case files, or -- and a command, as for verify",
     )
     add("--old", required=True, metavar="A", help=f"what you use now: {_SIDE}")
     add("--new", required=True, metavar="B", help="what you want to use, likewise")

@@ -435,7 +435,6 @@ CHECKS = (
         "messages that cross in one group arrive unchanged, though their buffers are used again",
         "p2p.at_once",
         topology.process_pairs,
-        level="full",
         moves_only=True,
         by_pairs=True,
         only_where=lambda topology: topology.platform.uses_nccl,

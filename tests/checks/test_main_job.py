@@ -112,6 +112,7 @@ def test_the_users_settings_and_stray_files_do_no_harm(tmp_path):
         "JAX_ENABLE_X64": 1,
         "JAX_NUM_CPU_DEVICES": 5,
         "JAX_NUMPY_RANK_PROMOTION": "raise",
+        "JAX_NUMPY_DTYPE_PROMOTION": "strict",
         "XLA_FLAGS": "--xla_force_host_platform_device_count=5",
         "JAX_COMPILATION_CACHE_DIR": tmp_path / "cache",
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,

@@ -19,19 +19,16 @@ def test_the_references_gradients_match_finite_differences():
         for nudge in (1e-6, -1e-6):
             params = as_float64(data.params)
             params[layer][leaf][index] += nudge
-            losses.append(
-                reference.train_step(problem, replace(data, params=params)).outputs["loss"]
-            )
+            losses.append(reference.train_step(problem, replace(data, params=params))["loss"])
         slope = (losses[0] - losses[1]) / 2e-6
-        assert step.outputs["grads"][layer][leaf][index] == pytest.approx(slope, rel=1e-6)
+        assert step["grads"][layer][leaf][index] == pytest.approx(slope, rel=1e-6)
 
 
 @pytest.mark.parametrize("devices", [2, 3, 5, 6, 7, 63, 64, 255])
 def test_exact_data_exists_for_any_count_and_is_mostly_not_zero(devices):
-    halves = [(LAYOUTS["data"], -(-devices // 2)), (LAYOUTS["tensor"], devices // 2)]
-    for meshes, layers in (([(LAYOUTS["fsdp"], devices)], 4), (halves, 6)):
-        problem = fitted(meshes, exact=True, layers=layers)
-        for grads in solved(problem, devices)[1].outputs["grads"].values():
+    for layout in ("fsdp", "tensor"):
+        problem = fitted([(LAYOUTS[layout], devices)], exact=True)
+        for grads in solved(problem, devices)[1]["grads"].values():
             assert np.count_nonzero(grads["kernel"]) > 0.5 * problem.width**2
 
 

@@ -16,10 +16,13 @@ def test_every_schedule_passes_on_two_to_four_stages():
 
 @pytest.mark.parametrize(
     ("fault", "check", "cure"),
-    [("copy-late", "two-stages", None), ("nccl-send-early", "1f1b", {"NCCL_P2P_DISABLE": "1"})],
+    [
+        ("copy-late:0,1@2M", "two-stages", None),
+        ("nccl-send-early:0,1", "1f1b", {"NCCL_P2P_DISABLE": "1"}),
+    ],
 )
 def test_a_fault_of_ordering_names_its_link(fault, check, cure):
-    run = emulated("A100,A100", f"{fault}:0,1").check(*only(f"pipeline.{check}"))
+    run = emulated("A100,A100", fault).check(*only(f"pipeline.{check}"))
     assert (run.code, run.blamed) == (1, [("wrong-result", [], [[0, 1]])]), run.text
     assert "a fault of ordering" in run.findings[0]["summary"]
     assert (run.findings[0]["cure"] or {}).get("env") == cure

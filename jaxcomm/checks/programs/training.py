@@ -42,7 +42,7 @@ def train(
     inputs = (data.params, data.moments, data.x, data.y)
     params, moments, x, y = context.place("the training data", inputs, on_mesh(mesh, in_specs))
 
-    out_specs = layout.state_specs(answer.outputs)
+    out_specs = layout.state_specs(answer)
     step: Callable[..., Tree] = functools.partial(mlp.train_step, problem)
     if layout.manual:
         step = compat.shard_map(functools.partial(step, sum_over="data"), mesh, in_specs, out_specs)
@@ -58,10 +58,10 @@ def train(
 
     for remaining in reversed(range(steps)):
         results = context.run(program, params, moments, x, y)
-        yield results, answer.outputs
+        yield results, answer
         if remaining:
             params, moments = results["params"], results["moments"]
-            data = replace(data, params=answer.outputs["params"], moments=answer.outputs["moments"])
+            data = replace(data, params=answer["params"], moments=answer["moments"])
             answer = reference.train_step(problem, data)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxcomm.checks.programs.pipeline.runner import Pipeline, Trace
 from jaxcomm.checks.programs.pipeline.schedules import Pass
-from jaxcomm.checks.programs.pipeline.stage import tile_owner
+from jaxcomm.checks.programs.pipeline.stage import Pieces, Stage, tile_owner
 from jaxcomm.core.events import Comparison, Method
 from jaxcomm.core.task import Devices
 from jaxcomm.device import oracles, shards
@@ -105,6 +105,11 @@ def _items(
     context, model = pipeline.context, pipeline.model
     senders = {b: a for tick in pipeline.ticks for hops in tick.hops.values() for a, b in hops}
     everyone = tuple(device for devices in pipeline.links.stages for device in devices)
+    for number, sent in pipeline.sent_ballast.items():
+        for pieces, payload in zip(sent, pipeline.ballast, strict=True):
+            for tile in _ballast(pipeline.stages[number], pieces):
+                what, got = f"the ballast on stage {number}, before it is sent", {"ballast": [tile]}
+                yield _Item((-1, 0, 0), what, (tile.device,), got, {"ballast": payload})
     for step, (trace, answer) in enumerate(zip(traces, right, strict=True)):
         context.phase(f"read and judge step {step}", "host")
         for number, tick in enumerate(pipeline.ticks):
@@ -141,14 +146,17 @@ class _Reader:
             what = self._name(work, f"on their way to stage {stage.number}")
             yield _Item((*self.when, 0), what, stage.devices, {leaf: seen}, want)
             return
-        what = self._name(work, f"from stage {pipeline.home(sender)} to stage {stage.number}")
+        where = f"from stage {pipeline.home(sender)} to stage {stage.number}"
+        what = self._name(work, where)
         for number, tile in enumerate(seen):
             ends = (tile_owner(pipeline.devices(sender), number, pipeline.tiles), tile.device)
             yield _Item((*self.when, 0), what, ends, {leaf: [tile]}, want, True)
-            for array in self.trace.ballast[work][number : number + 1]:
-                got = [HostShard(tile.device, np.s_[number : number + 1, :], np.asarray(array))]
-                ballast = {"ballast": pipeline.ballast[work.micro_batch]}
-                yield _Item((*self.when, 0), what, ends, {"ballast": got}, ballast, True)
+        if work in self.trace.ballast:
+            what = self._name(work, where, "ballast")
+            want = {"ballast": pipeline.ballast[work.micro_batch]}
+            for number, tile in enumerate(_ballast(stage, self.trace.ballast[work], True)):
+                ends = (tile_owner(pipeline.devices(sender), number, pipeline.tiles), tile.device)
+                yield _Item((*self.when, 0), what, ends, {"ballast": [tile]}, want, True)
 
     def output(self, work: Pass) -> _Item:
         layers, leaf = self.pipeline.layers[work.chunk], _leaf(work)
@@ -162,9 +170,9 @@ class _Reader:
         values = self.answer.gradients if work.backward else self.answer.activations
         return values[work.micro_batch][cut]
 
-    def _name(self, work: Pass, where: str) -> str:
+    def _name(self, work: Pass, where: str, leaf: str = "") -> str:
         step = f"{self.pipeline.schedule.name}, step {self.when[0]}"
-        return f"{step}: the {_leaf(work)} of micro-batch {work.micro_batch} {where}"
+        return f"{step}: the {leaf or _leaf(work)} of micro-batch {work.micro_batch} {where}"
 
     def _shards(
         self, work: Pass, tiles: list[jax.Array], inverted: bool = False
@@ -177,6 +185,13 @@ class _Reader:
             device = tile_owner(devices, number, len(tiles))
             read.append(HostShard(device, index, values.astype(np.float32)))
         return read
+
+
+def _ballast(stage: Stage, pieces: Pieces, inverted: bool = False) -> Iterator[HostShard]:
+    tiles = stage.tiles(pieces)
+    for number, bits in enumerate(map(np.asarray, tiles)):
+        device = tile_owner(stage.devices, number, len(tiles))
+        yield HostShard(device, np.s_[number : number + 1, :], ~bits if inverted else bits)
 
 
 def _leaf(work: Pass) -> str:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import Any
 
 from jaxcomm.checks.programs.pipeline import judging, schedules, timing
 from jaxcomm.checks.programs.pipeline.checks import BALLAST_BYTES, STEPS, report, rows_for
@@ -23,6 +24,7 @@ _NARROWEST, _WIDEST = 64, 4096
 # A layer must take this long on the fastest group, or Python's pace would be measured. But the
 # model stops growing when the slowest group needs that long.
 _LONG_ENOUGH, _TOO_LONG = 0.003, 0.02
+_UNKNOWN_BYTES = 8 << 30
 _BYTES_PER_ELEMENT = 1024  # of a kernel: all that a device holds of the whole model, with room
 
 
@@ -67,7 +69,7 @@ def _groups(context: CheckContext) -> list[_Group]:
     for device in next(devices for devices in context.processes if devices[0] in context.own):
         own.setdefault(context.devices[device].device_kind, []).append(device)
     told = [
-        (devices, model, min(context.devices[d].memory_stats()["bytes_limit"] for d in devices))
+        (devices, model, min(_memory_of(context.devices[d]) for d in devices))
         for model, devices in sorted(own.items(), key=lambda item: -len(item[1]))
     ]
     return [
@@ -75,6 +77,11 @@ def _groups(context: CheckContext) -> list[_Group]:
         for process, text in enumerate(context.gather("list the groups", json.dumps(told)))
         for devices, model, memory in json.loads(text)
     ]
+
+
+def _memory_of(device: Any) -> int:
+    """The platform allocator tells no limit, so all cards then count as equally small."""
+    return int((device.memory_stats() or {}).get("bytes_limit", _UNKNOWN_BYTES))
 
 
 def _working(links: Links, stage: int) -> tuple[str, ...]:
@@ -120,4 +127,6 @@ def _pipeline(
     schedule = schedules.named(schedules.ONE_F_ONE_B, len(order), timed_micro_batches)
     layers = [range(*ends) for ends in pairwise(accumulate(split, initial=0))]
     steps, ballast = (1, 0) if timed_micro_batches else (STEPS, BALLAST_BYTES)
-    return Pipeline(links, model, schedule, layers, steps, ballast, order)
+    return Pipeline(
+        links, model, schedule, layers, steps, ballast, order, bool(timed_micro_batches)
+    )

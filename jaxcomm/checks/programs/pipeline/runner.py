@@ -32,7 +32,7 @@ class Trace:
 
     seen: dict[Pass, Pieces] = field(default_factory=dict)  # by its first kernel, inverted
     made: dict[Pass, Pieces] = field(default_factory=dict)
-    ballast: dict[Pass, list[jax.Array]] = field(default_factory=dict)  # that came with its input
+    ballast: dict[Pass, Pieces] = field(default_factory=dict)  # of its input; seen likewise
     states: dict[int, Tree] = field(default_factory=dict)  # by layer
 
 
@@ -48,10 +48,12 @@ class Pipeline:
         steps: int,
         ballast_bytes: int = 0,
         order: Sequence[int] = (),
+        replicated: bool = False,
     ) -> None:
         """`layers` has those of each chunk, and `order` which of the links' stages take part.
 
-        With each hop, every device of the smallest mesh sends `ballast_bytes` more.
+        With each hop, every device of the smallest mesh sends `ballast_bytes` more. With
+        `replicated`, no stage shards its weights, so that all do the same work.
         """
         self.context, self.links, self.model = links.context, links, model
         self.schedule, self.layers, self.steps = schedule, layers, steps
@@ -66,7 +68,7 @@ class Pipeline:
         homes = {n: self.home(Pass(c, 0)) for c, own in enumerate(layers) for n in own}
         self.own = {n: self.stages[home] for n, home in homes.items() if home in self.stages}
         self._updates = Updates(links, model, homes, self.stages)
-        self._upload()
+        self._upload(replicated)
         self._compile()
         boundaries = map(self._ends, schedules.boundaries(self.ticks))
         links.connect(sorted({*boundaries, *self._updates.boundaries}))
@@ -160,8 +162,10 @@ class Pipeline:
         arrived = iter(self.links.post(ends, [m for own in groups for m in own], wait))
         for (_, taker), messages in zip(hops, groups, strict=True):
             if tiles := [tile for tile in islice(arrived, len(messages)) if tile is not None]:
-                inputs[taker] = self.stages[self.home(taker)].pieces(tiles[-self.tiles :])
-                trace.ballast[taker] = tiles[: -self.tiles]
+                stage = self.stages[self.home(taker)]
+                inputs[taker] = stage.pieces(tiles[-self.tiles :])
+                if ballast := tiles[: -self.tiles]:
+                    trace.ballast[taker] = stage.read("ballast", stage.pieces(ballast))()[1]
 
     def _messages(self, work: Pass, taker: Pass, trace: Trace) -> Iterator[Message]:
         """Yields the ballast first, so that the activations queue behind it."""
@@ -169,7 +173,7 @@ class Pipeline:
         shape = (hidden.shape[0] // self.tiles, *hidden.shape[1:])
         loads = [(shape, bits_of(hidden.dtype).name, trace.made.get(work))]
         if self._words:
-            ballast = self._ballast[stage.number][work.micro_batch] if stage else None
+            ballast = self.sent_ballast[stage.number][work.micro_batch] if stage else None
             loads.insert(0, ((1, self._words), "uint32", ballast))
         for shape, dtype, pieces in loads:
             tiles = stage.tiles(pieces) if stage and pieces else [None] * self.tiles
@@ -177,14 +181,15 @@ class Pipeline:
                 a, b = (tile_owner(self.devices(w), number, self.tiles) for w in (work, taker))
                 yield Message(a, b, shape, dtype, tile)
 
-    def _upload(self) -> None:
+    def _upload(self, replicated: bool) -> None:
         model, micro_batches = self.model, range(self.schedule.micro_batches)
         self.context.phase("make the training data", "host")
         self._first_params, self._zeros, self._seeds = {}, {}, {}
         for number, stage in self.own.items():
             params = model.params(number)
-            self._first_params[number] = stage.place_params(number, params)
-            self._zeros[number] = stage.place_params(number, jax.tree.map(np.zeros_like, params))
+            zeros = jax.tree.map(np.zeros_like, params)
+            self._first_params[number] = stage.place_params(number, params, replicated)
+            self._zeros[number] = stage.place_params(number, zeros, replicated)
             seeds = [[model.seeds(s, m, number) for m in micro_batches] for s in range(self.steps)]
             self._seeds[number] = self.context.place("seeds", seeds, stage.whole)
         self._batches: list[dict[Pass, Pieces]] = [{} for _ in range(self.steps)]
@@ -194,13 +199,15 @@ class Pipeline:
             if end := self.stages.get(self.home(passes[0])):
                 data = [model.batch(step, m)[backward] for m in micro_batches]
                 self._batches[step].update(zip(passes, end.place("a batch", data), strict=True))
-        self._ballast = {n: each.place("ballast", self.ballast) for n, each in self.stages.items()}
+        self.sent_ballast = {n: x.place("ballast", self.ballast) for n, x in self.stages.items()}
 
     def _compile(self) -> None:
         """Compiles ahead, so that the processes do it side by side."""
         last, hidden = len(self.model.layers) - 1, self.model.hidden
         blank = [np.zeros(hidden.shape, hidden.dtype)]
         between = {n: stage.place("zeros", blank)[0] for n, stage in self.stages.items()}
+        for number, ballast in self.sent_ballast.items() if self._words else ():
+            self.stages[number].read("ballast", ballast[0])
         for number, stage in self.own.items():
             layer, params = self.model.layers[number], self._first_params[number]
             x = grad = between[stage.number]

@@ -52,12 +52,17 @@ class Stage:
         placed: list[Pieces] = self._context.place(what, pieces, self._by_rows)
         return placed
 
-    def place_params(self, layer: int, params: Tree) -> Tree:
+    def place_params(self, layer: int, params: Tree, replicated: bool) -> Tree:
         """Every second stage shards its weights too, which takes other collectives."""
         is_shared = self._model.tied and layer in (0, len(self._model.layers) - 1)
 
         def sharding(leaf: Array) -> NamedSharding:
-            if is_shared or self.number % 2 == 0 or leaf.shape[-1] % len(self.devices):
+            if (
+                replicated
+                or is_shared
+                or self.number % 2 == 0
+                or leaf.shape[-1] % len(self.devices)
+            ):
                 return self.whole
             return NamedSharding(self.whole.mesh, P(*[None] * (leaf.ndim - 1), _AXIS))
 
@@ -89,6 +94,10 @@ class Stage:
         function = functools.partial(_backward, layer, self._model.hidden.dtype, len(self.devices))
         name, out = f"backward pass of the {layer.name}", (self._by_rows, _shardings(params))
         return self._call(name, function, (params, seeds, saved, sums), grad, out, [ANY_COLLECTIVE])
+
+    def read(self, name: str, arrived: Pieces) -> Call:
+        """The call only returns what a kernel saw of the arrays, with all bits inverted."""
+        return self._call(f"reading of {name}", lambda seen: [], (), arrived, [])
 
     def run(self, name: str, function: Callable[..., Any], like: Any, *operands: Any) -> Any:
         """Queues a program without tiles. Its result is sharded as `like` is."""
