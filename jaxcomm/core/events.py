@@ -142,6 +142,7 @@ class Facts(Event):
     memory: dict[str, int] = field(default_factory=dict)  # scratch bytes, by program
     speeds: dict[str, dict[str, float]] = field(default_factory=dict)  # by type and device
     calls: int = 0  # of a function, by a user's command
+    made_nan: bool = False  # of operations outside jit, whose values are not kept
     mesh: dict[str, int] = field(default_factory=dict)
     operations: dict[str, bool] = field(default_factory=dict)  # as keys, so that they merge
     types: dict[str, bool] = field(default_factory=dict)  # likewise

@@ -114,6 +114,11 @@ class FaultLocator:
                 around = self._probes.on(like.check, [link(end, n) for n in others], like)
                 controls += islice(cycle(around), _TRIES_OF_CONTROLS)
             controls += self._untried(self._probes.alone(alone, failure.part, like))
+        elif attribution.basis in ("all-its-links", "link-class"):
+            works = {each.work for each in attribution.failures if len(each.devices) == 2}
+            passed = (x for x in self._history.observations if x.work in works and not x.cause)
+            tried = dict.fromkeys(replace(each.task, purpose="probe") for each in passed)
+            controls += islice(cycle(tried), _TRIES_OF_CONTROLS)
         elif attribution.basis == "alone" and not cause.dead_card:
             controls += islice(cycle(self._probes.alone(alone, others, like)), _TRIES_OF_CONTROLS)
         if failure.cause == "hang":  # each try costs a timeout, and the hang has already recurred

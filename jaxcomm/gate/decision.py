@@ -19,6 +19,7 @@ from jaxcomm.core.text import assignment, count, some
 from jaxcomm.core.verdict import is_allowed, is_ours, is_unknown, is_wrong, settle, with_allowances
 
 DOES_NOT_RUN = ("command-failed", "broken-case")
+_UNCOMPARED: ChangeKind = "values not compared"
 _COMPARED: tuple[ChangeKind, ...] = (
     "identical",
     "changed within rounding",
@@ -66,7 +67,7 @@ def decide(invocation: Invocation, seen: Evidence, rerun: str, seconds: float) -
         last.machine,
         results.values(),
         sorted(findings, key=lambda found: ("fail", "warn", "info").index(found.severity)),
-        dict.fromkeys([*gaps, *_later_steps(seen), *seen.gaps]),
+        dict.fromkeys([*gaps, *_gaps_in_values(seen), *seen.gaps]),
         seconds,
         changes=_joined(changes) if changes else None,
     )
@@ -148,12 +149,16 @@ def _not_compared(seen: Evidence) -> Iterator[Finding]:
     """Names the user's programs whose values may have changed unseen."""
     if not (seen.workload and seen.old and seen.new):
         return
-    if ids := sorted(seen.workload.changed("values not compared")):
+    if ids := sorted(seen.workload.changed(_UNCOMPARED)):
         summary = f"the values of {some(ids)} were not all compared"
         why = tuple(gap for gap in seen.workload.not_tested if gap.startswith("The values of"))
         found = finding("not-comparable", summary, evidence=why, checks=tuple(ids))
         advice = "Fewer --steps leave rounding less room to grow. To decide without those values, "
         yield replace(found, advice=f"{advice}give --allow not-comparable.")
+    if ids := _only_new(seen):
+        summary = f"{some(ids)} ran only on the new side, so the values were not compared"
+        found = finding("not-comparable", summary, checks=tuple(ids))
+        yield replace(found, advice="If that is meant, give --allow not-comparable.")
     before, after = ({r.id: r for r in side.results} for side in (seen.old, seen.new))
     not_finite = {c for f in seen.new.findings if f.cause == "non-finite" for c in f.checks}
     wrong = sorted(filter(catalog.is_program, seen.workload.changed("wrong in both")))
@@ -163,17 +168,25 @@ def _not_compared(seen: Evidence) -> Iterator[Finding]:
         yield replace(found, advice="Mend that on the old side first; jaxcomm verify tells how.")
 
 
+def _only_new(seen: Evidence) -> list[str]:
+    new = seen.workload.changed("new") if seen.workload else ()
+    return [r.id for r in (seen.new.results if seen.new else ()) if r.id in new and r.values]
+
+
 def _is_wrong_alike(old: Result, new: Result) -> bool:
     """No call after a wrong one is compared, so only a lone call can be shown to be the same."""
     return bool(old.digest) and old.digest == new.digest and new.known.calls <= 1
 
 
-def _later_steps(seen: Evidence) -> Iterator[str]:
+def _gaps_in_values(seen: Evidence) -> Iterator[str]:
+    calls = {result.id: result.known.calls for result in (seen.old.results if seen.old else ())}
     for result in seen.new.results if seen.workload and seen.new else ():
-        kept = len({leaf.step for leaf in result.values})
-        if result.status != "fail" and 0 < kept < result.known.calls:
-            rest = f"after {kept} of its {result.known.calls:,} calls; --steps N compares N"
-            yield f"{result.id}: whether its values change {rest}."
+        kept, now = len({leaf.step for leaf in result.values}), result.known.calls
+        if result.id == catalog.OUTSIDE_JIT:
+            yield "Whether values change in operations outside jit, unless a program takes them."
+        elif result.status != "fail" and 0 < kept < max(now, before := calls.get(result.id, now)):
+            made = f"its {now:,} calls" + f", which were {before:,}" * (before != now)
+            yield f"{result.id}: its values after {kept} of {made}; --steps N compares N."
 
 
 def _as_advice(found: Finding) -> Finding:
@@ -204,8 +217,8 @@ def _decided(report: Report, seen: Evidence, regressions: Sequence[Finding], swe
     decider = seen.workload if seen.subject else seen.sweep
     troubles = [found.summary for found in report.findings if is_unknown(found)]
     troubles += [decider.summary] if decider and decider.verdict == "error" else []
-    has_values = bool(decider and any(map(catalog.is_program, decider.changed(*_COMPARED))))
-    if decider and not (has_values or decider.changed("only compiled", "values not compared")):
+    only_compiled = [r.id for r in (seen.new.results if seen.new else ()) if r.was_only_compiled]
+    if decider and not (only_compiled or _has_values(seen) or decider.changed(_UNCOMPARED)):
         troubles.append(f"no value of {seen.subject or 'a generated program'} was compared")
     proved = _of_a_pass(report, seen) + f"; as advice, {generated}" * bool(swept and seen.subject)
     report = settle(report, wrong, "".join(troubles[:1]), proved, ["error"] if troubles else [])
@@ -214,15 +227,22 @@ def _decided(report: Report, seen: Evidence, regressions: Sequence[Finding], swe
     action = f"pin jax=={old}" if old and old != new else "pin the old versions"
     if report.verdict == "error":
         return report
-    if not report.exit_code and not has_values and decider and decider.changed("only compiled"):
-        summary = "it compiles and fits as before, but with no values to compare, that is no reason"
-        return replace(report, summary=f"{summary} to upgrade")
+    if not report.exit_code and only_compiled:
+        summary = f"no regression, but no advice to upgrade: {some(only_compiled)} did not run"
+        return replace(report, summary=summary)
     if not report.exit_code:
         decision, action = "upgrade", f"upgrade to jax=={new}" if old != new else "upgrade"
     elif seen.subject and regressions and all(f.cure and f.cure.verified for f in regressions):
         cures = some(dict.fromkeys(map(_setting, regressions)), 2)
         decision, action = "workaround", f"apply a workaround ({cures}), or {action}"
     return replace(report, decision=decision, summary=f"{action}: {report.summary}")
+
+
+def _has_values(seen: Evidence) -> bool:
+    """Operations outside jit keep no values."""
+    decider = seen.workload if seen.subject else seen.sweep
+    compared = decider.changed(*_COMPARED) - {catalog.OUTSIDE_JIT} if decider else ()
+    return any(map(catalog.is_program, compared))
 
 
 def _of_a_pass(report: Report, seen: Evidence) -> str:
@@ -240,7 +260,7 @@ def _of_a_pass(report: Report, seen: Evidence) -> str:
 
 def _what_happened(found: Finding) -> str:
     if found.cause == "values-changed":
-        return f"{found.checks[0]} changed beyond rounding"
+        return f"{found.checks[0]} changed beyond rounding" if found.evidence else found.summary
     is_told = found.cause in ("check-vanished", "memory-grew", "slower-step", "out-of-memory")
     if is_told or causes.of(found.cause).no_verdict or not found.checks:
         return found.summary.removeprefix("new: ")

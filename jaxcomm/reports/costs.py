@@ -35,13 +35,19 @@ COMPILING = Slowness("slower-compile", "compiling it", lambda cost: cost.compile
 
 
 def paired(old: Report, new: Report) -> list[CostChange]:
-    """Pairs programs by their arguments, or in order where a library has changed those."""
+    """Pairs programs by their arguments, or in order where a library has changed those.
+
+    If the largest of a function is still without a twin, it is held against the old largest.
+    """
     before, pairs = {result.id: result.costs for result in old.results}, []
     for result in (each for each in new.results if before.get(each.id)):
         by_name = {cost.program: cost for cost in before[result.id]}
         twins = [by_name.get(cost.program) for cost in result.costs]
         if not all(twins) and len(by_name) == len(twins):
             twins = list(by_name.values())
+        largest = max(range(len(twins)), key=lambda n: result.costs[n].memory, default=None)
+        if largest is not None and not twins[largest]:
+            twins[largest] = max(by_name.values(), key=lambda cost: cost.memory)
         both = zip(twins, result.costs, strict=True)
         pairs += [CostChange(result.id, a, b) for a, b in both if a and a.target == b.target]
     return pairs
@@ -56,7 +62,7 @@ def of_memory(changes: Iterable[CostChange]) -> Iterator[Finding]:
         if old.memory and new.memory > max(_MORE_MEMORY * old.memory, old.memory + least):
             summary = (
                 f"{change.id} needs {in_bytes(new.memory)} of each {new.target or 'device'}, "
-                f"{new.memory / old.memory - 1:.0%} more than {in_bytes(old.memory)}"
+                f"{new.memory / old.memory - 1:,.0%} more than {in_bytes(old.memory)}"
             )
             buffers = _listed("more buffers", _added(old.buffers, new.buffers))
             lines = (

@@ -137,12 +137,18 @@ class _Call:
 def compare_values(pairs: Sequence[tuple[Result, Result]]) -> ValueChanges:
     found, of_a_command = ValueChanges(), list[_Call]()
     for old, new in itertools.starmap(_on_equal_terms, pairs):
-        if not (old.values and new.values):
+        if new.known.made_nan and not old.known.made_nan:
+            _report_whole(old.id, "an operation gives NaN, and none did", found)
+        elif not (old.values and new.values):
             if old.digest != new.digest:
                 side = "new" if old.values else "old"
                 found.not_compared[old.id] = f"the {side} report keeps no values"
         elif old.values[0].order:
             of_a_command += _calls(old, new)
+            is_longer = 0 < old.known.calls < max(leaf.step for leaf in new.values)
+            if is_longer and old.status != "fail":
+                why = f"the old side made only {count(old.known.calls, 'call')} of it"
+                found.not_compared[old.id] = why
         else:
             _follow(list(_calls(old, new)), found)
     _follow(sorted(of_a_command, key=lambda call: call.order), found)
@@ -221,7 +227,8 @@ def _follow(calls: Sequence[_Call], found: ValueChanges) -> None:
             continue
         follows_on = call.order <= n + 1  # every earlier call was kept
         if call.unmatched and not call.outputs and call.step > 1 and follows_on:
-            _report_early_end(call, found)
+            words = f"it was called only {count(call.step - 1, 'time')}, and more often before"
+            _report_whole(call.old.id, words, found)
             return
         if call.unmatched:
             why = f"{call.at}the new report lacks {some(call.unmatched, 3)}"
@@ -305,11 +312,9 @@ def _count(changes: Sequence[LeafChange], call: _Call) -> bool:
     return plain or 4 * len(changes) >= len(call.outputs)
 
 
-def _report_early_end(call: _Call, found: ValueChanges) -> None:
-    words = f"it was called only {count(call.step - 1, 'time')}, and more often before"
-    found.changed[call.old.id] = words
-    summary = f"{call.old.id}: {words}"
-    found.findings.append(finding("values-changed", summary, "warn", checks=(call.old.id,)))
+def _report_whole(id_: str, words: str, found: ValueChanges) -> None:
+    found.changed[id_] = words
+    found.findings.append(finding("values-changed", f"{id_}: {words}", "warn", checks=(id_,)))
 
 
 def _report(

@@ -126,3 +126,17 @@ def test_the_sweep_decides_only_without_code_of_the_user(subject, expected):
     report = decide(Invocation("gate", strict=True), seen, "", 0.0)
     assert (report.exit_code, report.decision) == expected
     assert "1 generated program regressed" in report.summary
+
+
+def test_a_program_that_only_fits_now_or_did_not_run_is_no_reason_to_upgrade():
+    shapes = measured(1, comparisons={}, digest=None)
+    too_large = replace(shapes.results[0], status="fail")
+    assert decision(replace(shapes, results=(too_large,)), shapes) == (0, None)
+    both = replace(shapes, results=(*shapes.results, replace(RESULTS["right"][0], id="verify.a")))
+    assert decision(both, both) == (0, None)
+
+
+def test_a_new_variant_is_held_against_the_largest_old_one():
+    (result,) = (old := measured(1)).results
+    more = replace(result, costs=(*result.costs, Cost("other", scratch=1 << 30)))
+    assert decision(old, replace(old, results=(more,))) == (1, "pin")

@@ -87,6 +87,14 @@ jax.jit(lambda x: x + {factor} * jax.random.uniform(jax.random.key(0), x.shape))
         ("assert new\ndoubled(rows())", (2, None, ["command-failed"]), "on the old side"),
         ("doubled(rows() * np.random.rand())", (2, None, ["not-comparable"]), "two runs of the"),
         ("for _ in '123': unreduced(rows())", (2, None), "went wrong on both sides"),
+        ("for _ in range(1 + new): doubled(rows())", (2, None), "were not all compared"),
+        (
+            "def make(n): return jax.pmap(lambda x: jnp.sort(jnp.tile(x, n)).max())\n"
+            "for n in (200_000 if new else 2, 3): make(n)(np.ones((2, 4), np.float32))",
+            (1, "pin", ["memory-grew"]),
+            "MiB of each device",
+        ),
+        ("doubled(rows()) * (np.nan if new else 1.5)", (1, "pin"), "an operation gives NaN"),
         ("unreduced(rows())", (0, "upgrade", ["missing-reduction"]), "with 1 warning"),
     ],
 )

@@ -33,13 +33,20 @@ def test_programs_that_a_script_runs_or_only_lowers_are_compiled(tmp_path):
         jax.jit(step)(jax.device_put(np.ones((64, 256), "f4"), on("a")))
         def outer(a): return a[:, None] * a  # TOO LARGE
         shape = jax.ShapeDtypeStruct((1 << 16,), "f4")
+        jax.jit(outer, in_shardings=on("a"), out_shardings=on("a")).lower(shape)
+        def offloaded(x, unused, *far):
+            return sum((x * jax.device_put(each, on())).sum() for each in far)
+        def large(sharding): return jax.ShapeDtypeStruct((1 << 28,), "f4", sharding=sharding)
+        unused, host = jax.ShapeDtypeStruct((1 << 33,), "f4"), on().with_memory_kind("pinned_host")
+        jax.jit(offloaded).lower(large(on()), unused, large(host))
         jax.jit(outer, in_shardings=on("a"), out_shardings=on()).lower(shape)
     """
     script = write_script(tmp_path, text)
     lines = {x.rpartition("# ")[2]: n for n, x in enumerate(script.read_text().splitlines(), 1)}
     done = verify(script, "--target", "tesla t4")
-    assert (done.code, done.statuses) == (1, {"verify.step": "pass", "verify.outer": "fail"})
     (found,) = done.findings
+    assert (done.code, found["checks"], len(costs(done, "outer"))) == (1, ["verify.outer"], 2)
+    assert costs(done, "offloaded")[0]["arguments"] == GIB
     assert found["cause"] == "out-of-memory" and "16.0 GiB of each T4" in found["summary"]
     assert f"train.py:{lines['TOO LARGE']}" in found["evidence"][1]
     (step,) = costs(done, "step")

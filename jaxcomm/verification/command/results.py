@@ -7,7 +7,7 @@ from typing import TypeGuard
 
 from jaxcomm.core.catalog import OUTSIDE_JIT
 from jaxcomm.core.costs import Cost
-from jaxcomm.core.events import Comparison, Note, NotTested, Outcome, Phase
+from jaxcomm.core.events import Comparison, Facts, Note, NotTested, Outcome, Phase
 from jaxcomm.core.node import Machine
 from jaxcomm.core.values import KeptLeaf
 from jaxcomm.core.verdict import has_reference
@@ -118,6 +118,7 @@ class CommandJudge:
         is_new = call.went_wrong or call.caveats.difference(*(each.caveats for each in kept))
         # The script's side sends only so many values and costs.
         is_wanted = is_new or any(isinstance(each, (KeptLeaf, Cost)) for each in first.events)
+        is_wanted = is_wanted or any(each.made_nan for each in first.events_of(Facts))
         # A later call that passes adds only to the coverage, and calls after a wrong one nothing.
         has_details = bool(first.events_of(Note))
         adds = not kept or has_details or call.remarks.difference(*(x.remarks for x in kept))

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+from jax.sharding import NamedSharding
 
 from jaxcomm.core.costs import Cost
 from jaxcomm.core.events import Facts, Phase
@@ -25,9 +26,18 @@ _TIMED_RUNS, _ENOUGH_SECONDS = 10, 5.0
 
 def name_of(leaves: Iterable[Any], static: object = None) -> str:
     """Returns a name for a program that is the same on every release."""
-    types = [(getattr(x, "shape", ()), str(getattr(x, "dtype", type(x)))) for x in leaves]
+    shapes = [(getattr(x, "shape", ()), named_sharding(x), x) for x in leaves]
+    types = [
+        (shape, sharding.shard_shape(shape) if sharding else shape, str(getattr(x, "dtype", "")))
+        for shape, sharding, x in shapes
+    ]
     text = re.sub(r"0x[0-9a-f]+", "", repr((types, static)))
     return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
+def named_sharding(leaf: Any) -> NamedSharding | None:
+    sharding = getattr(leaf, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) else None
 
 
 def with_figures(cost: Cost, compiled: jax.stages.Compiled, text: str | None = None) -> Cost:

@@ -6,6 +6,7 @@ exist only to compile for.
 
 import contextlib
 import functools
+import math
 import os
 import re
 import subprocess
@@ -43,6 +44,7 @@ from jaxcomm.verification.programs.tracing.trace import VerifyRequest, trace
 _CARDS_OF_A_HOST = 8
 _BUFFERS_SHOWN = 5
 _TEE_SECONDS = 10
+_HOST = "pinned_host"
 _WITHOUT_A_CARD = {"xla_gpu_autotune_level": 0}
 # What fails only because there is no card, or none of NVIDIA's libraries.
 _NEEDS_A_CARD = re.compile(
@@ -77,7 +79,7 @@ def compile_for(model: str, program: Program, name: str, emit: Emit) -> None:
     if exported and not errors:
         with optional(errors.append):
             cost = Cost(name, model, exported.nr_devices, capacity=card.memory_mib << 20)
-            emit(cost := _compiled(lowered, cost))
+            emit(cost := _less_the_host(_compiled(lowered, cost), program, layout))
             if cost.memory > cost.capacity:
                 needs, has = in_bytes(cost.memory), in_bytes(cost.capacity)
                 text = f"it needs {needs} of each {model}, which has {has}"
@@ -142,6 +144,24 @@ def _compiled(lowered: jax.stages.Lowered, cost: Cost) -> Cost:
     return measuring.with_figures(cost, compiled, after)
 
 
+def _less_the_host(cost: Cost, program: Program, layout: Layout) -> Cost:
+    """Without a card, XLA counts arguments and results that are offloaded to the host."""
+
+    def sizes(avals: Sequence[Any], shardings: Sequence[Any]) -> list[int]:
+        return [
+            math.prod(each.shard_shape(aval.shape)) * aval.dtype.itemsize
+            if each and each.memory_kind == _HOST
+            else 0
+            for aval, each in zip(avals, shardings, strict=True)
+        ]
+
+    inputs = sizes(program.jaxpr.in_avals, layout.inputs)
+    made = sum(sizes(program.jaxpr.out_avals, layout.outputs))
+    made = max(made - sum(inputs[n] for n in program.donated()), 0)
+    arguments, results = max(cost.arguments - sum(inputs), 0), max(cost.results - made, 0)
+    return replace(cost, arguments=arguments, results=results)
+
+
 def _lowered(
     card: Card, program: Program, layout: Layout, exported: export.Exported
 ) -> jax.stages.Lowered:
@@ -155,7 +175,7 @@ def _lowered(
         if not _is_concrete(sharding):
             return None
         # In older releases the CPU's default memory has a name that a GPU lacks.
-        kind = "pinned_host" if sharding.memory_kind == "pinned_host" else None
+        kind = _HOST if sharding.memory_kind == _HOST else None
         return NamedSharding(on_the_cards(sharding.mesh), sharding.spec, memory_kind=kind)
 
     mesh = on_the_cards(layout.mesh) if layout.mesh and layout.mesh.size == cards.size else None
@@ -164,12 +184,18 @@ def _lowered(
     anchor = jax.ShapeDtypeStruct(
         (0,), np.int8, sharding=NamedSharding(mesh or flat, PartitionSpec())
     )
+    avals, used = program.jaxpr.in_avals, set(exported.module_kept_var_idx)
     shapes = [
-        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
-        for x, sharding in zip(program.jaxpr.in_avals, there.inputs, strict=True)
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) if n in used else anchor
+        for n, (x, sharding) in enumerate(zip(avals, there.inputs, strict=True))
     ]
+
+    def with_the_unused(*inputs: Any) -> Any:
+        blank = (jax.numpy.zeros(each.shape, each.dtype) for each in avals)
+        return exported.call(*(inputs[n] if n in used else x for n, x in enumerate(blank)))
+
     call = jax.jit(
-        lambda *inputs: exported.call(*inputs[:-1]),
+        with_the_unused,
         out_shardings=list(there.outputs),
         donate_argnums=program.donated(),
         keep_unused=True,
