@@ -3,6 +3,7 @@
 import warnings
 from collections import defaultdict
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -109,7 +110,7 @@ def _compiled_anew(call: Call) -> jax.stages.Compiled:
 
 
 def _holds_nan(array: Any) -> bool:
-    is_inexact = isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, np.inexact)
+    is_inexact = isinstance(array, jax.Array) and jax.numpy.issubdtype(array.dtype, np.inexact)
     return is_inexact and any(
         np.isnan(np.asarray(each.data)).any() for each in array.addressable_shards
     )
