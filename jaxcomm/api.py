@@ -37,6 +37,7 @@ def check(
     diagnose: bool = True,
     soak: float | None = None,
     logs: str | os.PathLike[str] | None = None,
+    cache: str | os.PathLike[str] | None = None,
     launcher: Literal["local", "ray", "slurm", "mpi"] = "local",
     hosts: str | Iterable[str] = (),
     interface: str | None = None,
@@ -52,7 +53,7 @@ def check(
     given |= {n: _several(given[n]) for n in ("only", "skip", "allow", "hosts", "launcher_args")}
     given["allow"] += ("mixed-gpu-models",) * bool(given.pop("allow_mixed"))
     given["inject"] = tuple(map(parse_fault, _several(inject)))
-    given["logs"] = None if logs is None else os.fspath(logs)
+    given |= {name: os.fspath(given[name]) for name in ("logs", "cache") if given[name] is not None}
     options = Options(**given)
     selected = catalog.select(level, options.only, options.skip, catalog.offered_by(launcher))
     watcher = Watcher(timeout, Cancellation(deadline))

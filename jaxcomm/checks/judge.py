@@ -42,6 +42,8 @@ def not_tested(
         return
     yield from _of_the_hardware(machine, ran)
     yield from dict.fromkeys(gap.text for t in history.trials for gap in t.events_of(NotTested))
+    if cached := sum(result.known.from_the_cache for result in results):
+        yield f"The compiler was not tested again: {count(cached, 'check')} ran cached programs."
     reasons: dict[str, list[str]] = {}
     for result in results:
         if result.status == "skip" or (result.status == "warn" and result.comparisons):

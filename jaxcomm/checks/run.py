@@ -1,6 +1,8 @@
 """One run of checks on this node, from the survey of the node to the report."""
 
+import contextlib
 import os
+import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -13,6 +15,7 @@ from jaxcomm.checks.schedule import Schedule, run_programs
 from jaxcomm.checks.stages import not_accepted, stages_of
 from jaxcomm.core import catalog, conclusion, orders, platforms
 from jaxcomm.core.catalog import Check
+from jaxcomm.core.errors import UsageError
 from jaxcomm.core.events import Trial
 from jaxcomm.core.node import Machine
 from jaxcomm.core.options import Options
@@ -25,10 +28,12 @@ from jaxcomm.diagnosis import mixed, speed
 from jaxcomm.diagnosis.findings import summary_of
 from jaxcomm.diagnosis.history import TrialHistory
 from jaxcomm.diagnosis.results import result_of
-from jaxcomm.engine import environment
+from jaxcomm.engine import cache, environment
 from jaxcomm.engine.journal import Journal
 from jaxcomm.engine.local import LocalWorkers
 from jaxcomm.engine.pool import WorkerPool
+from jaxcomm.engine.requests import Folders
+from jaxcomm.engine.scratch import scratch_folder
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.node import lost
 from jaxcomm.node.devices import Requirements, less_lost_cards, topology_of, uuids_of
@@ -38,11 +43,12 @@ from jaxcomm.node.run import start_node
 
 async def check_this_node(options: Options, selected: list[Check], watcher: Watcher) -> Report:
     """Surveys the node, starts JAX, and runs the selected checks on its devices."""
+    kept = None if options.cache is None else cache.prepared(options.cache)
     run = CheckRun(options, selected, watcher)
     settings = environment.for_workers(os.environ, options.devices, options.cpu_only)
     local = LocalWorkers(PRELOAD, settings, watcher)
     pool = WorkerPool(watcher, local, options.inject)
-    try:
+    with contextlib.ExitStack() as scratch, contextlib.closing(pool):
         needs = Requirements(
             options.platform,
             options.expect_gpus,
@@ -59,11 +65,16 @@ async def check_this_node(options: Options, selected: list[Check], watcher: Watc
             for fault in options.inject:
                 fault.require_target(len(machine.devices))
             ordinals = tuple(device.ordinal for device in machine.devices)
-            tasks = TaskRunner(pool, topology_of(machine), ordinals, uuids_of(machine))
+            topology = topology_of(machine)
+            folders = Folders(cache.part_for(kept, machine, settings) if kept else "")
+            with contextlib.suppress(UsageError, OSError):  # without room there, each card compiles
+                # JAX's key for a program leaves out the card's model.
+                if machine.platform.has_cards and len(topology.models) == 1 < len(ordinals):
+                    shared = scratch.enter_context(scratch_folder(tempfile.gettempdir()))
+                    folders = replace(folders, shared=str(shared))
+            tasks = TaskRunner(pool, topology, ordinals, uuids_of(machine), folders)
             runner = CardRunner(tasks, machine, watcher) if machine.platform.has_cards else tasks
         await run.execute(machine, start.judged, runner)
-    finally:
-        pool.close()
     return run.report()
 
 

@@ -13,7 +13,7 @@ from jaxcomm.core.task import Devices, Groups, Task
 from jaxcomm.core.topology import Topology, two_meshes
 from jaxcomm.engine.environment import for_experiment
 from jaxcomm.engine.pool import Reuse, WorkerPool, WorkerSpec, none_broke_down
-from jaxcomm.engine.requests import Assignment, Preload
+from jaxcomm.engine.requests import Assignment, Folders, Preload
 from jaxcomm.engine.watch import Watcher
 from jaxcomm.node import lost, other_jobs
 from jaxcomm.node.run import survey_every_card, survey_node
@@ -38,9 +38,10 @@ class TaskRunner:
         topology: Topology,
         ordinals: tuple[int, ...],
         uuids: tuple[str, ...] = (),
+        folders: Folders | None = None,
     ) -> None:
         """`ordinals` and any `uuids` cover every device, even those outside the topology."""
-        self._pool, self._topology = pool, topology
+        self._pool, self._topology, self._folders = pool, topology, folders or Folders()
         self._has_cards = topology.platform.has_cards
         self._gpus = topology.devices if self._has_cards else ()
         self._running: list[tuple[Task, list[WorkerSpec]]] = []
@@ -71,7 +72,7 @@ class TaskRunner:
         started = time.monotonic()
         try:
             outcomes, _ = await self._pool.run(
-                specs, lambda rank: Assignment(task, rank), reuse, task
+                specs, lambda rank: Assignment(task, rank, self._folders), reuse, task
             )
         finally:
             self._running.remove((task, specs))
@@ -95,7 +96,8 @@ class TaskRunner:
 
         It stops doing so after a hang or a crash, as a bad card would also fail healthy pairs.
         """
-        is_planned = (task.check, task.level, task.purpose) == (catalog.P2P_PAIRS, "quick", "check")
+        is_planned = (task.level, task.purpose) == ("quick", "check")
+        is_planned &= task.check in (catalog.P2P_PAIRS, catalog.TWO_WAY)
         if is_planned and not self._has_broken_down:
             for meshes in two_meshes(self._topology):
                 for held in (meshes, meshes[::-1]):

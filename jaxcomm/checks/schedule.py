@@ -124,7 +124,8 @@ class Schedule:
     async def experiment(self, tasks: list[Task], until: float = math.inf) -> list[Trial]:
         """Runs tasks and returns the trials that finished. Cure trials stay out of the history."""
         trials = []
-        workers = EXPERIMENT_WORKERS
+        # A search for a cure knows how many tries may run side by side.
+        workers = max(EXPERIMENT_WORKERS, len({task.changes for task in tasks}))
         async for trial in dispatch(
             self.runner,
             deque(tasks),

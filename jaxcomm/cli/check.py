@@ -31,6 +31,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="DURATION",
         help="repeat the checks with fresh seeds for this long, such as 90s or 2h",
     )
+    add(
+        "--cache",
+        metavar="DIR",
+        help="keep compiled programs in this private folder, for later runs of the same software",
+    )
     add_run_options(parser)
     add_cluster_options(parser)
     output.add_limits(parser)

@@ -141,6 +141,7 @@ class Facts(Event):
     collectives: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by program
     memory: dict[str, int] = field(default_factory=dict)  # scratch bytes, by program
     speeds: dict[str, dict[str, float]] = field(default_factory=dict)  # by type and device
+    from_the_cache: bool = False  # one of its programs was compiled by an earlier run
     calls: int = 0  # of a function, by a user's command
     made_nan: bool = False  # of operations outside jit, whose values are not kept
     mesh: dict[str, int] = field(default_factory=dict)

@@ -41,6 +41,7 @@ class Options:
     judges: bool = True  # otherwise programs are only measured
     soak: float | None = None  # seconds
     logs: str | None = None
+    cache: str | None = None  # a folder for compiled programs
     timing: Timing | None = None  # given for jaxcomm bandwidth
     burn: float | None = None  # seconds, for jaxcomm burn
     min_busbw: float | None = None  # GB/s

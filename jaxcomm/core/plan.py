@@ -32,9 +32,10 @@ def make_plan(checks: Iterable[Check], topology: Topology, seed: int) -> Plan:
 def in_running_order(tasks: Iterable[Task], telling_first: bool = False) -> list[Task]:
     """Sorts tasks so that those needing the same workers are adjacent, largest workers first.
 
-    `telling_first` puts the most informative checks first, at the cost of one more worker start.
+    Each card and link gets its cheapest check first, so that a hang there needs no search.
+    `telling_first` goes on with other informative checks, at the cost of one more worker start.
     """
-    first = catalog.MOST_TELLING if telling_first else ()
+    first = catalog.MOST_TELLING if telling_first else (catalog.DEVICE_PROBE, *catalog.LINK_PROBES)
 
     def order(task: Task) -> tuple[int, int, int]:
         urgency = first.index(task.check) if task.check in first else len(first)

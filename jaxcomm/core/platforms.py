@@ -38,7 +38,7 @@ CPU = Platform(
     slow_share=0.2,  # they share their cores with all else, so only a gross gap counts
     straggler_share=0.6,
     timed_bytes=4 * _MIB,
-    remedies_at_once=5,  # which saves time-outs
+    remedies_at_once=16,  # which saves time-outs
     most_processes=4,  # as each costs memory
 )
 CUDA = Platform(

@@ -4,8 +4,6 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from types import FunctionType, MethodType
 from typing import Any
 
 import jax
@@ -13,39 +11,37 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxcomm.core import catalog
-from jaxcomm.core.events import Comparison, Method, Mismatch, Note, Phase, PhaseKind
+from jaxcomm.core.events import Comparison, Facts, Method, Mismatch, Note, Phase, PhaseKind
 from jaxcomm.core.task import Devices, Task
-from jaxcomm.device import compat, oracles, proof, shards, sketch
+from jaxcomm.device import compat, oracles, payloads, programs, proof, shards, sketch
 from jaxcomm.device.backend import WorkerDevices
 from jaxcomm.device.planted import PlantedFaults, Senders, Strike, largest_shard
+from jaxcomm.device.programs import CompiledProgram
 from jaxcomm.device.shards import HostShard, ShardsByLeaf, joined
 from jaxcomm.engine.worker.channel import Supervisor
 
-
-@dataclass(frozen=True)
-class CompiledProgram:
-    name: str
-    devices: Devices
-    executable: jax.stages.Compiled
-    out_shardings: Any
-    collectives: frozenset[str]
-
-
 _OVERLAP = {"xla_gpu_enable_latency_hiding_scheduler": True}
-_PROGRAMS_KEPT = 128
-_programs: dict[Hashable, CompiledProgram] = {}  # the least recently used first
+_ELEMENTS_WORTH_A_KERNEL = 1 << 20
+_programs = programs.Recent()
 
 
 class CheckContext:
     """A check's access to its devices in one worker. Planted faults act on all that it runs."""
 
     def __init__(
-        self, machine: WorkerDevices, task: Task, supervisor: Supervisor, rank: int = 0
+        self,
+        machine: WorkerDevices,
+        task: Task,
+        supervisor: Supervisor,
+        rank: int = 0,
+        cache: str = "",
     ) -> None:
         self.task = task
         self.platform = machine.platform
         self.emit = supervisor.emit
         self._tunes = task.level == "full" or catalog.BY_ID[task.check].always_tuned
+        # An experiment always compiles, so that it can tell the compiler from a card.
+        self._cache = cache if task.purpose == "check" else ""
         self._supervisor = supervisor
         self._phase = Phase("start the check", "host")
         self._described: set[Hashable] = set()
@@ -120,6 +116,17 @@ class CheckContext:
 
         return jax.tree.map(joined, *rows)
 
+    def poisoned(self, likes: Mapping[str, tuple[Any, Any]], sharding: NamedSharding) -> Any:
+        """Returns arrays of these shapes and types. Devices fill large ones themselves."""
+        size = sum(math.prod(sharding.shard_shape(shape)) for shape, _ in likes.values())
+        if size < _ELEMENTS_WORTH_A_KERNEL:
+            arrays = {name: payloads.poison(*like) for name, like in likes.items()}
+            return self.place("poison", arrays, sharding)
+        fill = functools.partial(payloads.poison_on_device, dict(likes))
+        program = self.compile("poison", fill, (), dict.fromkeys(likes, sharding))
+        self.phase("fill arrays with poison", "run", program.devices)
+        return jax.block_until_ready(program.executable())
+
     def compile(
         self,
         name: str,
@@ -142,9 +149,10 @@ class CheckContext:
         devices = self.devices_of(out_shardings)
         tuned &= self._tunes and not self.platform.virtual  # CPUs do no autotuning
         effort: compat.Effort = "full" if optimised or self.thorough else "least"
-        key = (name, effort, tuned, donate, program_key(function, arguments, out_shardings))
-        program = _programs.pop(key, None)
-        if program is None:
+        how = (name, effort, tuned, donate, overlapped)
+        key = (*how, programs.program_key(function, arguments, out_shardings))
+
+        def compiled() -> CompiledProgram:
             self.phase(f"trace {name}", "trace", devices)
             lowered = jax.jit(
                 function,
@@ -155,16 +163,25 @@ class CheckContext:
             ).lower(*arguments)
             self.phase(f"compile {name}", "compile", devices)
             executable = compat.compiled(lowered, effort, tuned, _OVERLAP if overlapped else None)
-            hlo = executable.as_text() if len(devices) > 1 else None
-            program = CompiledProgram(
-                name, devices, executable, out_shardings, proof.collectives_in(hlo)
-            )
-        _programs[key] = program
-        if len(_programs) > _PROGRAMS_KEPT:
-            del _programs[next(iter(_programs))]
+            found = proof.collectives_in(executable.as_text() if devices[1:] else None)
+            scratch = proof.scratch_bytes(executable)
+            return CompiledProgram(name, devices, executable, out_shardings, found, scratch)
+
+        program = _programs.get(key)
+        if program is None and self._cache:
+            saved = programs.Saved.of(self._cache, key, [self.devices[d] for d in devices])
+            self.phase(f"load {name}", "compile", devices)
+            if saved and (kept := saved.read()):
+                program = CompiledProgram(name, devices, kept[0], out_shardings, *kept[1:], True)
+                self.emit(Facts(from_the_cache=True))
+            elif saved:
+                saved.write(program := compiled())
+        if program is None or (program.is_saved and not self._cache):
+            program = compiled()
+        _programs.keep(key, program)
         if len(devices) > 1 and key not in self._described:  # a burn asks again and again
             self._described.add(key)
-            self.emit(proof.facts_of(name, program.executable, program.collectives))
+            self.emit(proof.facts_of(name, program.collectives, program.scratch_bytes))
             proof.require_collectives(name, program.collectives, needs)
         return program
 
@@ -296,36 +313,3 @@ def _own_part(array: Any, sharding: NamedSharding) -> jax.Array:
 def _overlap(first: Any, second: Any, shape: tuple[int, ...]) -> bool:
     spans = [(a.indices(n), b.indices(n)) for a, b, n in zip(first, second, shape, strict=True)]
     return all(a[0] < b[1] and b[0] < a[1] for a, b in spans)
-
-
-def program_key(function: Callable[..., Any], arguments: Any, out_shardings: Any) -> Hashable:
-    """Returns a cache key made of the code, its captured values, shapes, dtypes and shardings."""
-    inputs, in_tree = jax.tree.flatten(arguments)
-    outputs, out_tree = jax.tree.flatten(out_shardings)
-    types = tuple((each.shape, each.dtype, each.sharding) for each in inputs)
-    return (_by_value(function, ()), in_tree, types, out_tree, tuple(outputs))
-
-
-def _by_value(value: Any, within: tuple[int, ...]) -> Any:
-    """Keys a function by its code and captured values, as checks create new closures each time."""
-    if id(value) in within:  # a function that refers to itself
-        return within.index(id(value))
-    parts: Any
-    if isinstance(value, FunctionType):
-        captured = [cell.cell_contents for cell in value.__closure__ or ()]
-        parts = (value.__code__, value.__defaults__, value.__kwdefaults__, captured)
-    elif isinstance(value, MethodType):
-        parts = (value.__func__, value.__self__)
-    elif isinstance(value, functools.partial):
-        parts = (value.func, value.args, value.keywords)
-    elif isinstance(value, dict):
-        parts = value.items()
-    elif type(value) in (list, tuple):
-        parts = value
-    else:
-        try:
-            hash(value)
-        except TypeError:
-            return object()  # which equals nothing, so the program is compiled again
-        return (type(value), value)
-    return (type(value), *(_by_value(part, (*within, id(value))) for part in parts))

@@ -36,5 +36,13 @@ def poison(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
     return words.view(dtype)[:size].reshape(shape)
 
 
+def poison_on_device(likes: dict[str, tuple[tuple[int, ...], Any]]) -> dict[str, Any]:
+    """In a type of under four bytes, every element is the top of the poison."""
+    return {
+        name: jnp.full(shape, poison((4,), np.dtype(f"u{dtype.itemsize}"))[-1]).view(dtype)
+        for name, (shape, dtype) in likes.items()
+    }
+
+
 def large_words(platform: Platform, devices: int) -> int:
     return platform.large_bytes(devices) // 4

@@ -57,6 +57,5 @@ def scratch_bytes(executable: jax.stages.Compiled) -> int:
     return int(getattr(executable.memory_analysis(), "temp_size_in_bytes", 0))
 
 
-def facts_of(name: str, executable: jax.stages.Compiled, collectives: Iterable[str]) -> Facts:
-    memory = {name: scratch_bytes(executable)}
-    return Facts(collectives={name: tuple(sorted(collectives))}, memory=memory)
+def facts_of(name: str, collectives: Iterable[str], scratch: int) -> Facts:
+    return Facts(collectives={name: tuple(sorted(collectives))}, memory={name: scratch})

@@ -15,6 +15,7 @@ from jaxcomm.diagnosis.evidence import headline
 from jaxcomm.diagnosis.history import TrialHistory
 from jaxcomm.diagnosis.observations import Observation, failures_in
 
+_BUSY_AT_ONCE = 4
 _COST_TIMING = Timing(smallest=32 << 20, largest=32 << 20, iterations=10)
 
 
@@ -51,15 +52,21 @@ class CureSearch:
             return None
         candidates = self._candidates(smallest, attribution)
         size = self._topology.platform.remedies_at_once
+        # Only tries that hang cost nothing side by side.
+        size = size if attribution.cause == "hang" else min(size, _BUSY_AT_ONCE)
         attempt = CureAttempt()
         for batch in (candidates[n : n + size] for n in range(0, len(candidates), size)):
-            trials = await self._run([replace(task, changes=remedy.changes) for remedy in batch])
+            # Beside them, the control shows that the fault is still there while they pass.
+            tries = [replace(task, changes=remedy.changes) for remedy in batch]
+            trials = await self._run([*tries, *[task] * (size > 1)])
+            control = [trial for trial in trials if not trial.task.changes]
             by_changes = {trial.task.changes: trial for trial in trials}
             for remedy in (remedy for remedy in batch if remedy.changes in by_changes):
                 attempt = replace(attempt, tried=(*attempt.tried, remedy))
                 trial = by_changes[remedy.changes]
                 if self._is_cured(trial, attribution):
-                    proven = await self._prove(replace(attempt, remedy=remedy), task, attribution)
+                    tried = replace(attempt, remedy=remedy)
+                    proven = await self._prove(tried, task, attribution, control)
                     if proven.verified or proven.intermittent:
                         return proven
                     attempt = attempt if attempt.remedy else proven
@@ -86,7 +93,7 @@ class CureSearch:
         ]
 
     async def _prove(
-        self, attempt: CureAttempt, task: Task, attribution: Attribution
+        self, attempt: CureAttempt, task: Task, attribution: Attribution, control: list[Trial]
     ) -> CureAttempt:
         """Verifies a remedy: the task must fail without it, and the failed checks pass with it."""
         remedy = attempt.remedy
@@ -96,7 +103,7 @@ class CureSearch:
             replace(each, changes=remedy.changes)
             for each in (task, *self._failed_tasks(attribution))
         ]
-        everything = await self._run([task, *again])
+        everything = [*control, *await self._run([*[task] * (not control), *again])]
         without = [trial for trial in everything if not trial.task.changes]
         trials = [trial for trial in everything if trial.task.changes]
         broken = [trial.task for trial in trials if not self._is_cured(trial, attribution)]

@@ -105,7 +105,10 @@ class FaultLocator:
             failure = next(f for f in attribution.failures if f.task.check == catalog.TWO_WAY)
             by_turns = self._probes.on(catalog.P2P_PAIRS, [failure.part], failure.task)
             return [*by_turns * _CONTROLS, *_again(failure, 2)]
-        failure, cause = attribution.failures[0], causes.of(attribution.cause)
+        # Of the failures of the smallest part, that of the smallest task is the cheapest to repeat.
+        alike = (each for each in attribution.failures if each.part == attribution.failures[0].part)
+        failure = min(alike, key=lambda each: len(each.task.devices))
+        cause = causes.of(attribution.cause)
         like, alone = failure.task, catalog.BY_ID[failure.task.check].like_work_alone
         others = [d for d in self._topology.devices if d not in failure.part][:_CONTROLS]
         controls: list[Task] = []

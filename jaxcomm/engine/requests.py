@@ -25,6 +25,14 @@ class Network:
     uuids: tuple[str, ...] = ()  # as the ordinals, where all are known
 
 
+@dataclass(frozen=True)
+class Folders:
+    """Where a worker keeps compiled programs. An empty path means nowhere."""
+
+    cache: str = ""  # from run to run
+    shared: str = ""  # among the cards, for this run
+
+
 class StartBackend(Request):
     """Asks a new worker to start JAX."""
 
@@ -36,9 +44,8 @@ class StartBackend(Request):
     rank: int = 0
     changes: EnvOverrides = ()
     network: Network | None = None
-    uuids: tuple[
-        str, ...
-    ] = ()  # as the ordinals, where all are known; ordinals shift if a card goes
+    # As the ordinals, where all are known. Ordinals shift if a card goes.
+    uuids: tuple[str, ...] = ()
 
 
 class Assignment(Request):
@@ -46,6 +53,7 @@ class Assignment(Request):
 
     task: Task
     rank: int  # which of the task's processes it is
+    folders: Folders = Folders()
 
 
 class AllGatherReply(Request):

@@ -29,6 +29,7 @@ def install(folder, **paths):
     """scontrol and logger, unless they are given, only note their arguments in the file `calls`."""
     for name in ("scontrol", "logger"):
         paths.setdefault(name, program(folder / name, f'echo {name} "$@" >>{folder}/calls'))
+    paths.setdefault("cache", folder / "cache")
     (folder / "calls").write_text("")
     (text,) = (each for each in re.findall(r"```sh\n(.*?)```", MANUAL, re.S) if "DRAIN" in each)
     for name, path in paths.items():

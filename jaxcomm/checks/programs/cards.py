@@ -13,8 +13,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxcomm.core.task import Devices
 from jaxcomm.device import compat
-from jaxcomm.device.context import CheckContext, CompiledProgram
+from jaxcomm.device.context import CheckContext
 from jaxcomm.device.planted import Strike, largest_shard
+from jaxcomm.device.programs import CompiledProgram
 from jaxcomm.models.problem import Array
 
 AXIS = "device"

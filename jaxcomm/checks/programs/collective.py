@@ -60,7 +60,9 @@ def exchange(
     def on_devices(sent: Tree, _poison: Tree) -> Tree:
         return {leaf: kinds[leaf].on_device(x[0], 0)[None] for leaf, x in sent.items()}
 
-    arguments = context.place_by_device("payloads", functools.partial(_operands, data), by_rank)
+    sent = context.place_by_device("payloads", functools.partial(_sent, data), by_rank)
+    likes = {leaf: ((len(devices), *data[leaf].result_shape), x.dtype) for leaf, x in sent.items()}
+    arguments = (sent, context.poisoned(likes, by_rank))
     # Donating the poisoned arrays makes them the buffers that the results are written to.
     program = context.compile(
         what,
@@ -80,11 +82,8 @@ def exchange(
     return wrong
 
 
-def _operands(data: dict[str, Payloads], rank: int) -> tuple[Tree, Tree]:
-    sent = {leaf: of_leaf.sent(rank)[None] for leaf, of_leaf in data.items()}
-    return sent, {
-        leaf: payloads.poison((1, *data[leaf].result_shape), x.dtype) for leaf, x in sent.items()
-    }
+def _sent(data: dict[str, Payloads], rank: int) -> Tree:
+    return {leaf: of_leaf.sent(rank)[None] for leaf, of_leaf in data.items()}
 
 
 def _in_every_row(data: Payloads, rank: int) -> Array:

@@ -9,6 +9,7 @@ from itertools import product
 import jax
 import jax.numpy as jnp
 
+from jaxcomm.core.events import Mismatch
 from jaxcomm.core.task import Devices
 from jaxcomm.device import oracles, payloads
 from jaxcomm.device.context import CheckContext
@@ -36,12 +37,10 @@ def _both_ways(context: CheckContext, words: int) -> None:
         context.phase("make a payload", "host")
         payload = payloads.bits(context.task.seed, sender, receiver, words)
         source = context.copy(f"the host to device {sender}", payload, context.alone(sender))
-        if not _arrived(context, f"upload to device {sender}", (sender,), source, payload):
-            continue
         _poison_free_memory(context, receiver, payload)
         route = f"device {sender} to device {receiver}"
         copied = context.copy(route, source, context.alone(receiver))
-        _arrived(context, f"copy from {route}", (sender, receiver), copied, payload)
+        _judge_copy(context, f"copy from {route}", (sender, receiver), (source, copied), payload)
 
 
 def used_at_once(context: CheckContext) -> None:
@@ -54,7 +53,8 @@ def used_at_once(context: CheckContext) -> None:
         payload = payloads.bits(context.task.seed, receiver, 0, words)
         own = context.place("a payload", payload, there)
         program = context.compile("a kernel after a copy", jnp.invert, (own,), there)
-        if not _arrived(context, program.name, (receiver,), context.run(program, own), ~payload):
+        wrong = _mismatches(context, program.name, context.run(program, own), ~payload)
+        if not context.record(program.name, "bitwise", (receiver,), wrong):
             continue
         for round_ in range(_ROUNDS_USED_AT_ONCE):
             payload = payloads.bits(context.task.seed + round_, sender, receiver + 1, words)
@@ -62,19 +62,31 @@ def used_at_once(context: CheckContext) -> None:
             _poison_free_memory(context, receiver, payload)
             copied = context.copy(route, source, there, wait=False)
             seen = context.run(program, copied, senders=(sender,))
-            if _arrived(context, f"upload to device {sender}", (sender,), source, payload):
-                _arrived(
-                    context, f"kernel after a copy from {route}", (sender, receiver), seen, ~payload
-                )
+            what = f"kernel after a copy from {route}"
+            _judge_copy(context, what, (sender, receiver), (source, seen), payload, inverted=True)
 
 
-def _arrived(
-    context: CheckContext, what: str, route: Devices, array: jax.Array, payload: Array
-) -> bool:
+def _judge_copy(
+    context: CheckContext,
+    what: str,
+    route: Devices,
+    ends: tuple[jax.Array, jax.Array],
+    payload: Array,
+    inverted: bool = False,
+) -> None:
+    """A wrong copy counts against its link only if the sender held the payload right."""
+    wrong = _mismatches(context, what, ends[1], ~payload if inverted else payload)
+    upload = f"upload to device {route[0]}"
+    at_the_sender = _mismatches(context, upload, ends[0], payload) if wrong else ()
+    if context.record(upload, "bitwise", route[:1], at_the_sender):
+        context.record(what, "bitwise", route, wrong)
+
+
+def _mismatches(
+    context: CheckContext, what: str, array: jax.Array, payload: Array
+) -> tuple[Mismatch, ...]:
     got, want = context.read(what, {"payload": array}), {"payload": payload}
-    return context.record(
-        what, "bitwise", route, oracles.bitwise(got, want, oracles.origin_finder(want))
-    )
+    return oracles.bitwise(got, want, oracles.origin_finder(want))
 
 
 def _poison_free_memory(context: CheckContext, device: int, like: Array) -> None:

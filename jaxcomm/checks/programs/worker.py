@@ -4,7 +4,7 @@ import importlib
 
 from jaxcomm.core import catalog
 from jaxcomm.core.events import Done, Skipped
-from jaxcomm.device import backend
+from jaxcomm.device import backend, programs
 from jaxcomm.device.context import CheckContext
 from jaxcomm.device.proof import MemoryGrows, NotSharded
 from jaxcomm.device.transport.interface import TransportMissing
@@ -26,8 +26,13 @@ def main(channel: Channel) -> None:
     machine = backend.start(request, channel)
     channel.emit(Done())
     while isinstance(assignment := channel.receive(), Assignment):
+        task, folders = assignment.task, assignment.folders
+        context = CheckContext(machine, task, channel, assignment.rank, folders.cache)
+        # Where each card works alone, the same program comes up for one after another.
+        shares = task.purpose == "check" and catalog.BY_ID[task.check].nccl == "none"
         try:
-            run_check(CheckContext(machine, assignment.task, channel, assignment.rank))
+            with programs.shared(folders.shared * shares):
+                run_check(context)
         except tuple(_CAUSES) as error:
             channel.fail(error, _CAUSES[type(error)])
             return

@@ -11,6 +11,8 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
+from jax.experimental import serialize_executable
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxcomm.core import platforms
@@ -257,3 +259,40 @@ def with_source_lines() -> Iterator[None]:
         yield
     finally:
         jax.config.update(name, before)
+
+
+def serialized(executable: jax.stages.Compiled) -> Any:
+    return serialize_executable.serialize(executable)
+
+
+def deserialized(parts: Any, devices: Sequence[JaxDevice]) -> jax.stages.Compiled:
+    load = serialize_executable.deserialize_and_load
+    takes_devices = "execution_devices" in inspect.signature(load).parameters
+    where = {"execution_devices": devices} if takes_devices else {}
+    executable: jax.stages.Compiled = load(*parts, **where)
+    return executable
+
+
+@contextlib.contextmanager
+def compilation_cache_in(folder: str) -> Iterator[None]:
+    """Turns on JAX's own cache, for programs of any size, and then off again."""
+    settings = {
+        "jax_enable_compilation_cache": True,
+        "jax_compilation_cache_dir": folder,
+        "jax_compilation_cache_max_size": -1,
+        "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_persistent_cache_min_entry_size_bytes": -1,
+        "jax_persistent_cache_enable_xla_caches": "none",
+    }
+    before = {name: jax.config.values[name] for name in settings if name in jax.config.values}
+
+    def take(values: Mapping[str, Any]) -> None:
+        for name in before:
+            jax.config.update(name, values[name])
+        compilation_cache.reset_cache()
+
+    take(settings)
+    try:
+        yield
+    finally:
+        take(before)

@@ -7,7 +7,9 @@ from typing import Any
 
 import jax
 import jax.dlpack
+import numpy as np
 
+from jaxcomm.device import payloads
 from jaxcomm.device.compat import JaxDevice
 from jaxcomm.models.problem import Array
 
@@ -54,6 +56,16 @@ class CupyDevice:
             source = self._cupy.from_dlpack(array)
             buffer = self._cupy.empty(source.shape, source.dtype)
             buffer.data.copy_from_device_async(source.data, source.nbytes, self._stream)
+        return buffer
+
+    def filled(self, shape: tuple[int, ...], dtype: str) -> Buffer:
+        """Returns an array of poison. The card doubles a first few words, which needs no kernel."""
+        first = self.upload(payloads.poison((payloads.SMALL_WORDS,), np.dtype(np.uint32)))
+        with self.current():
+            buffer, source, done = self._cupy.empty(shape, dtype), first.data, 0
+            while size := min(done or first.nbytes, buffer.nbytes - done):
+                (buffer.data + done).copy_from_device_async(source, size, self._stream)
+                source, done = buffer.data, done + size
         return buffer
 
     def poisoned(self, shape: tuple[int, ...], dtype: str) -> Buffer:

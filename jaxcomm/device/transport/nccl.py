@@ -16,7 +16,6 @@ import numpy as np
 from jaxcomm.core.events import Phase
 from jaxcomm.core.task import Devices
 from jaxcomm.core.text import name_devices
-from jaxcomm.device import payloads
 from jaxcomm.device.context import CheckContext
 from jaxcomm.device.transport import cupy_device
 from jaxcomm.device.transport.cupy_device import Buffer
@@ -117,10 +116,9 @@ class _Communicator:
     kept: deque[dict[int, Buffer]] = field(default_factory=lambda: deque(maxlen=1))
 
     def prepare(self, operation: Operation, sent: ByRank) -> "_Launch":
-        poison = payloads.poison(operation.result_shape, np.dtype(operation.dtype))
         sources = {rank: self.ranks[rank].device.borrow(array) for rank, array in sent.items()}
         targets = {
-            rank: own.device.upload(poison)
+            rank: own.device.filled(operation.result_shape, operation.dtype)
             for rank, own in self.ranks.items()
             if rank in operation.sources
         }

@@ -47,7 +47,9 @@ def describe(mesh: Any, compiled: jax.stages.Compiled | None, emit: Emit) -> Non
     if mesh:
         emit(Facts(mesh=dict(mesh.shape)))
     if compiled:
-        emit(proof.facts_of("fn", compiled, collectives_in(compiled.as_text())))
+        emit(
+            proof.facts_of("fn", collectives_in(compiled.as_text()), proof.scratch_bytes(compiled))
+        )
 
 
 def outputs_of(program: Program, emit: Emit) -> list[Any]:

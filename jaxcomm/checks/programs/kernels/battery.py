@@ -18,7 +18,7 @@ from jax import lax
 
 from jaxcomm.checks.programs.cards import Cards, missing
 from jaxcomm.checks.programs.kernels.kernel import Answer, Draw, Group, Outcome, is_float
-from jaxcomm.device import compat, proof
+from jaxcomm.device import compat
 from jaxcomm.models.problem import Array
 
 _MULTIPLE = 16  # of the number of copies, so that libraries find aligned sizes
@@ -64,7 +64,7 @@ class Battery:
 
     @property
     def scratch_bytes(self) -> int:
-        return proof.scratch_bytes(self._program.executable)
+        return self._program.scratch_bytes
 
     def run(self, times: int = 1) -> dict[int, Verdict]:
         """Draws new operands, and runs on them so many times."""

@@ -16,7 +16,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxcomm.core.task import Devices
-from jaxcomm.device.context import CheckContext, CompiledProgram
+from jaxcomm.device.context import CheckContext
+from jaxcomm.device.programs import CompiledProgram
 from jaxcomm.device.proof import ANY_COLLECTIVE
 from jaxcomm.models.problem import Array, Tree
 from jaxcomm.models.stack import Layer, Stack
