@@ -5,9 +5,12 @@ import shlex
 import subprocess
 import sys
 
+import pytest
+
 from jaxcomm.cli import user_command
 from jaxcomm.cli.commands import make_parser
 from jaxcomm.core.causes import CAUSES
+from tests import walkthroughs
 from tests.cases import run
 from tests.command import LIMIT, ROOT, environment
 
@@ -51,3 +54,13 @@ def test_the_example_in_python_passes():
     (example,) = blocks("commands.md", "python")
     env = environment(CUDA_VISIBLE_DEVICES="")
     assert subprocess.run([sys.executable, "-c", example], env=env, timeout=LIMIT).returncode == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("title", ["Find a bug in a training script", "Gate an upgrade"])
+def test_a_walk_through_prints_what_the_manual_shows(tmp_path, title):
+    def execute(*words):
+        env = environment(CUDA_VISIBLE_DEVICES="", XDG_CACHE_HOME=tmp_path / "cache")
+        return subprocess.run(words, env=env, capture_output=True, text=True, timeout=900).stdout
+
+    walkthroughs.follow(title, tmp_path / "work", execute)

@@ -191,7 +191,9 @@ def _gaps_in_values(seen: Evidence) -> Iterator[str]:
 
 def _as_advice(found: Finding) -> Finding:
     summary = f"in generated programs only: {found.summary.removeprefix('new: ')}"
-    return replace(found, severity="info", summary=summary, allow_with=None)
+    advice = "This does not decide. It matters if you come to write such a program."
+    briefly = replace(found, evidence=found.evidence[:2], advice=advice, allow_with=None)
+    return replace(briefly, severity="info", summary=summary)
 
 
 def _results_of_the_sweep(seen: Evidence) -> Iterator[Result]:

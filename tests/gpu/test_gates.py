@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests import walkthroughs
 from tests.command import ROOT, as_run, site
 from tests.gpu.machines import emulated, only
 from tests.stand_ins import health_check
@@ -97,3 +98,10 @@ def test_a_job_that_comes_after_the_survey_gives_no_verdict(tmp_path, moment, he
 def test_verify_does_not_pass_on_fewer_cards_because_one_is_nearly_full():
     run = emulated("A100,A100", "busy:1@81000M").jaxcomm("verify", ROOT / "tests/samples/case.py")
     assert (run.statuses, len(run.report["devices"])) == ({"verify.case": "pass"}, 2), run.text
+
+
+@pytest.mark.slow
+def test_the_walk_through_of_a_mixed_node_prints_what_the_manual_shows(tmp_path):
+    machine = emulated("A100,A800", "memory-flip:1", options=["--memory", "1G"])
+    walkthroughs.follow("Accept a mixed node", tmp_path, lambda *x: machine.execute(*x).stdout)
+    assert "1650522003821" in (tmp_path / "ticket.html").read_text()
