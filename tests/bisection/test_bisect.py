@@ -89,7 +89,7 @@ def test_a_version_that_is_none_gets_one_line():
     [
         ("doubled(rows())\nassert release != 6\n{}[0] if release > 6 else 0", "runtime-error"),
         (
-            "def f(x): return jnp.sort(jnp.tile(x, (1, 200_000 if release > 6 else 2))).max()\n"
+            "def f(x): return jnp.sort(jnp.tile(x, (1, 80_000 if release > 6 else 2))).max()\n"
             "jax.jit(f)(rows())",
             "memory-grew",
         ),

@@ -46,7 +46,7 @@ def test_the_report_has_the_fixed_keys(healthy):
     assert fixed == {"format": 1, "verdict": "pass", "platform": "cpu", "gpus": [], "findings": []}
     quick = {
         row.id
-        for row in catalog.select("quick", (), ["mixed.*", "*one-gpu"])
+        for row in catalog.select("quick", (), ["mixed.*", "*one-gpu", "p2p.two-way"])
         if row.function and row.level == "quick"
     }
     assert quick <= {result["id"] for result in report["results"]}

@@ -24,7 +24,8 @@ def index(tmp_path_factory):
 
 @pytest.fixture
 def gate(index, tmp_path):
-    def gate(text, *options, old="jax==9.1", new="jax==9.2"):
+    def gate(text, *options, old="jax==9.1", new="jax==9.2", timed=False):
+        options += () if timed else ("--allow=slower-step", "--allow=slower-compile")
         script = write_script(tmp_path, NEW + text)
         own = ("--old", old, "--new", new, "--cases", 0, "--devices", 2, "--json", "-", *options)
         done = jaxcomm("gate", *own, "--", "python", script, env=index, cwd=tmp_path)
@@ -90,7 +91,7 @@ jax.jit(lambda x: x + {factor} * jax.random.uniform(jax.random.key(0), x.shape))
         ("for _ in range(1 + new): doubled(rows())", (2, None), "were not all compared"),
         (
             "def make(n): return jax.pmap(lambda x: jnp.sort(jnp.tile(x, n)).max())\n"
-            "for n in (200_000 if new else 2, 3): make(n)(np.ones((2, 4), np.float32))",
+            "for n in (80_000 if new else 2, 3): make(n)(np.ones((2, 4), np.float32))",
             (1, "pin", ["memory-grew"]),
             "MiB of each device",
         ),
@@ -108,7 +109,7 @@ def test_the_upgrade_is_blamed_only_for_what_it_did(gate, text, expected, words)
 def test_a_late_change_and_more_memory_are_named_with_the_line_and_drawn(gate, tmp_path):
     text = """
 def step(x, bias):
-    wide = jnp.sort(jnp.tile(x, (1, 200_000 if new else 2)) * bias, 1)
+    wide = jnp.sort(jnp.tile(x, (1, 80_000 if new else 2)) * bias, 1)
     return x + 1, wide.max()
 step, x = jax.jit(step), rows()
 for n in range(9):
@@ -120,11 +121,24 @@ for n in range(9):
     assert set(found) == {"values-changed", "memory-grew"}
     assert "at step 7" in found["values-changed"]["summary"]
     line = (tmp_path / "train.py").read_text().split("    wide =")[0].count("\n") + 1
-    assert any("400000]" in x and f"train.py:{line}" in x for x in found["memory-grew"]["evidence"])
+    assert any("160000]" in x and f"train.py:{line}" in x for x in found["memory-grew"]["evidence"])
     (curve,) = done.report["changes"]["curves"]
     assert (curve["old"][5:], curve["new"][5:]) == ([12, 13, 14], [12, 26, 14])
     assert 'class="bar old"' in (tmp_path / "a.html").read_text()
     assert "**memory-grew**" in (tmp_path / "a.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_slower_step_is_confirmed_by_turns_and_only_warns_on_virtual_devices(gate):
+    text = """
+def step(x):
+    return jax.pure_callback(lambda x: time.sleep(0.5 * new) or x, x, x) + 1
+step = jax.jit(step)
+for _ in range(2): step(np.ones(4, np.float32))
+"""
+    done = gate(text, "--allow=slower-compile", timed=True)
+    (found,) = (each for each in done.findings if each["cause"] == "slower-step")
+    assert (done.code, found["severity"], found["evidence"][1].count(" ms")) == (0, "warn", 4)
 
 
 @pytest.mark.slow
