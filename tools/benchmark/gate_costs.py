@@ -17,18 +17,15 @@ _ALARMS = ("memory-grew", "slower-step", "slower-compile", "worse-than-before")
 
 
 def measure() -> Iterator[Sequence[str]]:
-    from tools.benchmark.healthy import MODELS
-
     yield ("Measure", "Result")
     python = str(max(ROOT.glob(".venv-softgpu/jax-*/bin/python")))
     case = "tools/benchmark/samples/llama_shapes.py"
     command = [python, "-m", "jaxcomm", "verify", case, "--target", "H100"]
     seconds, (memory, _) = cost_of(command).seconds, peak_memory(command)
     yield ("A 70B step for 64 H100s", f"{seconds:.0f} s, {memory / 1e9:.2f} GB")
-    names = [list(MODELS)[n % len(MODELS)] for n in range(_GATES)]
     for title, spinners in (("idle", 0), ("every core busy", os.cpu_count() or 1)):
         with _busy(spinners):
-            alarms = sum(map(_raises_an_alarm, names))
+            alarms = sum(_raises_an_alarm() for _ in range(_GATES))
         yield (f"Gates of a release against itself, {title}", f"{alarms} alarms in {_GATES}")
 
 
@@ -43,12 +40,13 @@ def _busy(count: int) -> Iterator[None]:
             each.wait()
 
 
-def _raises_an_alarm(name: str) -> bool:
+def _raises_an_alarm() -> bool:
     sides = ["--old", sys.executable, "--new", sys.executable, "--cases", "0", "--platform", "cpu"]
-    script = ["python", "-m", "tools.benchmark.samples.script", name, "float32"]
+    script = ["python", "-m", "tools.benchmark.workloads.timed_steps"]
     command = [sys.executable, "-m", "jaxcomm", "gate", *sides, "--json", "-", "--", *script]
     report = json.loads(subprocess.run(command, capture_output=True, timeout=3600).stdout)
     if not report["changes"]["costs"]:
-        raise RuntimeError(f"{name} was not measured: {report['summary']}")
-    print(f"{name}: {report['summary']}, {report['seconds']} s", file=sys.stderr, flush=True)
+        raise RuntimeError(f"nothing was measured: {report['summary']}")
+    step = min(report["changes"]["costs"][0]["new"]["step_seconds"])
+    print(f"a step of {step} s, in {report['seconds']} s: {report['summary']}", file=sys.stderr)
     return any(found["cause"] in _ALARMS for found in report["findings"])

@@ -2,6 +2,7 @@
 
 import statistics
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 
 from tools.benchmark.costs import cost_of, peak_memory
@@ -13,6 +14,7 @@ _PLAIN, _QUICK_LEVEL, _IMPORT = "The plain script", "Quick level", "`import jax`
 _COMMANDS = {
     _PLAIN: (("tools/plain_install_test.py",), None),
     _QUICK_LEVEL: (_QUICK, _PLAIN),
+    "Quick level, with a warm `--cache`": ((*_QUICK, "--cache", "{cache}"), _PLAIN),
     "Full level": ((*_QUICK, "--level", "full"), _QUICK_LEVEL),
     "Quick level, 64 devices": ((*_QUICK, "--devices", "64"), _QUICK_LEVEL),
     "`inventory`": (("-m", "jaxcomm", "inventory"), _PLAIN),
@@ -28,7 +30,10 @@ _COMMANDS = {
 
 def measure() -> Iterator[Sequence[str]]:
     # Commands take turns, so that a change in the machine's load hits all of them.
-    rounds = [{name: _seconds(c) for name, (c, _) in _COMMANDS.items()} for _ in range(_REPEATS)]
+    with tempfile.TemporaryDirectory() as cache:
+        _seconds((*_QUICK, "--cache", cache))
+        commands = {name: [x.format(cache=cache) for x in c] for name, (c, _) in _COMMANDS.items()}
+        rounds = [{name: _seconds(c) for name, c in commands.items()} for _ in range(_REPEATS)]
     medians = {name: statistics.median(times[name] for times in rounds) for name in _COMMANDS}
     yield ("Command", "Wall time", "Ratio", "Against", "Peak PSS", "Peak sum of RSS")
     for name, (command, yardstick) in _COMMANDS.items():
