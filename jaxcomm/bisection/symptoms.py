@@ -10,7 +10,6 @@ from jaxcomm.core.verdict import is_unproved
 from jaxcomm.reports import compare, costs
 
 _UNEXPECTED = "unexpected-result"
-_RAISES = ("command-failed", "broken-case")
 _CHANGES = ("values-changed", "memory-grew")
 SLOWER = ("slower-step", "slower-compile")
 _EXCEPTION = re.compile(r"\b(\w*(?:Error|Exception))(?:: .*|$)")
@@ -44,7 +43,9 @@ class Symptom:
         concerned = (each for each in report.results if each.id == self.check)
         result = replace(next(concerned, report.results[0]), id=f"jax.{version}")
         if found:
-            detail = result.detail if not self.good and found.cause not in _RAISES else ""
+            detail = (
+                result.detail if not self.good and found.cause not in causes.DOES_NOT_RUN else ""
+            )
             return replace(result, status="fail", detail=detail or _in_words(found))
         obstacle = self._obstacle(report)
         return Result(result.id, "skip", obstacle) if obstacle else replace(result, status="pass")
@@ -52,7 +53,7 @@ class Symptom:
     def _obstacle(self, report: Report) -> str:
         """Says why a release that does not show the symptom must be skipped, if it must."""
         own = [found for found in report.findings if self.check in found.checks]
-        if self.cause in _RAISES:
+        if self.cause in causes.DOES_NOT_RUN:
             stopped = (f for f in report.findings if f.cause == "unsupported-jax")
             others = (f for f in own if f.severity == "fail" and f.cause != "no-program")
             return next(map(_in_words, (*stopped, *others)), "")
@@ -80,13 +81,17 @@ def _in_words(found: Finding) -> str:
 
 def _exception(found: Finding) -> tuple[str, str]:
     """Returns the type and the line of the last error that stopped the user's code."""
-    lines = (found.summary, *found.evidence) if found.cause in _RAISES else ()
+    lines = (found.summary, *found.evidence) if found.cause in causes.DOES_NOT_RUN else ()
     last = next(filter(None, map(_EXCEPTION.search, reversed(lines))), None)
     return (last[1], last[0]) if last else ("", "".join(lines[1:][-1:]).strip())
 
 
 def _failures_to_run(report: Report) -> list[Finding]:
-    return [f for f in report.findings if f.cause in _RAISES and f.severity == "fail" and f.checks]
+    return [
+        f
+        for f in report.findings
+        if f.cause in causes.DOES_NOT_RUN and f.severity == "fail" and f.checks
+    ]
 
 
 def failures(report: Report) -> list[Finding]:

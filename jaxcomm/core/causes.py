@@ -40,6 +40,7 @@ class Cause:
         return "error" if self.no_verdict else "fail"
 
 
+DOES_NOT_RUN = ("command-failed", "broken-case")  # the user's own code
 CAUSES = (
     Cause(
         "node-unreachable",

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from jaxcomm.core import catalog, causes, conclusion
-from jaxcomm.core.causes import finding
+from jaxcomm.core.causes import DOES_NOT_RUN, finding
 from jaxcomm.core.conclusion import Invocation
 from jaxcomm.core.report import (
     ChangeKind,
@@ -18,7 +18,6 @@ from jaxcomm.core.report import (
 from jaxcomm.core.text import assignment, count, some
 from jaxcomm.core.verdict import is_allowed, is_ours, is_unknown, is_wrong, settle, with_allowances
 
-DOES_NOT_RUN = ("command-failed", "broken-case")
 _UNCOMPARED: ChangeKind = "values not compared"
 _COMPARED: tuple[ChangeKind, ...] = (
     "identical",

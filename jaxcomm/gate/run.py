@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from jaxcomm.core.causes import finding
+from jaxcomm.core.causes import DOES_NOT_RUN, finding
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.events import Phase
 from jaxcomm.core.options import Options
@@ -107,7 +107,7 @@ class Gatekeeper:
         before = await self._verify(old, "old")
         self._seen = replace(self._seen, old=before)
         obstacles = decision.of_the_old_side(before) if before.verdict == "error" else []
-        if any(each.cause in (*decision.DOES_NOT_RUN, "unsupported-jax") for each in obstacles):
+        if any(each.cause in (*DOES_NOT_RUN, "unsupported-jax") for each in obstacles):
             raise _Obstacle(*obstacles)
         after = await self._verify(new, "new", saves=True)
         self._seen = replace(self._seen, new=after)
