@@ -220,7 +220,8 @@ def _follow(calls: Sequence[_Call], found: ValueChanges) -> None:
             found.not_compared |= dict.fromkeys((later.old.id for later in calls[n:]), why)
             return
         if call.old.status == "fail" and not (call.outputs or call.unmatched):
-            if inputs := [x for x in _changed_inputs(call.inputs) if x.size > _GROSS and not fixed]:
+            least = _GROSS if rounded else _SLIGHT  # only earlier rounding excuses a modest change
+            if inputs := [x for x in _changed_inputs(call.inputs) if x.size > least and not fixed]:
                 _report(call, inputs, inputs, calls[n + 1 :], found)
                 return
             fixed = call.old.id

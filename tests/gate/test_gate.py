@@ -96,6 +96,13 @@ jax.jit(lambda x: x + {factor} * jax.random.uniform(jax.random.key(0), x.shape))
             "MiB of each device",
         ),
         ("doubled(rows()) * (np.nan if new else 1.5)", (1, "pin"), "an operation gives NaN"),
+        (
+            "def total(x):\n"
+            "    return per_device(lambda x: lax.psum(x.sum(0), 'a') if new else x.sum(0))(x)\n"
+            "jax.jit(total)(rows() * (1.1 if new else 1.0))",
+            (1, "pin", ["values-changed"]),
+            "verify.total changed",
+        ),
         ("unreduced(rows())", (0, "upgrade", ["missing-reduction"]), "with 1 warning"),
     ],
 )
