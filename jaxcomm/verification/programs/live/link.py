@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import gc
 import itertools
 import json
 import os
@@ -109,14 +110,7 @@ class _Link:
             calls = observer.calls
 
     def _whereabouts(self, waits: bool) -> Whereabouts:
-        innermost = sys._current_frames().get(threading.main_thread().ident or 0)
-        frames = (
-            f'File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
-            for frame, line in (traceback.walk_stack(innermost) if innermost else ())
-            if not frame.f_globals.get("__name__", "").startswith(("jaxcomm", "jax."))
-        )
-        stack = tuple(itertools.islice(frames, _FRAMES_TOLD))
-        return Whereabouts(*self._place, dict(self.observer.begun), waits, stack)
+        return Whereabouts(*self._place, dict(self.observer.begun), waits, main_thread_stack())
 
     def _still_running(self) -> str:
         running = self.observer.running
@@ -142,6 +136,25 @@ class _Connection:
 
     def __del__(self) -> None:
         self._socket.close()
+
+
+def main_thread_stack() -> tuple[str, ...]:
+    """Returns the user's innermost frames in the main thread, which may be running."""
+    # In Python 3.11, a collection that starts while another thread's frame is fetched lets that
+    # thread go on, and the frame is then read from freed memory.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+        frames = (
+            f'File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
+            for frame, line in (traceback.walk_stack(innermost) if innermost else ())
+            if not frame.f_globals.get("__name__", "").startswith(("jaxcomm", "jax."))
+        )
+        return tuple(itertools.islice(frames, _FRAMES_TOLD))
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _is_ready(result: Any) -> bool:
