@@ -13,7 +13,7 @@ from jaxcomm.checks.burn.run import Burnt, burn
 from jaxcomm.checks.runner import PRELOAD, CardRunner, Runner, TaskRunner
 from jaxcomm.checks.schedule import Schedule, run_programs
 from jaxcomm.checks.stages import not_accepted, stages_of
-from jaxcomm.core import catalog, conclusion, orders, platforms
+from jaxcomm.core import catalog, causes, conclusion, orders, platforms
 from jaxcomm.core.catalog import Check
 from jaxcomm.core.errors import UsageError
 from jaxcomm.core.events import Trial
@@ -43,8 +43,7 @@ from jaxcomm.node.run import start_node
 
 async def check_this_node(options: Options, selected: list[Check], watcher: Watcher) -> Report:
     """Surveys the node, starts JAX, and runs the selected checks on its devices."""
-    kept = None if options.cache is None else cache.prepared(options.cache)
-    run = CheckRun(options, selected, watcher)
+    run, folders = CheckRun(options, selected, watcher), Folders()
     settings = environment.for_workers(os.environ, options.devices, options.cpu_only)
     local = LocalWorkers(PRELOAD, settings, watcher)
     pool = WorkerPool(watcher, local, options.inject)
@@ -66,7 +65,11 @@ async def check_this_node(options: Options, selected: list[Check], watcher: Watc
                 fault.require_target(len(machine.devices))
             ordinals = tuple(device.ordinal for device in machine.devices)
             topology = topology_of(machine)
-            folders = Folders(cache.part_for(kept, machine, settings) if kept else "")
+            try:
+                if options.cache:
+                    folders = Folders(cache.part_for(options.cache, machine, settings))
+            except UsageError as error:  # a prolog must still find a bad card
+                run.refusals.append(causes.finding("cache-refused", str(error)))
             with contextlib.suppress(UsageError, OSError):  # without room there, each card compiles
                 # JAX's key for a program leaves out the card's model.
                 if machine.platform.has_cards and len(topology.models) == 1 < len(ordinals):
@@ -75,7 +78,10 @@ async def check_this_node(options: Options, selected: list[Check], watcher: Watc
             tasks = TaskRunner(pool, topology, ordinals, uuids_of(machine), folders)
             runner = CardRunner(tasks, machine, watcher) if machine.platform.has_cards else tasks
         await run.execute(machine, start.judged, runner)
-    return run.report()
+    report = run.report()
+    if folders.cache and report.verdict == "fail":  # the fault may be in one of its programs
+        cache.discard(folders.cache)
+    return report
 
 
 class CheckRun:
@@ -85,6 +91,7 @@ class CheckRun:
         self._options, self._checks, self._watcher = options, selected, watcher
         self._invocation = options.invocation()
         self.journal = Journal(options.logs, watcher.unsaved)
+        self.refusals: list[Finding] = []
         self._machine, self._history = Machine(), TrialHistory(0)
         self._results: dict[str, Result] = {}
         self._host_findings: list[Finding] = []
@@ -175,7 +182,7 @@ class CheckRun:
             self._invocation,
             machine,
             results,
-            findings,
+            [*findings, *self.refusals],
             cancelled,
             not_tested=[*gaps, *(f"The planted fault {fault} never acted." for fault in idle)],
             seconds=cancellation.elapsed,

@@ -713,6 +713,12 @@ CAUSES = (
         no_verdict=True,
     ),
     Cause(
+        "cache-refused",
+        "The checks ran without the cache. Give --cache a folder that only you or root can write "
+        "to, in folders of which the same holds.",
+        no_verdict=True,
+    ),
+    Cause(
         "bad-range",
         "Name two releases that install and run the case, one right and one wrong. Add what the "
         "case imports with --with.",

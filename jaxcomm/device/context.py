@@ -152,7 +152,12 @@ class CheckContext:
         how = (name, effort, tuned, donate, overlapped)
         key = (*how, programs.program_key(function, arguments, out_shardings))
 
-        def compiled() -> CompiledProgram:
+        def build() -> CompiledProgram:
+            saved = programs.Saved.of(self._cache, key, [self.devices[d] for d in devices])
+            if saved:
+                self.phase(f"load {name}", "compile", devices)
+                if kept := saved.read():
+                    return CompiledProgram(name, devices, kept[0], out_shardings, *kept[1:], True)
             self.phase(f"trace {name}", "trace", devices)
             lowered = jax.jit(
                 function,
@@ -165,20 +170,14 @@ class CheckContext:
             executable = compat.compiled(lowered, effort, tuned, _OVERLAP if overlapped else None)
             found = proof.collectives_in(executable.as_text() if devices[1:] else None)
             scratch = proof.scratch_bytes(executable)
-            return CompiledProgram(name, devices, executable, out_shardings, found, scratch)
+            program = CompiledProgram(name, devices, executable, out_shardings, found, scratch)
+            if saved:
+                saved.write(program)
+            return program
 
-        program = _programs.get(key)
-        if program is None and self._cache:
-            saved = programs.Saved.of(self._cache, key, [self.devices[d] for d in devices])
-            self.phase(f"load {name}", "compile", devices)
-            if saved and (kept := saved.read()):
-                program = CompiledProgram(name, devices, kept[0], out_shardings, *kept[1:], True)
-                self.emit(Facts(from_the_cache=True))
-            elif saved:
-                saved.write(program := compiled())
-        if program is None or (program.is_saved and not self._cache):
-            program = compiled()
-        _programs.keep(key, program)
+        program = _programs.find(key, build, may_be_saved=bool(self._cache))
+        if program.is_saved:
+            self.emit(Facts(from_the_cache=True))
         if len(devices) > 1 and key not in self._described:  # a burn asks again and again
             self._described.add(key)
             self.emit(proof.facts_of(name, program.collectives, program.scratch_bytes))

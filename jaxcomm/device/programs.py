@@ -6,6 +6,7 @@ import functools
 import hashlib
 import os
 import pickle
+import stat
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,11 +39,16 @@ class CompiledProgram:
 class Recent(dict[Hashable, CompiledProgram]):
     """The programs of this worker, the least recently used first."""
 
-    def keep(self, key: Hashable, program: CompiledProgram) -> None:
-        self.pop(key, None)
+    def find(
+        self, key: Hashable, build: Callable[[], CompiledProgram], may_be_saved: bool
+    ) -> CompiledProgram:
+        program = self.pop(key, None)
+        if program is None or (program.is_saved and not may_be_saved):
+            program = build()
         self[key] = program
         if len(self) > _MOST_KEPT:
             del self[next(iter(self))]
+        return program
 
 
 @dataclass(frozen=True)
@@ -54,17 +60,25 @@ class Saved:
 
     @classmethod
     def of(cls, folder: str, key: Hashable, devices: Sequence[JaxDevice]) -> "Saved | None":
-        """Returns None for a program that spans processes, as they must all compile it or none."""
+        """Returns None for a program that cannot be saved.
+
+        The processes of a program must all compile it, or none. JAX binds a loaded program to the
+        model of the process's first card, so it would refuse to run on another.
+        """
+        if not folder:
+            return None
         local = jax.local_devices()
-        # JAX compiles for the capability of the process's first card.
-        text = _as_text((key, local[0].device_kind, [(x.id, x.device_kind) for x in devices]))
-        if " at 0x" in text or not set(devices) <= set(local):
+        text = _as_text((key, [(x.id, x.device_kind) for x in devices]))
+        alike = {each for each in local if each.device_kind == local[0].device_kind}
+        if " at 0x" in text or not set(devices) <= alike:
             return None
         return cls(Path(folder, hashlib.sha256(text.encode()).hexdigest()), devices)
 
     def read(self) -> tuple[jax.stages.Compiled, frozenset[str], int] | None:
         with optional(), contextlib.suppress(OSError):
-            data = self.path.read_bytes()
+            found = self.path.lstat()
+            is_private = not found.st_mode & 0o022 and found.st_uid in (0, os.geteuid())
+            data = self.path.read_bytes() if is_private and stat.S_ISREG(found.st_mode) else b""
             if data[:_SEAL_BYTES] == self._seal(data[_SEAL_BYTES:]):
                 serialized, collectives, scratch = pickle.loads(data[_SEAL_BYTES:])
                 return compat.deserialized(serialized, self.devices), collectives, scratch
@@ -102,7 +116,8 @@ def program_key(function: Callable[..., Any], arguments: Any, out_shardings: Any
 def _as_text(key: Any) -> str:
     """Writes a key alike in every run. What cannot be written so keeps its address."""
     if isinstance(key, CodeType):
-        return f"{key.co_filename}:{key.co_firstlineno} {key.co_name} {key.co_code!r}"
+        where = (key.co_filename, key.co_firstlineno, key.co_name)
+        return _as_text((where, key.co_code, key.co_names, key.co_consts))
     if isinstance(key, (FunctionType, MethodType, functools.partial, dict)):
         return _as_text(_by_value(key, ()))
     if isinstance(key, NamedSharding):

@@ -17,37 +17,42 @@ from jaxcomm.core.node import Machine
 _PACKAGE = Path(__file__).parents[1]
 _SOURCES = ("checks/programs", "device", "models")
 _SETTINGS = re.compile(r"(?!CUDA_VISIBLE)(JAX|XLA|TF|NCCL|CUDA|CUDNN|CUBLAS|LD|NVIDIA_TF32)_")
-_OURS = re.compile(r"jaxcomm-[0-9a-f]{32}")
+_OURS = re.compile(r"jaxcomm-programs-[0-9a-f]{32}")
 _UNUSED_SECONDS = 30 * 86400
 
 
-def prepared(path: str) -> Path:
-    """Makes the folder of --cache if it is missing. What it holds is run as code."""
-    try:
-        os.makedirs(path, 0o700, exist_ok=True)
-        folder = Path(path).resolve()
-        for each in (folder, *folder.parents):
-            _require_private(each, may_be_sticky=each != folder)
-    except OSError as error:
-        raise UsageError(f"cannot use {path!r} as a cache: {error.strerror}") from None
-    return folder
-
-
-def part_for(folder: Path, machine: Machine, settings: Mapping[str, str]) -> str:
+def part_for(path: str, machine: Machine, settings: Mapping[str, str]) -> str:
     """Returns the part of the cache for this software, and removes parts that nothing uses."""
     digest = hashlib.sha256(repr(list(_software(machine, settings))).encode()).hexdigest()
-    own = folder / f"jaxcomm-{digest[:32]}"
-    with contextlib.suppress(OSError):  # a cache that is read-only still serves
-        if not own.is_dir():
-            own.unlink(missing_ok=True)
-        own.mkdir(0o700, exist_ok=True)
-        own.touch()
-        for other in (each for each in folder.iterdir() if _OURS.fullmatch(each.name)):
-            if time.time() - other.lstat().st_mtime > _UNUSED_SECONDS:
-                shutil.rmtree(other)
-    if own.exists():
-        _require_private(own)
+    try:
+        folder = _private_folder(path)
+        own = folder / f"jaxcomm-programs-{digest[:32]}"
+        with contextlib.suppress(OSError):  # a cache that is read-only still serves
+            if not own.is_dir():
+                own.unlink(missing_ok=True)
+            own.mkdir(0o700, exist_ok=True)
+            own.touch()
+            for other in (each for each in folder.iterdir() if _OURS.fullmatch(each.name)):
+                if time.time() - other.lstat().st_mtime > _UNUSED_SECONDS:
+                    discard(str(other))
+        if own.exists():
+            _require_private(own)
+    except OSError as error:
+        raise UsageError(f"cannot use {path!r} as a cache: {error.strerror}") from None
     return str(own)
+
+
+def discard(part: str) -> None:
+    shutil.rmtree(part, ignore_errors=True)
+
+
+def _private_folder(path: str) -> Path:
+    """Makes the folder if it is missing. What it holds is run as code."""
+    folder = Path(os.path.realpath(path))
+    for each in (*reversed(folder.parents), folder):
+        each.mkdir(0o700, exist_ok=True)
+        _require_private(each, may_be_sticky=each != folder)
+    return folder
 
 
 def _require_private(folder: Path, may_be_sticky: bool = False) -> None:

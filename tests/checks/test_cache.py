@@ -9,7 +9,7 @@ from jaxcomm.core.errors import UsageError
 from jaxcomm.core.node import Machine
 from jaxcomm.device.programs import Saved, program_key
 from jaxcomm.engine import cache
-from tests.command import check, jaxcomm
+from tests.command import check
 
 NOT_AGAIN = "The compiler was not tested again"
 
@@ -31,15 +31,15 @@ def test_a_warm_cache_serves_is_mended_and_hides_no_fault(tmp_path):
     whole = [each.read_bytes() for each in files]
     first.write_bytes(whole[0][:-9])
     second.write_bytes(whole[2])
-    third.write_bytes(b"")
+    third.chmod(0o666)
     assert (run := cached(tmp_path))[0].code == 0 and run[1] == []
     bad, served = cached(tmp_path, "--inject=bitflip,device=1", "--no-diagnose")
-    assert (bad.code, len(served)) == (1, 2), bad.text
+    assert (bad.code, len(served), list(tmp_path.iterdir())) == (1, 2, []), bad.text
 
 
 def test_other_software_or_flags_get_another_part_and_old_parts_go(tmp_path):
     def part(versions="1", **settings):
-        return cache.part_for(tmp_path, Machine(versions={"jax": versions}), settings)
+        return cache.part_for(str(tmp_path), Machine(versions={"jax": versions}), settings)
 
     parts = {part(), part("2"), part(XLA_FLAGS="--a"), part(NVIDIA_TF32_OVERRIDE="0")}
     assert len(parts) == 4 and part(CUDA_VISIBLE_DEVICES="3", SLURM_JOB_ID="7") == part()
@@ -63,6 +63,8 @@ def test_a_program_for_an_a100_never_reaches_an_a800(monkeypatch):
     assert path("A100") == path("A100") != path("A800")
     unknown = object()
     assert path("A100", lambda: unknown) is None
+    first, second, third = (lambda x: x.real + 1), (lambda x: x.real + 2), (lambda x: x.imag + 1)
+    assert len({path("A100", each) for each in (first, second, third)}) == 3
 
 
 @pytest.mark.parametrize(("mode", "below"), [(0o770, ""), (0o1777, ""), (0o777, "inner")])
@@ -70,10 +72,12 @@ def test_a_cache_that_others_can_write_to_is_refused(tmp_path, mode, below):
     (folder := tmp_path / "open").mkdir()
     folder.chmod(mode)
     with pytest.raises(UsageError, match="others can write"):
-        cache.prepared(str(folder / below))
+        cache.part_for(str(folder / below), Machine(), {})
 
 
-def test_a_file_in_the_place_of_the_cache_gets_one_line_and_stays(tmp_path):
-    (path := tmp_path / "notes").write_text("mine")
-    done = jaxcomm("check", "--cache", path)
-    assert (done.returncode, done.stderr.count("\n"), path.read_text()) == (2, 1, "mine")
+def test_a_new_cache_is_private_under_any_umask(tmp_path):
+    before = os.umask(0)
+    try:
+        assert os.path.isdir(cache.part_for(str(tmp_path / "new/inner"), Machine(), {}))
+    finally:
+        os.umask(before)

@@ -31,6 +31,17 @@ def test_only_a_bad_node_is_drained_with_its_reason(tmp_path, fault, drained):
     assert run(install(tmp_path, venv=venv(tmp_path, f"{BRIEF} {fault}"))) == (0, said * drained)
 
 
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [("", "logger jaxcomm ERROR: cache-refused: "), ("--inject zeros,device=1", DRAIN + WRONG)],
+)
+def test_a_node_whose_cache_is_refused_is_checked_without_it(tmp_path, fault, said):
+    (notes := tmp_path / "notes").write_text("mine")
+    status, calls = run(install(tmp_path, venv=venv(tmp_path, f"{BRIEF} {fault}"), cache=notes))
+    assert (status, calls.count("\n"), notes.read_text()) == (0, 1, "mine")
+    assert calls.startswith(said)
+
+
 def test_no_verdict_is_logged_and_drains_nothing(tmp_path):
     status, calls = run(install(tmp_path, venv=venv(tmp_path, f"{BRIEF} --deadline 0.01")))
     assert (status, calls.count("\n")) == (0, 1)

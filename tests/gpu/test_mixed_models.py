@@ -1,5 +1,7 @@
 """Boxes with several models of GPU."""
 
+import sys
+
 import pytest
 
 from tests.command import ROOT, around_programs, site
@@ -151,3 +153,10 @@ def test_a_sweep_runs_within_the_largest_group():
     assert (run.code, set(run.statuses.values())) == (0, {"pass"}), run.text
     assert [device["ordinal"] for device in run.report["devices"]] == [1, 2]
     assert "Left out: GPU 0 (NVIDIA H100" in run.text
+
+
+def test_a_warm_cache_serves_a_mixed_node(tmp_path):
+    words = f"--only ordinal.executable --skip 'mixed.*' --cache {tmp_path} --summary"
+    command = f"{sys.executable} -m jaxcomm check {words}"
+    done = emulated("A100,A800").execute("sh", "-c", f"{command} && {command}")
+    assert (done.returncode, done.stdout.count("cached programs")) == (0, 1), done.stderr

@@ -18,6 +18,8 @@ def render(report: Report) -> str:
         words = f"no GPU tested; {words}"
     elif (report.command, report.verdict) == ("inventory", "warn") and not report.gpus:
         words = words if words == report.summary else f"no GPU examined; {words}"
+    if report.verdict == "pass" and any(each.known.from_the_cache for each in report.results):
+        words += "; cached programs"
     line = printable(f"jaxcomm {report.verdict.upper()}: {words}").replace("\t", " ")
     return clip(line.encode("ascii", "backslashreplace").decode(), WIDTH) + "\n"
 
