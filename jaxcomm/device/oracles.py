@@ -212,7 +212,7 @@ def origin_finder(want: Expected, lookalikes: Mapping[str, Expected] | None = No
             if np.array_equal(values, alike[leaf][shard.index][wrong][:_SAMPLE]):
                 return description
         # Only payloads that use all bits are rare enough to be recognised elsewhere.
-        if values.dtype.kind == "u" and np.isin(values, want[leaf]).all():
+        if values.dtype.kind == "u" and all(np.any(want[leaf] == each) for each in values):
             return "misrouted: these values belong at another position"
         return ""
 

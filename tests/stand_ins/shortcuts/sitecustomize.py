@@ -1,4 +1,4 @@
-"""Spares the commands of most tests two costly steps, unless the test sets THOROUGH.
+"""Spares the commands of most tests their costly steps, unless the test sets THOROUGH.
 
 The self-test passes at once, and of NCCL's settings only one is tried as a cure.
 """
@@ -9,10 +9,16 @@ import sys
 
 if not os.environ.get("THOROUGH"):
     gc.set_threshold(100_000)  # importing and tracing make many objects, and little garbage
-    if sys.orig_argv[2:3] == ["verification.programs.self_test"]:
-        os.write(int(sys.orig_argv[3]), b'{"type": "Done"}\n')
-        os._exit(0)
-    if {"check", "burn", "jaxcomm.test_install"} & {*sys.orig_argv[:4]}:
+    words = {*sys.orig_argv[:4]}
+    if {"verify", "gate", "bisect", "sweep"} & words:
+        from jaxcomm.core.events import Outcome
+        from jaxcomm.verification import self_test
+
+        async def passes(*_):
+            return Outcome(())
+
+        self_test.ask_once = passes
+    if {"check", "burn", "accept", "jaxcomm.test_install"} & words:
         from jaxcomm.diagnosis import advice
 
         def remedies(*arguments, everything=advice.remedies):
