@@ -260,7 +260,7 @@ CHECKS = (
     Check(
         "ordinal.train-step",
         "the train step is right on a single device (at the full level, on each)",
-        "ordinal.train_step",
+        "training.on_one_device",
         device_plan=topology.first_or_each_device,
         min_devices=1,
         always_tuned=True,

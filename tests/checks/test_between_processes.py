@@ -77,6 +77,7 @@ def test_bandwidth_fails_under_the_floor_and_cannot_pass_without_a_figure(device
     assert (run.code, [found["cause"] for found in run.findings]) == (code, causes)
 
 
+@pytest.mark.slow
 def test_bandwidth_has_the_sizes_columns_and_formulas_of_nccl_tests():
     run = bandwidth("--devices", 3, "-b", "3K", "-e", "48K", "-f", 16, "-n", 3, "-w", 0)
     # On a busy machine, any link may seem slow in three short runs.

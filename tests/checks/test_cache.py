@@ -20,6 +20,7 @@ def cached(folder, *options, **more):
     return run, sorted(id_ for id_, r in run.results.items() if "from the cache" in r["facts"])
 
 
+@pytest.mark.slow
 @pytest.mark.any_jax
 def test_a_warm_cache_serves_is_mended_and_hides_no_fault(tmp_path):
     cold, served = cached(tmp_path)

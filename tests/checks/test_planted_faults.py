@@ -94,6 +94,7 @@ def test_an_error_that_keeps_its_place_in_the_mesh_blames_no_card(tmp_path):
     assert (run.code, run.blamed) == (1, [("compiler-bug", [], [])])
 
 
+@pytest.mark.slow
 def test_an_error_that_follows_the_card_blames_it(tmp_path):
     fault = """
         def around(execute, devices):

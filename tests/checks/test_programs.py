@@ -29,6 +29,7 @@ QUICK = [
 ]
 # The parts of these run in the same way, so faults are planted in one.
 ONE_PART = {"collective.sizes": ("collectives of 1K",), "ordinal.kernels": ("float32 products",)}
+COSTLY = ("shard.2d", "pipeline.two-stages", "ordinal.kernels")
 SHARD = [check for check in QUICK if check.startswith("shard.")]
 
 
@@ -46,7 +47,9 @@ def mismatches(check, *faults, devices=DEVICES):
     return [mismatch for comparison in comparisons for mismatch in comparison.mismatches]
 
 
-@pytest.mark.parametrize("check", QUICK)
+@pytest.mark.parametrize(
+    "check", [pytest.param(each, marks=[pytest.mark.slow] * (each in COSTLY)) for each in QUICK]
+)
 def test_each_check_passes_when_healthy_and_finds_each_damage_on_each_device(check):
     assert not mismatches(check)
     taking_part = {"ordinal.train-step": DEVICES[:1], "collective.subgroups": DEVICES[1:]}

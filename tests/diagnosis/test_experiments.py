@@ -82,6 +82,7 @@ def test_diagnosis_respects_the_deadline_and_keeps_the_failure(tmp_path):
     assert (run.code, [f["cause"] for f in run.findings]) == (1, ["wrong-result", "interrupted"])
 
 
+@pytest.mark.slow
 def test_a_soak_catches_a_rare_fault_and_counts_its_tries(tmp_path):
     rare = f"""
         import os

@@ -32,7 +32,10 @@ def test_the_main_job_passes(count):
 @pytest.mark.slow
 def test_the_full_level_passes():
     count = at_most(2)
-    run = healthy(count).check("--level", "full", "--expect-gpus", count)
+    machine = healthy(count)
+    # On emulated GPUs these two are slow, and other tests run them whole.
+    elsewhere = ["--skip=ordinal.kernels", "--skip=pipeline.processes"] * bool(machine.emulator)
+    run = machine.check("--level", "full", "--expect-gpus", count, *elsewhere)
     assert run.code == 0, run.text
     skipped = {check for check, status in run.statuses.items() if status == "skip"}
     assert count == 1 or all(

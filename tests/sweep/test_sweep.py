@@ -34,6 +34,7 @@ FAULTY_COMPILER = """
 """
 
 
+@pytest.mark.slow
 def test_failures_are_told_apart_shrunk_grouped_and_saved(tmp_path):
     env = site(tmp_path, FAULTY_COMPILER)
     done = run(

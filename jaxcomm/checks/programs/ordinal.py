@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomm.checks.programs import training
 from jaxcomm.device import oracles, payloads
 from jaxcomm.device.context import CheckContext
-from jaxcomm.models.problem import Array, Problem, Tree
+from jaxcomm.models.problem import Array, Tree
 
 _SIDE = 128
 _DEPTH = 64  # of the large product, which needs many tiles and not long sums
@@ -112,12 +111,3 @@ def _store(context: CheckContext, words: Array) -> jax.Array:
     mismatches = oracles.bitwise(context.read("stored words", {"words": stored}), {"words": words})
     context.record("stored words", "bitwise", (device,), mismatches)
     return stored
-
-
-def train_step(context: CheckContext) -> None:
-    (device,) = context.task.devices
-    # It is the control for the sharded steps, and so runs the kernels of the untuned ones too.
-    both_ways = context.task.level == "quick" and not context.platform.virtual
-    for tuned in (True, False) if both_ways else (True,):
-        for exact in (True, False) if context.thorough else (True,):
-            training.single_device_error(context, Problem(exact), device, tuned=tuned)

@@ -122,3 +122,12 @@ def calibrate(
     if problem.exact:
         return None
     return oracles.sharded_bound(problem.dtype, error, len(context.task.devices))
+
+
+def on_one_device(context: CheckContext) -> None:
+    (device,) = context.task.devices
+    # This is the control for the sharded steps, and so runs the kernels of the untuned ones too.
+    both_ways = context.task.level == "quick" and not context.platform.virtual
+    for tuned in (True, False) if both_ways else (True,):
+        for exact in (True, False) if context.thorough else (True,):
+            single_device_error(context, Problem(exact), device, tuned=tuned)

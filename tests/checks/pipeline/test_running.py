@@ -92,6 +92,7 @@ def test_a_stage_that_computes_wrongly_is_told_from_its_links():
     assert (wrong.devices, wrong.unordered) == ((2,), False)
 
 
+@pytest.mark.slow
 def test_the_transformer_is_right_and_each_of_its_sums_and_draws_matters(monkeypatch):
     def is_wrong_with(owner, name, replacement):
         with monkeypatch.context() as patch:

@@ -1,11 +1,13 @@
 """Spares the commands of most tests their costly steps, unless the test sets THOROUGH.
 
-The self-test passes at once, and of NCCL's settings only one is tried as a cure.
+The self-test passes at once, and of NCCL's settings only one is tried as a cure. Where the chosen
+checks train no MLP, Flax is left for any worker that needs it to import.
 """
 
 import gc
 import os
 import sys
+from dataclasses import replace
 
 if not os.environ.get("THOROUGH"):
     gc.set_threshold(100_000)  # importing and tracing make many objects, and little garbage
@@ -26,3 +28,8 @@ if not os.environ.get("THOROUGH"):
             return [each for each in found if not each.is_nccls or "P2P_DISABLE" in str(each)]
 
         advice.remedies = remedies
+    chosen = " ".join(sys.orig_argv[3:]).partition("--only")[2]
+    if chosen and not any(word in chosen for word in ("shard.", "train-step", "mixed.")):
+        from jaxcomm.checks import runner
+
+        runner.PRELOAD = replace(runner.PRELOAD, libraries=("numpy", "jax"))

@@ -116,6 +116,9 @@ def mapped(name, reduce):
 
 def test_a_program_that_no_process_holds_is_judged_and_diagnosed_on_the_mesh(tmp_path):
     text = """
+from jaxcomm.verification.programs.reference import reruns, tolerance
+
+reruns.RERUNS = tolerance.RERUNS = 8  # each operation of each one waits for gloo
 step("constant", lambda x: x * np.float32([1, 2, 3, 4 + rank]))(drawn(rank, "a"))
 train("healthy", lambda g: g)
 rows_of = lambda g: lax.with_sharding_constraint(g, NamedSharding(mesh(), P("a")))

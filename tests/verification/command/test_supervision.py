@@ -18,6 +18,7 @@ def causes(done):
     return done.code, *(found["cause"] for found in done.findings)
 
 
+@pytest.mark.slow
 def test_a_wrong_program_is_shown_while_the_script_runs_and_is_saved_as_a_case(tmp_path):
     text = """
         @jax.jit
