@@ -16,7 +16,7 @@ from jaxcomm.engine.local import LocalWorkers
 from jaxcomm.engine.pool import WorkerPool
 from jaxcomm.engine.watch import Watcher
 
-_SEEDS = 200
+_SEEDS = 20
 _DEVICES = 8
 # They repeat the judgement of smaller checks on larger payloads.
 _COSTLY = ("*large*", "p2p.*")

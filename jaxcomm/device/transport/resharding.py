@@ -1,4 +1,7 @@
-"""Carries out a plan of tile transfers. Tiles are cut and joined on the devices."""
+"""Carries out a plan of tile transfers.
+
+GPUs cut and join tiles themselves. NumPy does it for virtual devices, whose memory is the host's.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -16,6 +19,7 @@ from jaxcomm.device.transport import tiles
 from jaxcomm.device.transport.interface import SEND, Operation
 from jaxcomm.device.transport.peers import Peers
 from jaxcomm.device.transport.tiles import Box, Placement, Transfer, shape_of
+from jaxcomm.models.problem import Array
 
 ReshardMethod = Literal["send", "broadcast", "scatter-gather"]
 
@@ -93,6 +97,8 @@ def _operations(
 def _cut(shard: jax.Array, box: Box, tile: Box) -> jax.Array:
     if tile == box:
         return shard
+    if compat.platform().virtual:
+        return _beside(shard, np.asarray(shard)[_place(tile, box)])
     return _cutter(_like(shard), shape_of(tile))(shard, _offset(tile, box))
 
 
@@ -100,12 +106,26 @@ def _paste(piece: jax.Array, box: Box, arrived: jax.Array, tile: Box) -> jax.Arr
     """Writes a tile into a shard and waits, as the transport may reuse the tile's memory."""
     if tile == box:
         return arrived
+    if compat.platform().virtual:
+        values = np.array(piece)
+        values[_place(tile, box)] = arrived
+        return _beside(piece, values)
     paste = _paster(_like(piece), shape_of(tile))
     return paste(piece, arrived, _offset(tile, box)).block_until_ready()
 
 
 def _offset(tile: Box, within: Box) -> list[np.int32]:
     return [np.int32(inner[0] - outer[0]) for inner, outer in zip(tile, within, strict=True)]
+
+
+def _place(tile: Box, within: Box) -> tuple[slice, ...]:
+    starts = _offset(tile, within)
+    return tuple(slice(at, at + size) for at, size in zip(starts, shape_of(tile), strict=True))
+
+
+def _beside(array: jax.Array, values: Array) -> jax.Array:
+    placed: jax.Array = jax.device_put(values, *array.devices())
+    return placed
 
 
 def _like(array: jax.Array) -> jax.ShapeDtypeStruct:
@@ -115,15 +135,14 @@ def _like(array: jax.Array) -> jax.ShapeDtypeStruct:
     )
 
 
-# Each device compiles its own, while the other process waits: hence the least effort.
 @functools.lru_cache(maxsize=256)
 def _cutter(whole: jax.ShapeDtypeStruct, tile: tuple[int, ...]) -> Callable[..., jax.Array]:
     cut = jax.jit(functools.partial(lax.dynamic_slice, slice_sizes=tile))
-    return compat.compiled(cut.lower(whole, [np.int32(0)] * len(tile)), "least")
+    return cut.lower(whole, [np.int32(0)] * len(tile)).compile()
 
 
 @functools.lru_cache(maxsize=256)
 def _paster(whole: jax.ShapeDtypeStruct, tile: tuple[int, ...]) -> Callable[..., jax.Array]:
     part = jax.ShapeDtypeStruct(tile, whole.dtype, sharding=whole.sharding)
     paste = jax.jit(lax.dynamic_update_slice)
-    return compat.compiled(paste.lower(whole, part, [np.int32(0)] * len(tile)), "least")
+    return paste.lower(whole, part, [np.int32(0)] * len(tile)).compile()
