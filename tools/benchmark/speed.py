@@ -4,10 +4,11 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 from tools.benchmark.costs import cost_of, peak_memory
 
-_REPEATS = 3
+_REPEATS = 9
 _QUICK = ("-m", "jaxcomm.test_install", "--platform", "cpu")
 _PLAIN, _QUICK_LEVEL, _IMPORT = "The plain script", "Quick level", "`import jax`"
 # Each command, and the one that it is held against.
@@ -33,8 +34,11 @@ def measure() -> Iterator[Sequence[str]]:
     with tempfile.TemporaryDirectory() as cache:
         _seconds((*_QUICK, "--cache", cache))
         commands = {name: [x.format(cache=cache) for x in c] for name, (c, _) in _COMMANDS.items()}
-        rounds = [{name: _seconds(c) for name, c in commands.items()} for _ in range(_REPEATS)]
-    medians = {name: statistics.median(times[name] for times in rounds) for name in _COMMANDS}
+        times: dict[str, list[float]] = {name: [] for name in commands}
+        for round_, name in product(range(_REPEATS), commands):
+            if round_ == _REPEATS // 2 or _COMMANDS[name][1] != _QUICK_LEVEL:  # those take long
+                times[name].append(_seconds(commands[name]))
+    medians = {name: statistics.median(each) for name, each in times.items()}
     yield ("Command", "Wall time", "Ratio", "Against", "Peak PSS", "Peak sum of RSS")
     for name, (command, yardstick) in _COMMANDS.items():
         sizes = peak_memory([sys.executable, *command]) if name in (_PLAIN, _QUICK_LEVEL) else ()
