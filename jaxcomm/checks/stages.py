@@ -30,4 +30,4 @@ def not_accepted(options: Options, machine: Machine, expects_a_mix: bool) -> Ite
     if expects_a_mix:
         yield "One sharded program over all models: XLA refuses it, so give each its own mesh."
     if not options.min_busbw and len(machine.devices) > 1:
-        yield "Whether all links in a node are slow alike: give --min-busbw, without a launcher."
+        yield "Whether a node's links are all too slow: give --min-busbw in a run on it alone."

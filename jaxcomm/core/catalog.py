@@ -86,6 +86,11 @@ def is_of_the_host(check_id: str) -> bool:
     return family_of(check_id) == "host"
 
 
+def is_generated(check_id: str) -> bool:
+    """Tells whether the id names a program of a sweep."""
+    return family_of(check_id) in ("sweep", "chain", "regression")
+
+
 def is_program(check_id: str) -> bool:
     """Tells whether the id names a program that runs on devices, rather than a host rule."""
     if check_id in BY_ID:

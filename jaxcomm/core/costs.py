@@ -73,7 +73,7 @@ class CostChange:
     new: Cost
 
 
-def in_bytes(size: int) -> str:
+def in_bytes(size: float) -> str:
     for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if size >= 1 << shift:
             return f"{size / (1 << shift):,.1f} {unit}"

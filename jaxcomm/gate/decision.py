@@ -53,7 +53,10 @@ def decide(invocation: Invocation, seen: Evidence, rerun: str, seconds: float) -
     if seen.subject:
         generated = [_as_advice(found) for found in generated if found.severity == "fail"]
     unproved = [] if regressions else list(_not_compared(seen))
-    findings = [replace(f, rerun=rerun) for f in (*own, *unproved, *seen.obstacles, *generated)]
+    findings = [
+        replace(found, rerun=None if found.severity == "info" else rerun)
+        for found in (*own, *unproved, *seen.obstacles, *generated)
+    ]
     compared = [report for report in (seen.workload, seen.sweep) if report]
     results = {r.id: r for r in _results_of_the_sweep(seen)}
     results |= {r.id: r for r in (seen.workload.results if seen.workload else ())}

@@ -208,7 +208,10 @@ class Gatekeeper:
             raise _Obstacle
         self._gate.keep(name, report)
         release = f", JAX {report.versions['jax']}" if "jax" in report.versions else ""
-        self._watcher.progress.tried(Result(f"{name}{release}: {report.summary}", report.verdict))
+        tried = Result(f"{name}{release}: {report.summary}", report.verdict)
+        if report.command == "sweep" and self._gate.workload and report.verdict == "fail":
+            tried = Result(f"{tried.id}; generated programs do not decide", "warn")
+        self._watcher.progress.tried(tried)
 
 
 def _compared(old: Report, new: Report) -> Report:

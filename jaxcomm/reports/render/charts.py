@@ -103,7 +103,12 @@ def _numbers(report: Report) -> list[str]:
 
 
 def margins(results: Sequence[Result]) -> list[Margin]:
-    found = [Margin(r.id, r.error, r.bound) for r in results if r.error is not None and r.bound]
+    """Leaves out a result that failed in another way, whose small error would only mislead."""
+    found = [
+        Margin(r.id, r.error, r.bound)
+        for r in results
+        if r.error is not None and r.bound and (r.status != "fail" or r.error > r.bound)
+    ]
     return sorted(found, key=lambda margin: margin.percent, reverse=True)
 
 

@@ -1,6 +1,6 @@
 """What programs cost: each by itself, and on both sides of a comparison, with the loss curves."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 from jaxcomm.core.costs import Cost, CostChange, in_bytes, in_seconds
@@ -56,21 +56,28 @@ def rows(report: Report) -> list[tuple[str, list[Figure]]]:
     """Returns the figures of the programs that need the most memory."""
     changes: Sequence[CostChange] = report.changes.costs if report.changes else ()
     largest = sorted(changes, key=lambda each: -each.new.memory)[:_MOST_PROGRAMS]
-    return [(x.id + f" on {x.new.target}" * bool(x.new.target), _figures(x)) for x in largest]
+    confirmed = {(found.cause, check) for found in report.findings for check in found.checks}
+    return [
+        (x.id + f" on {x.new.target}" * bool(x.new.target), _figures(x, confirmed)) for x in largest
+    ]
 
 
-def _figures(change: CostChange) -> list[Figure]:
+def _figures(change: CostChange, confirmed: Container[tuple[str, str]]) -> list[Figure]:
+    """A time is one sample, so it gets a percentage and bars only if further turns confirm it."""
     old, new, figures = change.old, change.new, []
-    for before, after, words in (
-        (old.memory, new.memory, (in_bytes(old.memory), in_bytes(new.memory))),
-        (old.step, new.step, (in_seconds(old.step), in_seconds(new.step))),
-        (a := old.compile_seconds, b := new.compile_seconds, (in_seconds(a), in_seconds(b))),
+    for before, after, unit, cause in (
+        (old.memory, new.memory, in_bytes, None),
+        (old.step, new.step, in_seconds, "slower-step"),
+        (old.compile_seconds, new.compile_seconds, in_seconds, "slower-compile"),
     ):
-        if before > 0 and after > 0:
-            text, most = f"{' -> '.join(words)} ({after / before - 1:+.0%})", max(before, after)
-            figures.append(Figure(text, 100 * before / most, 100 * after / most))
-        else:
+        text, most = f"{unit(before)} -> {unit(after)}", max(before, after)
+        if not (before > 0 and after > 0):
             figures.append(Figure("-"))
+        elif cause and (cause, change.id) not in confirmed:
+            figures.append(Figure(f"{text} (may be noise)"))
+        else:
+            text += f" ({after / before - 1:+.0%})"
+            figures.append(Figure(text, 100 * before / most, 100 * after / most))
     return figures
 
 

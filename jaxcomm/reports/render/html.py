@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 
+from jaxcomm.core import catalog
 from jaxcomm.core.report import WORST_FIRST, Report
 from jaxcomm.core.text import assignment, count, name_devices, printable, some
 from jaxcomm.reports.render import burn, charts, costs, lines, node, plan
@@ -46,8 +47,19 @@ def render(report: Report) -> str:
     nodes = sorted(report.nodes, key=lambda each: WORST_FIRST.index(each.verdict))
     accused = {device for found in report.findings for device in found.devices}
     changes = report.changes.results if report.changes else ()
+    skipped: dict[str, list[str]] = {}
+    for result in (each for each in results[:_MOST_ROWS] if each.status == "skip"):
+        skipped.setdefault(result.detail, []).append(result.id)
     return _template().render(
         report=report,
+        advisory=[
+            found
+            for found in report.findings
+            if report.command == "gate"
+            and found.severity == "info"
+            and any(map(catalog.is_generated, found.checks))
+        ],
+        skipped=skipped,
         accused=accused,
         devices=_first(
             sorted(enumerate(report.devices), key=lambda d: d[0] not in accused), _MOST_DEVICE_ROWS

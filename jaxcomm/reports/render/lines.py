@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import jaxcomm
-from jaxcomm.core.catalog import family_of
+from jaxcomm.core.catalog import family_of, is_generated
 from jaxcomm.core.node import Machine
 from jaxcomm.core.report import (
     WORST_FIRST,
@@ -173,10 +173,14 @@ def changes(compared: Changes) -> Iterator[Line]:
     for name, before, after in compared.settings:
         yield plain(f"  {name}: {clip(before or '(none)')} -> {clip(after or '(none)')}")
     yield [("What changed:", "bold")]
-    for kind in typing.get_args(ChangeKind):
-        if ids := [change.id for change in compared.results if change.kind == kind]:
-            names = "" if kind == "identical" else f": {some(ids, 4)}"
-            yield [(f"  {len(ids):>5} {kind}", _STYLES_OF_CHANGES.get(kind, "")), (names, "")]
+    generated = [change for change in compared.results if is_generated(change.id)]
+    own = [change for change in compared.results if not is_generated(change.id)]
+    for group, words in ((own, ""), (generated, " among generated programs" * bool(own))):
+        for kind in typing.get_args(ChangeKind):
+            if ids := [change.id for change in group if change.kind == kind]:
+                names = "" if kind == "identical" else f": {some(ids, 4)}"
+                style = "" if words else _STYLES_OF_CHANGES.get(kind, "")
+                yield [(f"  {len(ids):>5} {kind}{words}", style), (names, "")]
     for topic in _TOPICS_SHOWN:
         notes = [(c.id, n) for c in compared.results for n in c.notes_on(topic)]
         if notes:

@@ -110,8 +110,8 @@ def _obstacle(card: Card) -> str:
         x = jax.ShapeDtypeStruct((8,), np.float32, sharding=there)
         with compat.without_mesh():
             compat.compiled(jax.jit(jax.lax.sin).lower(x), extra=_WITHOUT_A_CARD)
-    plugin = f"jax-cuda12-plugin=={metadata.version('jaxlib')} and nvidia-cuda-nvcc-cu12"
-    return "".join(f"that needs {plugin} ({clip(first_line(error))})" for error in errors)
+    install = f"pip install jax-cuda12-plugin=={metadata.version('jaxlib')} nvidia-cuda-nvcc-cu12"
+    return "".join(f"that needs `{install}` ({clip(first_line(error))})" for error in errors)
 
 
 def _callback_in(program: Program) -> str:
