@@ -302,6 +302,15 @@ def test_noise_that_each_device_adds_to_its_own_sum_needs_its_own_key(mesh, key,
     assert outcome(report) == verdict and all("one key" in x.summary for x in report.findings)
 
 
+def test_a_shared_key_is_not_blamed_for_a_difference_that_stays_without_the_noise(mesh):
+    def local(w, x):
+        noisy = x.T @ x + jax.random.normal(KEY, w.shape)
+        return lax.psum(noisy / jnp.linalg.norm(noisy), "data")
+
+    (found,) = verify(mesh, local).findings
+    assert found.cause == "mesh-dependent" and "one key" not in found.summary
+
+
 @pytest.mark.parametrize(("axis", "verdict"), [(None, FAILS), ("i", ("pass",))])
 def test_running_statistics_that_drift_apart_are_named_with_the_line_of_the_norm(axis, verdict):
     from flax import linen

@@ -141,12 +141,10 @@ class _Test:
             raise NoMeaning("each device takes the one row of its shard by an index")
         if shares.samples_its_rows:
             raise NoMeaning("each device draws rows of its own shard at random")
-        if alike := draws.alike_on_all_shards(self._reference, shares.noises, axis):
-            return alike
         if shares.noises:  # each device adds its own, so one constant cannot stand for them
             quiet = self._written.with_constant(draws.WITHOUT_NOISE)
             if not quiet.differing(self._alone(quiet, way)):
-                return None
+                return draws.alike_on_all_shards(self._reference, shares.noises, axis)
         return finding_for(self._written, {n: alone[n] for n in sorted(leaves)}, axis, shares)
 
     def _summed_gradients(self) -> Caveat | None:
