@@ -18,8 +18,8 @@ from jaxcomm.engine.watch import Watcher
 
 _SEEDS = 20
 _DEVICES = 8
-# They repeat the judgement of smaller checks on larger payloads.
-_COSTLY = ("*large*", "p2p.*")
+# They take long, and repeat the judgements of other checks.
+_COSTLY = ("*large*", "p2p.*", "pipeline.*")
 
 
 def measure() -> Iterator[Sequence[str]]:
