@@ -70,6 +70,9 @@ def test_the_short_form_names_a_lone_card_whose_pages_share_their_cells():
 
 
 def test_bandwidth_names_a_slow_link():
-    machine = emulated("A100,A100,A100", "slow-link:0,2@100")
+    # Without a delay of their own, the healthy links would measure only the host's load.
+    machine = emulated(
+        "A100,A100,A100", "slow-link:0,2@100", "slow-link:0,1@15", "slow-link:1,2@15"
+    )
     done = machine.jaxcomm("bandwidth", "-e", "64K", "-n", 5, "--only", "copy.timed")
     assert done.blamed == [("slow", [], [[0, 2]])], done.text

@@ -29,7 +29,8 @@ if not os.environ.get("THOROUGH"):
 
         advice.remedies = remedies
     chosen = " ".join(sys.orig_argv[3:]).partition("--only")[2]
-    if chosen and not any(word in chosen for word in ("shard.", "train-step", "mixed.")):
+    trains = any(word in chosen for word in ("shard.", "train-step", "mixed."))
+    if chosen and not trains and "--launcher" not in str(sys.orig_argv):  # nodes must be alike
         from jaxcomm.checks import runner
 
         runner.PRELOAD = replace(runner.PRELOAD, libraries=("numpy", "jax"))
