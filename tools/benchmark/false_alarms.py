@@ -16,7 +16,7 @@ from jaxcomm.engine.local import LocalWorkers
 from jaxcomm.engine.pool import WorkerPool
 from jaxcomm.engine.watch import Watcher
 
-_SEEDS = 20
+_SEEDS = 200
 _DEVICES = 8
 # They take long, and repeat the judgements of other checks.
 _COSTLY = ("*large*", "p2p.*", "pipeline.*")
