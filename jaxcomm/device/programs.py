@@ -20,6 +20,7 @@ from jaxcomm.core.errors import optional
 from jaxcomm.core.task import Devices
 from jaxcomm.device import compat
 from jaxcomm.device.compat import JaxDevice
+from jaxcomm.engine import cache
 
 _MOST_KEPT = 128
 _SEAL_BYTES = 32
@@ -77,8 +78,9 @@ class Saved:
     def read(self) -> tuple[jax.stages.Compiled, frozenset[str], int] | None:
         with optional(), contextlib.suppress(OSError):
             found = self.path.lstat()
-            is_private = not found.st_mode & 0o022 and found.st_uid in (0, os.geteuid())
-            data = self.path.read_bytes() if is_private and stat.S_ISREG(found.st_mode) else b""
+            if not (stat.S_ISREG(found.st_mode) and cache.is_private(found)):
+                return None
+            data = self.path.read_bytes()
             if data[:_SEAL_BYTES] == self._seal(data[_SEAL_BYTES:]):
                 serialized, collectives, scratch = pickle.loads(data[_SEAL_BYTES:])
                 return compat.deserialized(serialized, self.devices), collectives, scratch

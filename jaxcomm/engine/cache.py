@@ -55,10 +55,14 @@ def _private_folder(path: str) -> Path:
     return folder
 
 
-def _require_private(folder: Path, may_be_sticky: bool = False) -> None:
-    found = folder.stat()
+def is_private(found: os.stat_result, may_be_sticky: bool = False) -> bool:
+    """Tells whether only this user and root can change the file or folder."""
     is_open = found.st_mode & 0o022 and not (may_be_sticky and found.st_mode & stat.S_ISVTX)
-    if is_open or found.st_uid not in (0, os.geteuid()):
+    return not is_open and found.st_uid in (0, os.geteuid())
+
+
+def _require_private(folder: Path, may_be_sticky: bool = False) -> None:
+    if not is_private(folder.stat(), may_be_sticky):
         raise UsageError(f"the cache would run code that others can write, in {str(folder)!r}")
 
 
