@@ -184,6 +184,8 @@ def ray(folder, gpus_of_the_head=0, env=None):
             "HOME": folder,
             "RAY_USAGE_STATS_ENABLED": 0,
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
+            # At Ray's default of 15, other tests starve an actor, whose exit then takes 15 s.
+            "RAY_worker_niceness": 0,
             **(env or {}),
         }
         address, short = folder / "address", f"/tmp/{space.name}"  # a socket's path must be short
