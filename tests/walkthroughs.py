@@ -25,4 +25,4 @@ def follow(title, folder, execute):
 
 def _without_figures(text):
     """Times, errors and counts of checks differ from machine to machine."""
-    return re.sub(r"\d+\.\d+(e-\d+)?|\d+ (of \d+ )?checks|0x\w+", "", text)
+    return re.sub(r"\d+\.\d+(e-\d+)?|\d+ (of \d+ )?checks|\d+ skipped|0x\w+", "", text)

@@ -15,6 +15,7 @@ Between = Literal["transport", "xla"]
 COMMAND = "verify.(command)"  # what goes wrong outside any function of a user's command
 AGAINST = "verify.(against)"  # its whole run, against another
 OUTSIDE_JIT = "verify.(outside jit)"  # all its single operations on sharded arrays
+SWEEP, CHAIN, REGRESSION = "sweep", "chain", "regression"  # the families of a sweep's programs
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def is_of_the_host(check_id: str) -> bool:
 
 def is_generated(check_id: str) -> bool:
     """Tells whether the id names a program of a sweep."""
-    return family_of(check_id) in ("sweep", "chain", "regression")
+    return family_of(check_id) in (SWEEP, CHAIN, REGRESSION)
 
 
 def is_program(check_id: str) -> bool:

@@ -37,7 +37,8 @@ def settle(
     warnings = sum(found.severity == "warn" for found in findings)
     verdict: Verdict
     if tally["fail"] or "fail" in parts or any(map(is_wrong, findings)):
-        verdict, summary = "fail", wrong or f"{tally['fail']} {of_all} failed"
+        skipped = f", {tally['skip']} skipped" * bool(tally["skip"])
+        verdict, summary = "fail", wrong or f"{tally['fail']} {of_all} failed{skipped}"
     elif tally["error"] or "error" in parts or any(map(is_unknown, findings)):
         verdict = "error"
         summary = unknown or f"only {tally['pass'] + tally['warn']} {of_all} gave a verdict"

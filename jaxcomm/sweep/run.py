@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
+from jaxcomm.core import catalog
 from jaxcomm.core.naming import mask_of
 from jaxcomm.core.options import Options
 from jaxcomm.core.report import Finding, Report, Result
@@ -118,7 +119,7 @@ class _SweepRun:
     async def execute(self) -> list[Judged]:
         sweep, seed, focus = self._sweep, self._options.seed, self._sweep.focus
         known = {
-            f"regression.{each.name}": each
+            f"{catalog.REGRESSION}.{each.name}": each
             for each in KNOWN
             if sweep.regressions and math.prod(each.program.mesh.values()) <= self._devices
             if not focus or focus.admits(each.program)

@@ -50,6 +50,12 @@ def test_exit_0_needs_evidence_and_what_is_wrong_outweighs_what_is_unknown(
     assert settled(results, findings).verdict == verdict
 
 
+def test_a_failure_does_not_count_what_was_skipped_as_passed():
+    failed, skipped = Result("verify.eval", "fail"), Result("verify.init", "skip")
+    assert settled([PROVED, failed], [WRONG]).summary == "1 of 2 cases failed"
+    assert settled([PROVED, failed, skipped], [WRONG]).summary == "1 of 3 cases failed, 1 skipped"
+
+
 def test_strict_forbids_a_warning_unless_it_is_allowed():
     results = [replace(PROVED, status="warn")]
     refused = settled(results, [SLIP], strict=True)

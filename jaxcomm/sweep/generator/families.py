@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from jaxcomm.core import catalog
 from jaxcomm.sweep.generator.builder import Choices
 from jaxcomm.sweep.generator.chains.compose import compose_chain
 from jaxcomm.sweep.generator.compose import compose
@@ -42,5 +43,5 @@ class Family:
         return Drawn(program, choices.made, self, given)
 
 
-SHORT, CHAINS = Family("sweep", compose), Family("chain", compose_chain, "chain/")
+SHORT, CHAINS = Family(catalog.SWEEP, compose), Family(catalog.CHAIN, compose_chain, "chain/")
 FAMILIES = (SHORT, CHAINS)
