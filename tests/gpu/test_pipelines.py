@@ -14,6 +14,12 @@ def test_every_schedule_passes_on_two_to_four_stages():
     assert len(result["facts"]["most passes in flight"]) == 3 * 3
 
 
+def test_small_healthy_cards_pass_with_smaller_messages():
+    run = emulated("A100,A100", options=["--memory=1G"]).check(*only("pipeline.bfloat16"))
+    assert (run.code, run.statuses["pipeline.bfloat16"]) == (0, "pass"), run.text
+    assert any("a card is too small" in gap for gap in run.report["not_tested"])
+
+
 @pytest.mark.parametrize(
     ("fault", "check", "cure"),
     [

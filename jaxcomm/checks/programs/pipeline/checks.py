@@ -1,6 +1,7 @@
 """The pipeline checks: which model runs under which schedules."""
 
 import gc
+import math
 import time
 from collections.abc import Sequence
 from itertools import pairwise
@@ -11,6 +12,7 @@ from jaxcomm.checks.programs.pipeline import judging, schedules
 from jaxcomm.checks.programs.pipeline.links import Links
 from jaxcomm.checks.programs.pipeline.runner import Pipeline, tiles_for
 from jaxcomm.checks.programs.pipeline.schedules import GPIPE, NAMES, ONE_F_ONE_B
+from jaxcomm.core.events import NotTested
 from jaxcomm.core.task import Groups
 from jaxcomm.core.text import name_devices
 from jaxcomm.core.topology import split_evenly
@@ -22,6 +24,9 @@ from jaxcomm.models.transformer import Transformer
 
 STEPS = 4  # of which the first is the warm-up
 BALLAST_BYTES = 4 << 20  # 1,024 tokens of width 2,048 in bfloat16
+_LARGE_BALLAST_BYTES = 4 * BALLAST_BYTES
+# No hop is read back until the last step, so a device holds the ballast of all of them.
+_ROOM_FOR_LARGE_BALLAST = 128 * _LARGE_BALLAST_BYTES
 _FEWEST_LAYERS = 5  # which no number of stages up to 4 divides
 _ROWS, _SEQUENCES = 32, 4  # of a micro-batch, at least
 _LATE_SECONDS = 1.0
@@ -41,7 +46,14 @@ def every_schedule(context: CheckContext) -> None:
 
 
 def in_bfloat16(context: CheckContext) -> None:
-    _train(context, context.task.groups, [ONE_F_ONE_B], "bfloat16", 4 * BALLAST_BYTES)
+    """Its messages are larger, unless a rank's device is too small for them."""
+    stats = [context.devices[position].memory_stats() or {} for position in context.own]
+    fits = all(each.get("bytes_limit", math.inf) >= _ROOM_FOR_LARGE_BALLAST for each in stats)
+    ballast = _LARGE_BALLAST_BYTES
+    if not all(context.gather("agree on the size of messages", "fits" * fits)):
+        ballast = BALLAST_BYTES
+        context.emit(NotTested("The larger messages of pipeline.bfloat16: a card is too small."))
+    _train(context, context.task.groups, [ONE_F_ONE_B], "bfloat16", ballast)
 
 
 def across_nodes(context: CheckContext) -> None:
