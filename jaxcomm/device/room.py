@@ -18,6 +18,7 @@ _LIMITS_AND_USAGES = (
     ("memory.max", "memory.current"),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
 )
+_UNKNOWN_BYTES = 8 << 30
 _USABLE = 0.8  # of what is free; the rest is for fragmentation and for the kernels' scratch space
 
 
@@ -45,6 +46,11 @@ def lacking_to_run(compiled: jax.stages.Compiled, devices: Sequence[JaxDevice]) 
         for part in ("argument", "output", "temp", "alias")
     )
     return lacking(arguments + results + scratch - shared, devices)
+
+
+def memory_of(device: JaxDevice) -> int:
+    """The platform allocator tells no limit, so all cards then count as equally small."""
+    return int((device.memory_stats() or {}).get("bytes_limit", _UNKNOWN_BYTES))
 
 
 def _usable(free: int | None) -> int | None:

@@ -1,7 +1,6 @@
 """The pipeline checks: which model runs under which schedules."""
 
 import gc
-import math
 import time
 from collections.abc import Sequence
 from itertools import pairwise
@@ -18,6 +17,7 @@ from jaxcomm.core.text import name_devices
 from jaxcomm.core.topology import split_evenly
 from jaxcomm.device.context import CheckContext
 from jaxcomm.device.proof import MemoryGrows
+from jaxcomm.device.room import memory_of
 from jaxcomm.models import stack
 from jaxcomm.models.modular import ModularMlp
 from jaxcomm.models.transformer import Transformer
@@ -47,8 +47,7 @@ def every_schedule(context: CheckContext) -> None:
 
 def in_bfloat16(context: CheckContext) -> None:
     """Its messages are larger, unless a rank's device is too small for them."""
-    stats = [context.devices[position].memory_stats() or {} for position in context.own]
-    fits = all(each.get("bytes_limit", math.inf) >= _ROOM_FOR_LARGE_BALLAST for each in stats)
+    fits = all(memory_of(context.devices[d]) >= _ROOM_FOR_LARGE_BALLAST for d in context.own)
     ballast = _LARGE_BALLAST_BYTES
     if not all(context.gather("agree on the size of messages", "fits" * fits)):
         ballast = BALLAST_BYTES

@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any
 
 from jaxcomm.checks.programs.pipeline import judging, schedules, timing
 from jaxcomm.checks.programs.pipeline.checks import BALLAST_BYTES, STEPS, report, rows_for
@@ -15,6 +14,7 @@ from jaxcomm.core.pipeline_plan import PipelinePlan, PlannedStage, slowest, spli
 from jaxcomm.core.task import Devices
 from jaxcomm.core.topology import split_evenly
 from jaxcomm.device.context import CheckContext
+from jaxcomm.device.room import memory_of
 from jaxcomm.device.transport.interface import TransportMissing
 from jaxcomm.device.transport.peers import Path
 from jaxcomm.models.modular import ModularMlp
@@ -24,7 +24,6 @@ _NARROWEST, _WIDEST = 64, 4096
 # A layer must take this long on the fastest group, or Python's pace would be measured. But the
 # model stops growing when the slowest group needs that long.
 _LONG_ENOUGH, _TOO_LONG = 0.003, 0.02
-_UNKNOWN_BYTES = 8 << 30
 _BYTES_PER_ELEMENT = 1024  # of a kernel: all that a device holds of the whole model, with room
 
 
@@ -69,7 +68,7 @@ def _groups(context: CheckContext) -> list[_Group]:
     for device in next(devices for devices in context.processes if devices[0] in context.own):
         own.setdefault(context.devices[device].device_kind, []).append(device)
     told = [
-        (devices, model, min(_memory_of(context.devices[d]) for d in devices))
+        (devices, model, min(memory_of(context.devices[d]) for d in devices))
         for model, devices in sorted(own.items(), key=lambda item: -len(item[1]))
     ]
     return [
@@ -77,11 +76,6 @@ def _groups(context: CheckContext) -> list[_Group]:
         for process, text in enumerate(context.gather("list the groups", json.dumps(told)))
         for devices, model, memory in json.loads(text)
     ]
-
-
-def _memory_of(device: Any) -> int:
-    """The platform allocator tells no limit, so all cards then count as equally small."""
-    return int((device.memory_stats() or {}).get("bytes_limit", _UNKNOWN_BYTES))
 
 
 def _working(links: Links, stage: int) -> tuple[str, ...]:
