@@ -33,8 +33,7 @@ def _words(cause: str, log: str) -> str | None:
 def speaks_of_memory(log: str) -> bool:
     """Tells whether a GPU allocation failed, even if the program recovered."""
     clues = scan_text(log)
-    of_cupy = "OutOfMemoryError: " in log  # without its module, as a worker reports it
-    return of_cupy or "out-of-memory" in (*clues.proofs, *clues.hints)
+    return "out-of-memory" in (*clues.proofs, *clues.hints)
 
 
 def nccl_warnings(log: str) -> list[str]:

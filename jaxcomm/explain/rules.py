@@ -424,6 +424,7 @@ RULES = (
         {CUDA out of memory|CUDA error: out of memory|Cuda failure ... out of memory}
         {Error:|failed:|what():} ... CUDA_ERROR_OUT_OF_MEMORY !! failed to allocate
         {cudaErrorMemoryAllocation|cuda.memory.OutOfMemoryError|torch.OutOfMemoryError|torch.cuda.OutOfMemoryError}
+        OutOfMemoryError: Out of memory allocating
         {cuda runtime error (2)|CUBLAS_STATUS_ALLOC_FAILED|CUDNN_STATUS_ALLOC_FAILED}
         NCCL WARN Failed to CUDA {calloc|malloc}
         """,

@@ -65,3 +65,8 @@ def test_the_setting_that_nccl_suggests_is_tried_first():
     said = "nvls.cc:376 NCCL WARN Failed to bind.\nDisable NVLS (NCCL_NVLS_ENABLE=0) if you wish"
     first = remedies({}, None, said)[0]
     assert (str(first), first.slows_only_collectives) == ("export NCCL_NVLS_ENABLE=0", True)
+
+
+def test_cupys_lack_of_memory_is_known_without_the_name_of_its_module():
+    raised = "OutOfMemoryError: Out of memory allocating 16,777,216 bytes (allocated so far: 0)."
+    assert worker_logs.recognise(raised, "")[0] == "out-of-memory"

@@ -22,8 +22,8 @@ void ncclComm::ring(int peer) {
 void ncclComm::wait_until(const std::function<bool()> &done) {
   for (auto &bell = meeting->seats[rank].bell;;) {
     uint32_t heard = bell;
+    if (aborted) throw Aborted();  // first, or later work would write into a message that was cut off
     if (done()) return;
-    if (aborted) throw Aborted();
     syscall(SYS_futex, &bell, FUTEX_WAIT, heard, nullptr);
   }
 }
