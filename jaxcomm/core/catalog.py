@@ -585,6 +585,7 @@ BY_ID = {
 # The cheap checks with which a failure is followed up: on each device alone, then on pairs.
 DEVICE_PROBE = "ordinal.executable"
 TRAINING_PROBE, LARGE_PROBE = "ordinal.train-step", "ordinal.large"
+MEMORY_PROBE = "ordinal.memory"
 LINK_PROBES = ("copy.pairs", "collective.all-reduce")
 NCCL_PROBE = "collective.large-all-reduce"  # on GPUs, the link probes may bypass NCCL
 SIZES, SIZES_BY_CUPY = "collective.sizes", "collective.sizes-transport"

@@ -52,9 +52,9 @@ class Task:
     split: bool = False  # each group gets a process, as their compute capabilities differ
     repeat: bool = False  # one of a series of experiments, which one worker serves
     seconds: float = 0.0  # of a burn
-    parts: tuple[
-        str, ...
-    ] = ()  # the checks of a burn, or the comparisons that an experiment repeats
+    # The checks of a burn, or the comparisons that an experiment repeats.
+    parts: tuple[str, ...] = ()
+    taken: int = 0  # bytes; an experiment on memory fills each card at least this far
 
     @property
     def devices(self) -> Devices:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,12 +14,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxcomm.core import catalog
 from jaxcomm.core.events import Comparison, Facts, Method, Mismatch, Note, Phase, PhaseKind
 from jaxcomm.core.task import Devices, Task
+from jaxcomm.core.wire import FromWorker
 from jaxcomm.device import compat, oracles, payloads, programs, proof, shards, sketch
 from jaxcomm.device.backend import WorkerDevices
 from jaxcomm.device.planted import PlantedFaults, Senders, Strike, largest_shard
 from jaxcomm.device.programs import CompiledProgram
 from jaxcomm.device.shards import HostShard, ShardsByLeaf, joined
 from jaxcomm.engine.worker.channel import Supervisor
+from jaxcomm.node.survey.cuda import free_and_taken
 
 _OVERLAP = {"xla_gpu_enable_latency_hiding_scheduler": True}
 _ELEMENTS_WORTH_A_KERNEL = 1 << 20
@@ -38,7 +41,6 @@ class CheckContext:
     ) -> None:
         self.task = task
         self.platform = machine.platform
-        self.emit = supervisor.emit
         self._tunes = task.level == "full" or catalog.BY_ID[task.check].always_tuned
         # An experiment always compiles, so that it can tell the compiler from a card.
         self._cache = cache if task.purpose == "check" else ""
@@ -59,6 +61,13 @@ class CheckContext:
     def thorough(self) -> bool:
         """Tells whether to judge every train step by calibration as well as exactly."""
         return self.task.level == "full" or not self.platform.virtual
+
+    def emit(self, event: FromWorker) -> None:
+        """Wrong values say how much memory was taken, as a bad cell may be anywhere in it."""
+        if isinstance(event, Comparison) and event.mismatches and self.platform.has_cards:
+            ordinals = [self.devices[device].local_hardware_id for device in self.own]
+            event = replace(event, taken=max(free_and_taken(each)[1] for each in ordinals))
+        self._supervisor.emit(event)
 
     def phase(self, name: str, kind: PhaseKind, devices: Devices = ()) -> None:
         self._phase = Phase(name, kind, devices)

@@ -1,7 +1,7 @@
 """Follows up a failure with experiments, the cheapest first, until one names its culprit."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import cycle, islice
 
@@ -34,6 +34,7 @@ class FaultLocator:
         self._examined: dict[tuple[str | None, str], set[Devices]] = {}
         self._searched_causes: set[str | None] = set()
         self._confirmed: set[tuple[str, tuple[Devices, ...]]] = set()
+        self._filled: set[int] = set()
         self._narrowed: set[frozenset[Devices]] = set()
 
     async def follow_up(self, announce: Callable[[], None]) -> None:
@@ -88,12 +89,21 @@ class FaultLocator:
     def _confirm_culprits(self) -> list[Task]:
         tasks: list[Task] = []
         for attribution in self._history.attributions():
+            ends = [end for part in attribution.culprits if part[1:] for end in part]
+            if tests := self._of_memory(attribution, ends):
+                return [*tasks, *tests]
             named = (attribution.cause, attribution.culprits)
             accuses = attribution.culprits or attribution.basis == "two-way"
             if accuses and attribution.basis != "lost" and named not in self._confirmed:
                 self._confirmed.add(named)
                 tasks += [] if attribution.comes_and_goes else self._confirmation(attribution)
         return tasks
+
+    def _of_memory(self, attribution: Attribution, devices: Iterable[int]) -> list[Task]:
+        """Returns the tests of memory that these devices have not had yet."""
+        tests = self._probes.of_memory(attribution.failures, sorted(set(devices) - self._filled))
+        self._filled.update(device for test in tests for device in test.devices)
+        return tests
 
     def _confirmation(self, attribution: Attribution) -> list[Task]:
         """Repeats a culprit's failure, and its controls.
@@ -108,6 +118,8 @@ class FaultLocator:
         # Of the failures of the smallest part, that of the smallest task is the cheapest to repeat.
         alike = (each for each in attribution.failures if each.part == attribution.failures[0].part)
         failure = min(alike, key=lambda each: len(each.task.devices))
+        if failure.task.taken:  # each block of memory is already a control for the others
+            return _again(failure, 1)
         cause = causes.of(attribution.cause)
         like, alone = failure.task, catalog.BY_ID[failure.task.check].like_work_alone
         others = [d for d in self._topology.devices if d not in failure.part][:_CONTROLS]
@@ -152,6 +164,7 @@ class FaultLocator:
         if is_wrong and len(task.devices) > 1:
             yield self._probes.of_nccl(task)
             yield [plan.rotated(task)]
+            yield self._of_memory(self._attribution_of(failure), involved)
         # What follows is costly, and tells little if the failure is intermittent: retry it first.
         yield [replace(each, repeat=True) for each in _again(failure, 1)]
         if failure.cause not in self._searched_causes:
@@ -199,8 +212,12 @@ class FaultLocator:
         await self._run([task for task in self._untried(tasks) if not known.in_the_way(task)])
 
     def _untried(self, tasks: list[Task]) -> list[Task]:
-        tried = {(t.task.check, t.task.groups, t.task.seed) for t in self._history.trials}
-        return [t for t in tasks if t.repeat or (t.check, t.groups, t.seed) not in tried]
+        tried = {_identity(trial.task) for trial in self._history.trials}
+        return [task for task in tasks if task.repeat or _identity(task) not in tried]
+
+
+def _identity(task: Task) -> tuple[object, ...]:
+    return (task.check, task.groups, task.seed, task.taken)
 
 
 def _again(failure: Observation, times: int) -> list[Task]:

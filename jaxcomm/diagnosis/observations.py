@@ -49,9 +49,9 @@ class Observation:
         return (self.task.check, 1 if apart else len(self.task.devices), len(self.devices))
 
     @property
-    def attempt(self) -> tuple[str, Groups, Devices]:
+    def attempt(self) -> tuple[str, Groups, Devices, int]:
         """Returns a key that is equal for the same work on the same devices in the same order."""
-        return (self.task.check, self.task.groups, self.part)
+        return (self.task.check, self.task.groups, self.part, self.task.taken)
 
     @cached_property
     def part(self) -> Devices:
@@ -66,6 +66,11 @@ class Observation:
     def unordered(self) -> bool:
         """Returns whether the wrong values vanish when the host waits for each transfer."""
         return isinstance(self.evidence, Comparison) and self.evidence.unordered
+
+    @property
+    def taken(self) -> int:
+        """Returns the bytes of a card's memory that were taken when the values were wrong."""
+        return self.evidence.taken if isinstance(self.evidence, Comparison) else 0
 
     @property
     def wrong_devices(self) -> Devices:

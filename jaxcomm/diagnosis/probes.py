@@ -53,7 +53,19 @@ class Probes:
         singles = self._clear([(device,) for device in devices], spared)
         parts = like.parts if check == like.check else ()
         task = Task(check, (), like.seed, self.topology.level, "probe", parts=parts)
+        task = replace(task, taken=like.taken)
         return [replace(task, groups=(each,)) for each in singles]
+
+    def of_memory(self, failures: Iterable[Observation], devices: Iterable[int]) -> list[Task]:
+        """Returns tests of the memory that the devices had taken when the values went wrong.
+
+        A bad cell spoils only the work that happens to lie on it, so it can look like a bad link.
+        """
+        taken = {each.taken: each.task for each in failures if each.taken}
+        if not taken:
+            return []
+        like = replace(taken[max(taken)], taken=max(taken))
+        return self.alone(catalog.MEMORY_PROBE, devices, like)
 
     def on(self, check: str, subsets: Sequence[Devices], like: Task) -> list[Task]:
         row, within = catalog.BY_ID[check], self.topology

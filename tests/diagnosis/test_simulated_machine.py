@@ -72,6 +72,19 @@ def test_of_two_cards_the_one_that_spoils_large_work_is_named_and_not_their_link
     assert blamed(SimulatedMachine(2, defect).check("p2p.*")) == [("wrong-result", (1,))]
 
 
+@pytest.mark.parametrize("models", [["H100"] * 2, ["H100"] * 4, ["A100", "A10"]])
+@pytest.mark.parametrize("check", ["copy.pairs", "p2p.pairs", "pipeline.two-stages"])
+def test_a_bad_cell_that_only_a_transfer_meets_is_blamed_on_its_card(check, models):
+    on_the_link = Defect("wrong-result", (0, 1), checks=(check,), got="nan")
+    cell = Defect("wrong-result", (1,), checks=(), in_memory=2 << 30, physical=True)
+    for defects, part in (([on_the_link, cell], (1,)), ([on_the_link], (0, 1))):
+        machine = SimulatedMachine(len(models), *defects, models=models)
+        report = machine.check(check, "ordinal.memory", level="full")
+        named = [part for cause, part in blamed(report) if cause == "wrong-result"]
+        is_decidable = cell in defects or check != "pipeline.two-stages" or models[2:]
+        assert named == [part] * bool(is_decidable)
+
+
 def first_caught(size, defect, seed):
     """The report of the first run that the defect shows in."""
     machine = SimulatedMachine(size, defect, seed=seed)

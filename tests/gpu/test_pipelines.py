@@ -20,6 +20,11 @@ def test_small_healthy_cards_pass_with_smaller_messages():
     assert any("a card is too small" in gap for gap in run.report["not_tested"])
 
 
+def test_cards_that_are_too_small_for_any_pipeline_are_out_of_memory_and_not_faulty():
+    run = emulated("A100,A100", options=["--memory=520M"]).check(*only("pipeline.bfloat16"))
+    assert (run.code, run.blamed) == (1, [("out-of-memory", [], [])]), run.text
+
+
 @pytest.mark.parametrize(
     ("fault", "check", "cure"),
     [
@@ -32,6 +37,13 @@ def test_a_fault_of_ordering_names_its_link(fault, check, cure):
     assert (run.code, run.blamed) == (1, [("wrong-result", [], [[0, 1]])]), run.text
     assert "a fault of ordering" in run.findings[0]["summary"]
     assert (run.findings[0]["cure"] or {}).get("env") == cure
+
+
+def test_a_bad_page_under_a_message_is_blamed_on_its_card_and_not_on_the_link():
+    machine = emulated("A100,A100", "memory-alias:0@510M", options=["--memory=640M"])
+    run = machine.check(*only("pipeline.two-stages"))
+    assert (run.code, run.blamed) == (1, [("wrong-result", [0], [])]), run.text
+    assert "from stage 1 to stage 0" in run.text and "ordinal.memory (experiment)" in run.text
 
 
 def test_an_nccl_that_hangs_only_both_ways_is_named():

@@ -16,6 +16,7 @@ from jaxcomm.engine.watch import Watcher
 from jaxcomm.node.rules.vetting import HostResults
 
 CAPABILITIES = {"H100": (9, 0), "A100": (8, 0), "A800": (8, 0), "A10": (8, 6)}
+_TAKEN = 3 << 30  # of a card's memory, in every check
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,11 @@ class Defect:
     fewest_devices: int = 1  # of a task in which it shows
     got: str = "1"
     physical: bool = False  # the wrong values look as no bug in software would make them
+    in_memory: int = 0  # its address, if only a test of memory that gets so far shows it alone
 
     def shows_in(self, task, rng):
+        if self.in_memory and task.check == catalog.MEMORY_PROBE:
+            return task.taken > self.in_memory and set(self.part) <= set(task.devices)
         together = 1 if _is_apart(task) else len(task.devices)
         return (
             set(self.part) <= set(task.devices)
@@ -100,10 +104,18 @@ class SimulatedMachine:
         computes = catalog.BY_ID[task.check].computes or task.check == catalog.SIZES
         method = "exact" if computes else "bitwise"
         physical = any(each.physical for each in shown)
+        taken = _TAKEN * self.machine.platform.has_cards
         groups = zip(task.devices) if _is_apart(task) else [task.devices]
         return Outcome(
             tuple(
-                Comparison("the program", method, group, own, physical=physical and bool(own))
+                Comparison(
+                    "the program",
+                    method,
+                    group,
+                    own,
+                    physical=physical and bool(own),
+                    taken=taken * bool(own),
+                )
                 for group in groups
                 for own in [tuple(each for each in wrong if each.device in group)]
             )

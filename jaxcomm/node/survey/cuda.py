@@ -45,8 +45,8 @@ def ask_cuda() -> CudaView:
     return CudaView(None, error, supported)
 
 
-def free_bytes(ordinal: int) -> int:
-    """Returns the free memory of a GPU on which this process has a context. JAX cannot tell it."""
+def free_and_taken(ordinal: int) -> tuple[int, int]:
+    """Returns those bytes of a GPU on which this process has a context. JAX cannot tell them."""
     cuda, device, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_void_p()
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     status = (
@@ -59,4 +59,4 @@ def free_bytes(ordinal: int) -> int:
     )
     if status:
         raise RuntimeError(f"CUDA error {status} when asked for the free memory of GPU {ordinal}")
-    return free.value
+    return free.value, total.value - free.value

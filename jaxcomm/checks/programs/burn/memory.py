@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import jax
@@ -15,7 +16,7 @@ from jaxcomm.checks.programs.burn.products import STEP_SECONDS
 from jaxcomm.checks.programs.cards import Cards, Checked
 from jaxcomm.core.text import count
 from jaxcomm.device.room import free_on_the_host
-from jaxcomm.node.survey.cuda import free_bytes
+from jaxcomm.node.survey.cuda import free_and_taken
 
 Line = tuple[int, int]  # a pattern: the first word, and the step from each word to the next
 
@@ -26,7 +27,7 @@ _ZEROS: Line = (0, 0)
 _MOST_PATTERNS = 16  # between the two holds
 _LARGEST_BLOCK = 1 << 28
 _LEAST_BLOCKS = 32
-_LEAST_BYTES = 64 << 20  # they are tested however little time there is
+_LEAST_BYTES = 64 << 20
 _ON_VIRTUAL_DEVICES = 4  # large messages' worth
 # XLA's allocator keeps books on the host, of 1/32 of its pool. They get a third of what is free.
 _POOL_FOR_A_HOST_BYTE = 32 // 3
@@ -38,12 +39,20 @@ def room(cards: Cards) -> int:
     if platform.virtual:
         return _ON_VIRTUAL_DEVICES * platform.large_bytes(len(cards.devices))
     cards.context.phase("ask for the free memory", "run", cards.devices)
-    rooms = []
+    return min(free for free, _ in _free_and_held(cards))
+
+
+def to_fill_up_to(cards: Cards, taken: int) -> int:
+    """Returns the bytes that a test must write until so many of each card's are taken."""
+    return taken and max(taken - held for _, held in _free_and_held(cards))
+
+
+def _free_and_held(cards: Cards) -> Iterator[tuple[int, int]]:
     for device in cards.mesh.devices:
-        held = device.memory_stats() or {}
-        idle = max(held.get("pool_bytes", 0) - held.get("bytes_in_use", 0), 0)
-        rooms.append(free_bytes(device.local_hardware_id) + idle)
-    return int(min(rooms))
+        pool = device.memory_stats() or {}
+        idle = max(int(pool.get("pool_bytes", 0) - pool.get("bytes_in_use", 0)), 0)
+        free, taken = free_and_taken(device.local_hardware_id)
+        yield free + idle, taken - idle
 
 
 def most_for_the_host(cards: Cards) -> float:
@@ -96,8 +105,9 @@ class _Block:
 class Blocks:
     """Writes, inverts and reads blocks of one size."""
 
-    def __init__(self, cards: Cards, room: float) -> None:
-        self.cards = cards
+    def __init__(self, cards: Cards, room: float, least: int = 0) -> None:
+        """At `least` so many bytes are tested, however little time there is."""
+        self.cards, self._least = cards, max(least, _LEAST_BYTES)
         self.size = min(2 ** int(math.log2(max(room / _LEAST_BLOCKS, 1024))), _LARGEST_BLOCK)
         line, write = cards.words(0, 0), functools.partial(_pattern, self.size // _WORD)
         self._write = cards.compile("the writing of memory", write, line)
@@ -109,7 +119,7 @@ class Blocks:
         """Writes all before any is read, to defeat caches and expose aliased cells."""
         cards, blocks = self.cards, list[_Block]()
         while not blocks or (len(blocks) + 1) * self.size <= size:
-            if len(blocks) * self.size >= _LEAST_BYTES and time.monotonic() > until:
+            if len(blocks) * self.size >= self._least and time.monotonic() > until:
                 break
             line = self.random_line()
             try:

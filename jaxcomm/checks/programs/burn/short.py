@@ -13,6 +13,8 @@ from jaxcomm.device.context import CheckContext
 
 _SIDE = 256
 _LARGE_MESSAGES, _MEMORY_SECONDS = 16, 2.0
+_SHARE_IN_AN_EXPERIMENT = 0.95
+_ROOM_OF_SMALL_BLOCKS = 1 << 30  # which keep to the time
 
 
 def each_type(context: CheckContext) -> None:
@@ -24,10 +26,14 @@ def each_type(context: CheckContext) -> None:
 
 
 def memory(context: CheckContext) -> None:
+    """An experiment covers the memory that a failure had taken, and more while there is time."""
     cards = Cards(context, context.task.devices)
-    most = _LARGE_MESSAGES * context.platform.large_bytes(len(cards.devices))
-    size = min(stored.room(cards) / 2, most)
-    passes = stored.Passes(stored.Blocks(cards, size), size, time.monotonic() + _MEMORY_SECONDS)
+    room, least = stored.room(cards), stored.to_fill_up_to(cards, context.task.taken)
+    size = min(room / 2, _LARGE_MESSAGES * context.platform.large_bytes(len(cards.devices)))
+    if context.task.taken:
+        size = max(min(_SHARE_IN_AN_EXPERIMENT * room, stored.most_for_the_host(cards)), size)
+    blocks = stored.Blocks(cards, min(size, max(least, _ROOM_OF_SMALL_BLOCKS)), least)
+    passes = stored.Passes(blocks, size, time.monotonic() + _MEMORY_SECONDS)
     _record(context, "a pattern in memory", passes.step())
 
 
