@@ -1,9 +1,13 @@
 import gc
 import os
+import tempfile
 
 from jaxcomm.engine import environment
 
 gc.set_threshold(100_000)  # tracing makes many objects, and little garbage
+if "COMPILED_ONCE" not in os.environ:  # the processes of pytest-xdist inherit it
+    _programs = tempfile.TemporaryDirectory(prefix="jaxcomm-tests-")
+    os.environ["COMPILED_ONCE"] = _programs.name
 # Commands get the environment as it was.
 USER_ENVIRONMENT = dict(os.environ)
 

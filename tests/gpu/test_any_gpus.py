@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.command import site
+from tests.command import THOROUGH, site
 from tests.gpu.machines import Machine, at_most, healthy, only, real_uuids, uuids
 
 pytestmark = pytest.mark.gpu
@@ -12,7 +12,7 @@ BETWEEN_PROCESSES = ("p2p.pairs", "reshard.send", "pipeline.1f1b")
 
 @pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.any_jax)])
 def test_the_main_job_passes(count):
-    run = healthy(count, "--compute-mode=exclusive").check()
+    run = healthy(count, "--compute-mode=exclusive").check(env=THOROUGH)
     assert (run.code, run.report["platform"], len(run.report["devices"])) == (0, "gpu", count), (
         run.text
     )

@@ -1,16 +1,25 @@
 """Spares the commands of most tests their costly steps, unless the test sets THOROUGH.
 
-The self-test passes at once, and of NCCL's settings only one is tried as a cure. Where the chosen
-checks train no MLP, Flax is left for any worker that needs it to import.
+Each program is compiled only once, the self-test passes at once, and of NCCL's settings only one
+is tried as a cure. Where the chosen checks train no MLP, Flax is left for any worker that needs it
+to import.
 """
 
 import gc
 import os
+import runpy
 import sys
 from dataclasses import replace
 
 if not os.environ.get("THOROUGH"):
     gc.set_threshold(100_000)  # importing and tracing make many objects, and little garbage
+    if "COMPILED_ONCE" in os.environ:
+        import compile_once
+
+        # By its path, as a worker must load jaxcomm itself.
+        root = compile_once.__file__.rpartition("/tests/")[0]
+        hook = runpy.run_path(f"{root}/jaxcomm/verification/startup/jaxcomm_import_hook.py")
+        hook["after_jax"](compile_once.install)
     words = {*sys.orig_argv[:4]}
     if {"verify", "gate", "bisect", "sweep"} & words:
         from jaxcomm.core.events import Outcome

@@ -1,0 +1,48 @@
+"""Has XLA compile each program once in a run of the tests. Later commands load the result.
+
+JAX's own cache will not do: its key has neither a card's model nor the program's source lines.
+Programs of several processes, of unlike cards or of real GPUs are always compiled.
+"""
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+
+
+def install():
+    from jax._src import compiler
+
+    if real := getattr(compiler, "backend_compile_and_load", None):  # old releases lack it
+        compiler.backend_compile_and_load = lambda *arguments: _load_or_compile(real, *arguments)
+
+
+def _load_or_compile(real, backend, module, devices, options, callbacks):
+    is_emulated = backend.platform == "cpu" or "SOFTGPU_MACHINE" in os.environ
+    kinds = {(device.device_kind, device.process_index) for device in backend.devices()}
+    if callbacks or not is_emulated or len(kinds) > 1:
+        return real(backend, module, devices, options, callbacks)
+    path = Path(os.environ["COMPILED_ONCE"], _key(backend, module, devices, options))
+    if path.exists():
+        return backend.deserialize_executable(path.read_bytes(), devices, options)
+    executable = real(backend, module, devices, options, callbacks)
+    draft = path.with_suffix(f".{os.urandom(6).hex()}")
+    with contextlib.suppress(OSError, RuntimeError):  # not every program can be saved
+        draft.write_bytes(executable.serialize())
+        draft.replace(path)
+    return executable
+
+
+def _key(backend, module, devices, options):
+    import jaxlib
+    from jax._src import cache_key
+
+    flags = os.environ.get("XLA_FLAGS", "")
+    flags = Path(flags).read_text() if os.path.isfile(flags) else flags
+    # Nothing reads the source lines of jaxcomm's unoptimised kernels.
+    has_lines = "xla_backend_optimization_level" not in dict(options.env_option_overrides)
+    text = module.operation.get_asm(enable_debug_info=has_lines)
+    cards = [(device.id, device.device_kind, device.local_hardware_id) for device in devices]
+    key = hashlib.sha256(repr((jaxlib.__file__, backend.platform, flags, cards, text)).encode())
+    cache_key._hash_serialized_compile_options(key, options)
+    return key.hexdigest()
