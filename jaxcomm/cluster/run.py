@@ -42,7 +42,8 @@ from jaxcomm.reports.merge import merge
 _DISCOVERY = tuple(check.id for check in catalog.CHECKS if check.essential)
 _BY_PAIRS = tuple(check.id for check in catalog.BY_ID.values() if check.nodes == "pairs")
 _OF_ONE_NODE = catalog.offered_by_accept("local")
-_REMEASUREMENTS, _MOST_REMEASURED = 2, 16  # of links that seem slow
+# Of links that seem slow. A busy host can spoil several tries in a row, but none speeds up a link.
+_REMEASUREMENTS, _MOST_REMEASURED = 5, 16
 
 
 class Nodes(Protocol):
