@@ -66,7 +66,8 @@ class CheckContext:
         """Wrong values say how much memory was taken, as a bad cell may be anywhere in it."""
         if isinstance(event, Comparison) and event.mismatches and self.platform.has_cards:
             ordinals = [self.devices[device].local_hardware_id for device in self.own]
-            event = replace(event, taken=max(free_and_taken(each)[1] for each in ordinals))
+            with contextlib.suppress(RuntimeError):  # a card that has failed since cannot tell
+                event = replace(event, taken=max(free_and_taken(each)[1] for each in ordinals))
         self._supervisor.emit(event)
 
     def phase(self, name: str, kind: PhaseKind, devices: Devices = ()) -> None:

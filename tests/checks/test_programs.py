@@ -11,9 +11,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxcomm.checks.programs import layouts
 from jaxcomm.checks.programs.worker import run_check
 from jaxcomm.core import catalog, plan
-from jaxcomm.core.events import Comparison, Phase
+from jaxcomm.core.events import Comparison, Mismatch, Phase
 from jaxcomm.core.faults import VALUE_KINDS, Fault
-from jaxcomm.core.platforms import CPU
+from jaxcomm.core.platforms import CPU, CUDA
 from jaxcomm.core.task import Task
 from jaxcomm.core.topology import Topology
 from jaxcomm.device import proof
@@ -209,3 +209,14 @@ def test_collectives_are_read_from_opcodes_and_not_from_names():
       %a = (f32[8]{0}, f32[]) all-reduce-start(%x, %y), to_apply=%add
     """
     assert proof.collectives_in(hlo) == {"all-reduce"}
+
+
+def test_wrong_values_are_reported_although_the_driver_no_longer_answers(monkeypatch):
+    def failing(ordinal):
+        raise RuntimeError("CUDA error 719")
+
+    monkeypatch.setattr("jaxcomm.device.context.free_and_taken", failing)
+    supervisor, cards = NoSupervisor(), replace(machine(), platform=CUDA)
+    wrong = Comparison("x", "exact", (0, 1), (Mismatch("x", 1, 1, 1, (), "1", "0"),))
+    CheckContext(cards, Task("copy.pairs", ((0, 1),)), supervisor).emit(wrong)
+    assert supervisor.events == [wrong]
