@@ -52,8 +52,9 @@ class Probes:
         """Returns the check's task on each device alone, omitting culprits unless `spared`."""
         singles = self._clear([(device,) for device in devices], spared)
         parts = like.parts if check == like.check else ()
-        task = Task(check, (), like.seed, self.topology.level, "probe", parts=parts)
-        task = replace(task, taken=like.taken)
+        task = Task(
+            check, (), like.seed, self.topology.level, "probe", parts=parts, taken=like.taken
+        )
         return [replace(task, groups=(each,)) for each in singles]
 
     def of_memory(self, failures: Iterable[Observation], devices: Iterable[int]) -> list[Task]:
