@@ -34,7 +34,7 @@ class FaultLocator:
         self._examined: dict[tuple[str | None, str], set[Devices]] = {}
         self._searched_causes: set[str | None] = set()
         self._confirmed: set[tuple[str, tuple[Devices, ...]]] = set()
-        self._filled: set[int] = set()
+        self._filled: dict[Devices, int] = {}  # bytes of each card that have been tested
         self._narrowed: set[frozenset[Devices]] = set()
 
     async def follow_up(self, announce: Callable[[], None]) -> None:
@@ -100,9 +100,10 @@ class FaultLocator:
         return tasks
 
     def _of_memory(self, attribution: Attribution, devices: Iterable[int]) -> list[Task]:
-        """Returns the tests of memory that these devices have not had yet."""
-        tests = self._probes.of_memory(attribution.failures, sorted(set(devices) - self._filled))
-        self._filled.update(device for test in tests for device in test.devices)
+        """Returns the tests of memory that these devices have not had yet, at that size."""
+        wanted = self._probes.of_memory(attribution.failures, sorted(set(devices)))
+        tests = [test for test in wanted if test.taken > self._filled.get(test.devices, 0)]
+        self._filled.update({test.devices: test.taken for test in tests})
         return tests
 
     def _confirmation(self, attribution: Attribution) -> list[Task]:

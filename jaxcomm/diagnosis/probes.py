@@ -62,7 +62,7 @@ class Probes:
 
         A bad cell spoils only the work that happens to lie on it, so it can look like a bad link.
         """
-        taken = {each.taken: each.task for each in failures if each.taken}
+        taken = {each.taken: each.task for each in failures if each.taken and not each.task.taken}
         if not taken:
             return []
         like = replace(taken[max(taken)], taken=max(taken))

@@ -85,6 +85,16 @@ def test_a_bad_cell_that_only_a_transfer_meets_is_blamed_on_its_card(check, mode
         assert named == [part] * bool(is_decidable)
 
 
+def test_memory_is_tested_further_if_a_later_failure_took_more():
+    early = Defect("wrong-result", (0, 1), checks=("copy.pairs",), taken=1 << 30)
+    late = Defect("wrong-result", (0, 1), checks=("pipeline.1f1b",))
+    cell = Defect("wrong-result", (1,), checks=(), in_memory=2 << 30, physical=True)
+    machine = SimulatedMachine(4, early, late, cell)
+    report = machine.check("copy.pairs", "pipeline.1f1b", deadline=1000)
+    assert [task.taken >> 30 for task in machine.tasks if task.taken][:4] == [1, 1, 3, 3]
+    assert ("wrong-result", (1,)) in blamed(report)
+
+
 def first_caught(size, defect, seed):
     """The report of the first run that the defect shows in."""
     machine = SimulatedMachine(size, defect, seed=seed)

@@ -16,7 +16,6 @@ from jaxcomm.engine.watch import Watcher
 from jaxcomm.node.rules.vetting import HostResults
 
 CAPABILITIES = {"H100": (9, 0), "A100": (8, 0), "A800": (8, 0), "A10": (8, 6)}
-_TAKEN = 3 << 30  # of a card's memory, in every check
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,7 @@ class Defect:
     got: str = "1"
     physical: bool = False  # the wrong values look as no bug in software would make them
     in_memory: int = 0  # its address, if only a test of memory that gets so far shows it alone
+    taken: int = 3 << 30  # of a card's memory, when it shows
 
     def shows_in(self, task, rng):
         if self.in_memory and task.check == catalog.MEMORY_PROBE:
@@ -104,7 +104,7 @@ class SimulatedMachine:
         computes = catalog.BY_ID[task.check].computes or task.check == catalog.SIZES
         method = "exact" if computes else "bitwise"
         physical = any(each.physical for each in shown)
-        taken = _TAKEN * self.machine.platform.has_cards
+        taken = max((each.taken for each in shown), default=0) * self.machine.platform.has_cards
         groups = zip(task.devices) if _is_apart(task) else [task.devices]
         return Outcome(
             tuple(
