@@ -35,7 +35,6 @@ from jaxcomm.engine.journal import Journal
 CHECK_WORKERS = min(2, usable_cores())
 # Experiments mostly wait, when they look for a hang.
 EXPERIMENT_WORKERS = 5
-_REMEASUREMENTS = 3  # of a link that seems slow
 
 
 @dataclass
@@ -245,9 +244,10 @@ async def run_programs(
     await schedule.run(checks, topology, options.seed)
     if history.refusal and mixed.may_be_a_bad_link(history.refusal):
         await schedule.run_also(_on_every_link(topology, options.seed), topology)
-    for _ in range(_REMEASUREMENTS):
-        slow = [each.task for each in speed.link_speeds(history.trials, machine) if each.is_slow]
-        await schedule.experiment([replace(task, purpose="narrowed") for task in slow])
+    await speed.remeasure_slow_links(
+        lambda: speed.link_speeds(history.trials, machine),
+        lambda slow: schedule.experiment([replace(x.task, purpose="narrowed") for x in slow]),
+    )
     if options.soak:
         await schedule.soak(checks, topology, options.seed, soak_until)
     if not options.diagnose:

@@ -42,8 +42,7 @@ from jaxcomm.reports.merge import merge
 _DISCOVERY = tuple(check.id for check in catalog.CHECKS if check.essential)
 _BY_PAIRS = tuple(check.id for check in catalog.BY_ID.values() if check.nodes == "pairs")
 _OF_ONE_NODE = catalog.offered_by_accept("local")
-# Of links that seem slow. A busy host can spoil several tries in a row, but none speeds up a link.
-_REMEASUREMENTS, _MOST_REMEASURED = 5, 16
+_MOST_REMEASURED = 16  # of the links that seem slow
 
 
 class Nodes(Protocol):
@@ -159,9 +158,10 @@ class ClusterRun:
         def measured() -> list[LinkSpeed]:
             return speeds.between_nodes(history.trials, history.nodes, share)
 
-        for _ in range(_REMEASUREMENTS):
-            slow = [(each.task.check, each.link) for each in measured() if each.is_slow]
-            await across.again(slow[:_MOST_REMEASURED])
+        await speed.remeasure_slow_links(
+            measured,
+            lambda slow: across.again((x.task.check, x.link) for x in slow[:_MOST_REMEASURED]),
+        )
         return speeds.of_slow_links(measured(), history.nodes)
 
     async def _each_node(self) -> dict[str, Report]:

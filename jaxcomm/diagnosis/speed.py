@@ -1,6 +1,6 @@
 """Finds links that are slower than others of their kind, or than the user's minimum."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from jaxcomm.core.causes import finding
@@ -10,6 +10,9 @@ from jaxcomm.core.report import Finding, Result
 from jaxcomm.core.speed import shares_of_usual
 from jaxcomm.core.task import Link, Task, link
 from jaxcomm.core.text import name_devices
+
+# A busy host can spoil several tries in a row, but none speeds up a link.
+_REMEASUREMENTS = 5
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,16 @@ class LinkSpeed:
         usual = self.speed / self.share / 1e9
         other = "the other way has" if self.one_way else "the usual is"
         return f"{self.speed / 1e9:.3g} GB/s at best, measured again; {other} {usual:.3g}"
+
+
+async def remeasure_slow_links(
+    speeds: Callable[[], Iterable[LinkSpeed]],
+    measure: Callable[[list[LinkSpeed]], Awaitable[object]],
+) -> None:
+    """Measures the links that seem slow again, until none does or the tries are used up."""
+    for _ in range(_REMEASUREMENTS):
+        if slow := [each for each in speeds() if each.is_slow]:
+            await measure(slow)
 
 
 def measurements_of(trial: Trial) -> list[Measurement]:
