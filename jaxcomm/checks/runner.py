@@ -56,7 +56,8 @@ class TaskRunner:
 
     def has_room(self, task: Task, most_workers: int) -> bool:
         tasks = [*(each for each, _ in self._running), task]
-        if len(tasks) > 1 and any(catalog.BY_ID[each.check].timed for each in tasks):
+        # An experiment on memory takes a share of the host's too.
+        if len(tasks) > 1 and any(catalog.BY_ID[each.check].timed or each.taken for each in tasks):
             return False
         specs = [*(spec for _, held in self._running for spec in held), *self._specs(task)]
         if gpus := [gpu for spec in specs for gpu in spec.gpus]:
@@ -65,7 +66,10 @@ class TaskRunner:
 
     def start(self, task: Task, most_workers: int) -> "asyncio.Task[Trial]":
         self._running.append((task, specs := self._specs(task)))
-        reuse = Reuse(most_workers=math.inf if self._has_cards else most_workers)
+        reuse = Reuse(
+            most_requests=1 if task.taken else math.inf,  # XLA never gives back what it has filled
+            most_workers=math.inf if self._has_cards else most_workers,
+        )
         return asyncio.create_task(self._run(task, specs, reuse))
 
     async def _run(self, task: Task, specs: list[WorkerSpec], reuse: Reuse) -> Trial:

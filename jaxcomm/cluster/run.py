@@ -42,7 +42,7 @@ from jaxcomm.reports.merge import merge
 _DISCOVERY = tuple(check.id for check in catalog.CHECKS if check.essential)
 _BY_PAIRS = tuple(check.id for check in catalog.BY_ID.values() if check.nodes == "pairs")
 _OF_ONE_NODE = catalog.offered_by_accept("local")
-_MOST_REMEASURED = 16  # of the links that seem slow
+_MOST_REMEASURED = 16  # in one round, of the links that seem slow
 
 
 class Nodes(Protocol):
@@ -160,7 +160,8 @@ class ClusterRun:
 
         await speed.remeasure_slow_links(
             measured,
-            lambda slow: across.again((x.task.check, x.link) for x in slow[:_MOST_REMEASURED]),
+            lambda slow: across.again((each.task.check, each.link) for each in slow),
+            _MOST_REMEASURED,
         )
         return speeds.of_slow_links(measured(), history.nodes)
 

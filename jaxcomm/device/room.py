@@ -35,7 +35,7 @@ def lacking(each: int, devices: Sequence[JaxDevice]) -> str:
     own = [device for device in devices if device.process_index == jax.process_index()]
     if all(device.platform == "cpu" for device in own):
         return shortage(each * len(own), _usable(free_on_the_host()), "the host's memory")
-    frees = (free for free in map(_free_on, own) if free is not None)
+    frees = (free for free in map(free_on, own) if free is not None)
     return shortage(each, _usable(min(frees, default=None)), "each device's memory")
 
 
@@ -57,7 +57,8 @@ def _usable(free: int | None) -> int | None:
     return None if free is None else int(_USABLE * free)
 
 
-def _free_on(device: JaxDevice) -> int | None:
+def free_on(device: JaxDevice) -> int | None:
+    """Returns the bytes that XLA may still take, if its allocator has a limit."""
     stats = device.memory_stats() or {}
     return int(stats["bytes_limit"] - stats["bytes_in_use"]) if stats.get("bytes_limit") else None
 

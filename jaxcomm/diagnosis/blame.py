@@ -313,14 +313,14 @@ class _Attributor:
     def _by_rotation(self) -> Iterator[Attribution]:
         if self._cause != "wrong-result":
             return
-        for work, failures in grouped(self._open, lambda failure: failure.work).items():
+        for failures in grouped(self._open, lambda failure: failure.work).values():
             distinct = list({failure.devices: failure for failure in failures}.values())
             for first, second in combinations(distinct[:_MOST_COMPARED], 2):
                 if follows_card(first, second):
                     yield Attribution(self._cause, "follows-card", (), (first.wrong_devices,))
                     break
                 if follows_place(first, second) and self._may_be_the_compiler(failures):
-                    same_check = tuple(f for f in self._open if f.task.check == work[0])
+                    same_check = tuple(f for f in self._open if f.task.check == first.task.check)
                     yield Attribution("compiler-bug", "follows-place", same_check)
                     break
 

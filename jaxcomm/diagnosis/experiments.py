@@ -119,7 +119,7 @@ class FaultLocator:
         # Of the failures of the smallest part, that of the smallest task is the cheapest to repeat.
         alike = (each for each in attribution.failures if each.part == attribution.failures[0].part)
         failure = min(alike, key=lambda each: len(each.task.devices))
-        if failure.task.taken:  # each block of memory is already a control for the others
+        if failure.task.taken and failure.physical:  # the right blocks of memory were controls
             return _again(failure, 1)
         cause = causes.of(attribution.cause)
         like, alone = failure.task, catalog.BY_ID[failure.task.check].like_work_alone

@@ -56,7 +56,8 @@ class TrialHistory:
 
     def tries(self, failure: Observation) -> tuple[int, int]:
         """Returns how often the same devices failed at the same work, and how often they tried."""
-        same = [s for s in self.observations if (s.work, s.part) == (failure.work, failure.part)]
+        like = (failure.work, failure.part, failure.task.taken)
+        same = [s for s in self.observations if (s.work, s.part, s.task.taken) == like]
         return sum(bool(observation.cause) for observation in same), len(same)
 
     def tries_without(self, part: Devices, failure: Observation) -> tuple[int, int]:

@@ -46,7 +46,8 @@ class Observation:
     def work(self) -> Work:
         """Returns a key that is equal for the same programs, so one can be the other's control."""
         apart = catalog.family_of(self.task.check) == "ordinal"  # each device works by itself
-        return (self.task.check, 1 if apart else len(self.task.devices), len(self.devices))
+        name = self.task.check + " of what was taken" * bool(self.task.taken)
+        return (name, 1 if apart else len(self.task.devices), len(self.devices))
 
     @property
     def attempt(self) -> tuple[str, Groups, Devices, int]:

@@ -1,5 +1,6 @@
 """Finds links that are slower than others of their kind, or than the user's minimum."""
 
+from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -36,11 +37,18 @@ class LinkSpeed:
 async def remeasure_slow_links(
     speeds: Callable[[], Iterable[LinkSpeed]],
     measure: Callable[[list[LinkSpeed]], Awaitable[object]],
+    most: int | None = None,
 ) -> None:
-    """Measures the links that seem slow again, until none does or the tries are used up."""
+    """Measures the links that seem slow again, until none does or the rounds are used up.
+
+    A round takes at `most` so many, and first those that have had the fewest turns.
+    """
+    turns: Counter[tuple[str, Link]] = Counter()
     for _ in range(_REMEASUREMENTS):
-        if slow := [each for each in speeds() if each.is_slow]:
-            await measure(slow)
+        slow = (each for each in speeds() if each.is_slow)
+        if chosen := sorted(slow, key=lambda each: turns[each.path, each.link])[:most]:
+            turns.update((each.path, each.link) for each in chosen)
+            await measure(chosen)
 
 
 def measurements_of(trial: Trial) -> list[Measurement]:

@@ -95,6 +95,25 @@ def test_memory_is_tested_further_if_a_later_failure_took_more():
     assert ("wrong-result", (1,)) in blamed(report)
 
 
+def test_a_bad_cell_beyond_the_planned_test_is_not_called_intermittent():
+    on_the_link = Defect("wrong-result", (0, 1), checks=("copy.pairs",))
+    cell = Defect("wrong-result", (1,), checks=(), in_memory=2 << 30, physical=True)
+    report = SimulatedMachine(4, on_the_link, cell).check(
+        "copy.pairs", "ordinal.memory", level="full"
+    )
+    assert blamed(report) == [("wrong-result", (1,))]
+    assert "intermittent" not in str(report.findings)
+
+
+def test_software_that_fails_every_large_test_of_memory_accuses_no_card():
+    on_the_link = Defect("wrong-result", (0, 1), checks=("copy.pairs",))
+    bug = [Defect("wrong-result", (n,), checks=(), in_memory=2 << 30) for n in range(4)]
+    report = SimulatedMachine(4, on_the_link, *bug).check(
+        "copy.pairs", "ordinal.memory", level="full"
+    )
+    assert not [each for each in report.findings if each.devices]
+
+
 def first_caught(size, defect, seed):
     """The report of the first run that the defect shows in."""
     machine = SimulatedMachine(size, defect, seed=seed)

@@ -19,3 +19,18 @@ def test_a_link_is_measured_again_only_while_it_seems_slow(spoiled, repeats):
 
     asyncio.run(remeasure_slow_links(speeds, measure))
     assert asked == [[(0, 1)]] * repeats
+
+
+def test_links_that_stay_slow_leave_turns_for_the_others():
+    task, asked = Task("p2p.timed", ((0,), (1,))), []
+
+    def speeds():
+        for end in range(1, 8):
+            yield LinkSpeed(task, "NCCL", (0, end), 1.0, is_slow=end < 7 or (0, 7) not in asked)
+
+    async def measure(slow):
+        assert len(slow) == 2
+        asked.extend(each.link for each in slow)
+
+    asyncio.run(remeasure_slow_links(speeds, measure, most=2))
+    assert not list(speeds())[-1].is_slow

@@ -44,6 +44,7 @@ def test_a_bad_page_under_a_message_is_blamed_on_its_card_and_not_on_the_link():
     run = machine.check(*only("pipeline.two-stages"))
     assert (run.code, run.blamed) == (1, [("wrong-result", [0], [])]), run.text
     assert "from stage 1 to stage 0" in run.text and "ordinal.memory (experiment)" in run.text
+    assert "intermittent" not in run.text
 
 
 def test_an_nccl_that_hangs_only_both_ways_is_named():

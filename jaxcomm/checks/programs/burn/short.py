@@ -10,6 +10,7 @@ from jaxcomm.checks.programs.cards import Cards, Checked
 from jaxcomm.checks.programs.number_types import FLOAT32
 from jaxcomm.core.events import Comparison, Mismatch
 from jaxcomm.device.context import CheckContext
+from jaxcomm.device.room import free_on
 
 _SIDE = 256
 _LARGE_MESSAGES, _MEMORY_SECONDS = 16, 2.0
@@ -29,6 +30,9 @@ def memory(context: CheckContext) -> None:
     """An experiment covers the memory that a failure had taken, and more while there is time."""
     cards = Cards(context, context.task.devices)
     room, least = stored.room(cards), stored.to_fill_up_to(cards, context.task.taken)
+    # Beyond its own limit XLA waits 10 s before it refuses, which could be taken for a hang.
+    allowed = [free for free in map(free_on, cards.mesh.devices) if free is not None]
+    room = min([room, *allowed])
     size = min(room / 2, _LARGE_MESSAGES * context.platform.large_bytes(len(cards.devices)))
     if context.task.taken:
         size = max(min(_SHARE_IN_AN_EXPERIMENT * room, stored.most_for_the_host(cards)), size)
