@@ -23,13 +23,15 @@ class Platform:
     sums_in_one_order: bool = True  # false where atomic additions reorder sums
     slow_share: float = 0.5  # of the usual speed, below which a link is slow
     straggler_share: float = 0.8  # likewise for a device; healthy cards differ by under a tenth
+    message_bytes: int = 64 * _MIB  # of a large message
+    ballast_bytes: int = 4 * _MIB  # of a pipeline's hop: 1,024 tokens of width 2,048 in bfloat16
     timed_bytes: int = 32 * _MIB  # the largest message of jaxcomm bandwidth
     remedies_at_once: int = 1  # how many the search for a cure tries in parallel
     most_processes: int | None = None  # in one task; None is one for each device
 
     def large_bytes(self, devices: int) -> int:
         """Returns the size of a large message. Virtual devices divide that size among them."""
-        return 64 * _MIB // (max(devices, 8) if self.virtual else 1)
+        return self.message_bytes // (max(devices, 8) if self.virtual else 1)
 
 
 CPU = Platform(
@@ -37,6 +39,7 @@ CPU = Platform(
     virtual=True,
     slow_share=0.2,  # they share their cores with all else, so only a gross gap counts
     straggler_share=0.6,
+    ballast_bytes=_MIB // 16,  # the size of a message means little where all links are one memory
     timed_bytes=4 * _MIB,
     remedies_at_once=16,  # which saves time-outs
     most_processes=4,  # as each costs memory

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.command import THOROUGH, site
+from tests.command import FULL_SIZE, THOROUGH, site
 from tests.gpu.machines import Machine, at_most, healthy, only, real_uuids, uuids
 
 pytestmark = pytest.mark.gpu
@@ -35,7 +35,7 @@ def test_the_full_level_passes():
     machine = healthy(count)
     # On emulated GPUs these two are slow, and other tests run them whole.
     elsewhere = ["--skip=ordinal.kernels", "--skip=pipeline.processes"] * bool(machine.emulator)
-    run = machine.check("--level", "full", "--expect-gpus", count, *elsewhere)
+    run = machine.check("--level", "full", "--expect-gpus", count, *elsewhere, env=FULL_SIZE)
     assert run.code == 0, run.text
     skipped = {check for check, status in run.statuses.items() if status == "skip"}
     assert count == 1 or all(
@@ -137,6 +137,8 @@ def test_the_host_never_holds_all_of_a_large_all_reduce(tmp_path):
 
         os.register_at_fork(after_in_child=start)
     """
-    run = healthy(4).check(*only("collective.large-all-reduce"), env=site(tmp_path, tracing))
+    run = healthy(4).check(
+        *only("collective.large-all-reduce"), env=site(tmp_path, tracing) | FULL_SIZE
+    )
     message, peak = 64 << 20, max(map(int, (tmp_path / "peaks").read_text().split()))
     assert run.code == 0 and message < peak < 2 * 4 * message  # all operands and all results

@@ -80,6 +80,6 @@ def test_bandwidth_names_a_slow_link():
 
 def test_a_test_of_memory_keeps_within_xlas_limit_and_is_not_taken_for_a_hang():
     machine = emulated("A100", options=["--memory=1G"])
-    limit = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.05"}
+    limit = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.05", "FULL_SIZE": 1}
     run = machine.check("--only=ordinal.memory", "--timeout=8", env=limit)
     assert (run.code, run.statuses["ordinal.memory"]) == (0, "pass"), run.text

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.command import around_programs
+from tests.command import FULL_SIZE, around_programs
 from tests.gpu.machines import emulated, only, uuids
 
 pytestmark = pytest.mark.gpu
@@ -79,7 +79,7 @@ def test_an_uncorrectable_error_names_its_card(options, chosen):
     ],
 )
 def test_the_quick_level_finds_faults_that_need_large_work(fault, check, culprit):
-    run = emulated("A100,A100", fault).check(*only(check), "--no-diagnose")
+    run = emulated("A100,A100", fault).check(*only(check), "--no-diagnose", env=FULL_SIZE)
     assert (run.code, run.blamed) == (1, [("wrong-result", *culprit)]), run.text
 
 

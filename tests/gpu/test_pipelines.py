@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.command import FULL_SIZE
 from tests.gpu.machines import emulated, healthy, only
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -15,20 +16,24 @@ def test_every_schedule_passes_on_two_to_four_stages():
 
 
 def test_small_healthy_cards_pass_with_smaller_messages():
-    run = emulated("A100,A100", options=["--memory=1G"]).check(*only("pipeline.bfloat16"))
+    run = emulated("A100,A100", options=["--memory=1G"]).check(
+        *only("pipeline.bfloat16"), env=FULL_SIZE
+    )
     assert (run.code, run.statuses["pipeline.bfloat16"]) == (0, "pass"), run.text
     assert any("a card is too small" in gap for gap in run.report["not_tested"])
 
 
 def test_cards_that_are_too_small_for_any_pipeline_are_out_of_memory_and_not_faulty():
-    run = emulated("A100,A100", options=["--memory=520M"]).check(*only("pipeline.bfloat16"))
+    run = emulated("A100,A100", options=["--memory=520M"]).check(
+        *only("pipeline.bfloat16"), env=FULL_SIZE
+    )
     assert (run.code, run.blamed) == (1, [("out-of-memory", [], [])]), run.text
 
 
 @pytest.mark.parametrize(
     ("fault", "check", "cure"),
     [
-        ("copy-late:0,1@2M", "two-stages", None),
+        ("copy-late:0,1@256K", "two-stages", None),
         ("nccl-send-early:0,1", "1f1b", {"NCCL_P2P_DISABLE": "1"}),
     ],
 )
@@ -41,14 +46,14 @@ def test_a_fault_of_ordering_names_its_link(fault, check, cure):
 
 def test_a_bad_page_under_a_message_is_blamed_on_its_card_and_not_on_the_link():
     machine = emulated("A100,A100", "memory-alias:0@510M", options=["--memory=640M"])
-    run = machine.check(*only("pipeline.two-stages"))
+    run = machine.check(*only("pipeline.two-stages"), env=FULL_SIZE)
     assert (run.code, run.blamed) == (1, [("wrong-result", [0], [])]), run.text
     assert "from stage 1 to stage 0" in run.text and "ordinal.memory (experiment)" in run.text
     assert "intermittent" not in run.text
 
 
 def test_an_nccl_that_hangs_only_both_ways_is_named():
-    run = emulated("A100,A100", "nccl-two-way@1M").check(*only("pipeline.1f1b"), "--timeout", 2)
+    run = emulated("A100,A100", "nccl-two-way@128K").check(*only("pipeline.1f1b"), "--timeout", 2)
     assert (run.code, run.blamed) == (1, [("nccl-bug", [], [])]), run.text
     assert "hangs, when it sends and receives in one group" in run.findings[0]["summary"]
 

@@ -1,7 +1,8 @@
 """Has XLA compile each program once in a run of the tests. Later commands load the result.
 
 JAX's own cache will not do: its key has neither a card's model nor the program's source lines.
-Programs of several processes, of unlike cards or of real GPUs are always compiled.
+Emulated cards that differ only in name share their programs. Those of real GPUs are always
+compiled, and so are those on a card unlike the process's first, to which JAX would bind them.
 """
 
 import contextlib
@@ -19,8 +20,9 @@ def install():
 
 def _load_or_compile(real, backend, module, devices, options, callbacks):
     is_emulated = backend.platform == "cpu" or "SOFTGPU_MACHINE" in os.environ
-    kinds = {(device.device_kind, device.process_index) for device in backend.devices()}
-    if callbacks or not is_emulated or len(kinds) > 1:
+    first = backend.local_devices()[:1]  # a backend that only compiles has none
+    kinds = {device.device_kind for device in (*first, *devices)}
+    if callbacks or not is_emulated or not first or len(kinds) > 1:
         return real(backend, module, devices, options, callbacks)
     path = Path(os.environ["COMPILED_ONCE"], _key(backend, module, devices, options))
     if path.exists():
@@ -42,7 +44,11 @@ def _key(backend, module, devices, options):
     # Nothing reads the source lines of jaxcomm's unoptimised kernels.
     has_lines = "xla_backend_optimization_level" not in dict(options.env_option_overrides)
     text = module.operation.get_asm(enable_debug_info=has_lines)
-    cards = [(device.id, device.device_kind, device.local_hardware_id) for device in devices]
+    on_gpus = backend.platform != "cpu"
+    cards = [
+        (each.process_index, (each.compute_capability, each.core_count) if on_gpus else each.id)
+        for each in devices
+    ]
     key = hashlib.sha256(repr((jaxlib.__file__, backend.platform, flags, cards, text)).encode())
-    cache_key._hash_serialized_compile_options(key, options)
+    cache_key._hash_serialized_compile_options(key, options, strip_device_assignment=on_gpus)
     return key.hexdigest()

@@ -2,7 +2,7 @@
 
 Each program is compiled only once, the self-test passes at once, and of NCCL's settings only one
 is tried as a cure. Where the chosen checks train no MLP, Flax is left for any worker that needs it
-to import.
+to import. Unless the test sets FULL_SIZE, emulated GPUs get messages of an eighth of the size.
 """
 
 import gc
@@ -16,10 +16,19 @@ if not os.environ.get("THOROUGH"):
     if "COMPILED_ONCE" in os.environ:
         import compile_once
 
+        def shrink_messages():
+            if platforms := sys.modules.get("jaxcomm.core.platforms"):
+                sizes = vars(platforms.CUDA)
+                sizes.update(
+                    {name: sizes[name] // 8 for name in ("message_bytes", "ballast_bytes")}
+                )
+
         # By its path, as a worker must load jaxcomm itself.
         root = compile_once.__file__.rpartition("/tests/")[0]
         hook = runpy.run_path(f"{root}/jaxcomm/verification/startup/jaxcomm_import_hook.py")
         hook["after_jax"](compile_once.install)
+        if "SOFTGPU_MACHINE" in os.environ and not os.environ.get("FULL_SIZE"):
+            hook["after_jax"](shrink_messages)
     words = {*sys.orig_argv[:4]}
     if {"verify", "gate", "bisect", "sweep"} & words:
         from jaxcomm.core.events import Outcome

@@ -8,7 +8,7 @@ from jaxcomm.checks.programs.pipeline.schedules import ONE_F_ONE_B
 from jaxcomm.core.text import name_devices
 from jaxcomm.core.topology import split_evenly
 
-_BALLAST_BYTES = 1 << 20  # the memory test leaves little room
+_BALLAST = 1 / 4  # of the usual, as the memory test leaves little room
 
 
 class Stages:
@@ -20,7 +20,7 @@ class Stages:
 
     def step(self) -> list[Checked]:
         cards, detail = self._cards, ""
-        pipeline = mlp_pipeline(self._links, self.name, cards.seed(), ballast=_BALLAST_BYTES)
+        pipeline = mlp_pipeline(self._links, self.name, cards.seed(), ballast=_BALLAST)
         verdict = judging.judged_run(pipeline)
         for wrong in (each for each in verdict.comparisons if each.mismatches):
             order = ", but right if the host waits for each hop" * wrong.unordered

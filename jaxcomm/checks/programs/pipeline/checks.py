@@ -23,10 +23,9 @@ from jaxcomm.models.modular import ModularMlp
 from jaxcomm.models.transformer import Transformer
 
 STEPS = 4  # of which the first is the warm-up
-BALLAST_BYTES = 4 << 20  # 1,024 tokens of width 2,048 in bfloat16
-_LARGE_BALLAST_BYTES = 4 * BALLAST_BYTES
+_LARGE_BALLAST = 4  # times the platform's usual
 # No hop is read back until the last step, so a device holds the ballast of all of them.
-_ROOM_FOR_LARGE_BALLAST = 128 * _LARGE_BALLAST_BYTES
+_BALLASTS_HELD = 128
 _FEWEST_LAYERS = 5  # which no number of stages up to 4 divides
 _ROWS, _SEQUENCES = 32, 4  # of a micro-batch, at least
 _LATE_SECONDS = 1.0
@@ -47,10 +46,11 @@ def every_schedule(context: CheckContext) -> None:
 
 def in_bfloat16(context: CheckContext) -> None:
     """Its messages are larger, unless a rank's device is too small for them."""
-    fits = all(memory_of(context.devices[d]) >= _ROOM_FOR_LARGE_BALLAST for d in context.own)
-    ballast = _LARGE_BALLAST_BYTES
+    ballast = _LARGE_BALLAST
+    needed = _BALLASTS_HELD * ballast * context.platform.ballast_bytes
+    fits = all(memory_of(context.devices[d]) >= needed for d in context.own)
     if not all(context.gather("agree on the size of messages", "fits" * fits)):
-        ballast = BALLAST_BYTES
+        ballast = 1
         context.emit(NotTested("The larger messages of pipeline.bfloat16: a card is too small."))
     _train(context, context.task.groups, [ONE_F_ONE_B], "bfloat16", ballast)
 
@@ -121,7 +121,7 @@ def _train(
     stages: Groups,
     names: Sequence[str],
     dtype: str = "float32",
-    ballast: int = BALLAST_BYTES,
+    ballast: float = 1,
 ) -> None:
     with Links(context, stages) as links:
         for name in names:
@@ -133,15 +133,15 @@ def _train(
 
 
 def mlp_pipeline(
-    links: Links, name: str, seed: int, dtype: str = "float32", ballast: int = BALLAST_BYTES
+    links: Links, name: str, seed: int, dtype: str = "float32", ballast: float = 1
 ) -> Pipeline:
+    """Its hops carry so many times the platform's usual `ballast`."""
     schedule = schedules.named(name, len(links.stages))
     depth = max(_FEWEST_LAYERS, schedule.chunks + 1)
     model = ModularMlp(seed, depth, rows_for(links.stages, _ROWS), dtype=dtype)
     layers = split_evenly(tuple(range(depth)), schedule.chunks)
-    # The size of a message means little where all links are one memory.
-    ballast //= 64 if links.context.platform.virtual else 1
-    return Pipeline(links, model, schedule, layers, STEPS, ballast * links.context.thorough)
+    size = int(ballast * links.context.platform.ballast_bytes)
+    return Pipeline(links, model, schedule, layers, STEPS, size * links.context.thorough)
 
 
 def rows_for(stages: Groups, at_least: int) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from jaxcomm.checks.programs.pipeline import judging, schedules, timing
-from jaxcomm.checks.programs.pipeline.checks import BALLAST_BYTES, STEPS, report, rows_for
+from jaxcomm.checks.programs.pipeline.checks import STEPS, report, rows_for
 from jaxcomm.checks.programs.pipeline.links import Links
 from jaxcomm.checks.programs.pipeline.runner import Pipeline
 from jaxcomm.core.events import NotTested
@@ -120,7 +120,9 @@ def _pipeline(
     model = ModularMlp(seed, sum(split), rows, width, "bfloat16")
     schedule = schedules.named(schedules.ONE_F_ONE_B, len(order), timed_micro_batches)
     layers = [range(*ends) for ends in pairwise(accumulate(split, initial=0))]
-    steps, ballast = (1, 0) if timed_micro_batches else (STEPS, BALLAST_BYTES)
+    steps, ballast = (
+        (1, 0) if timed_micro_batches else (STEPS, links.context.platform.ballast_bytes)
+    )
     return Pipeline(
         links, model, schedule, layers, steps, ballast, order, bool(timed_micro_batches)
     )
