@@ -18,7 +18,7 @@ from tests.conftest import USER_ENVIRONMENT
 
 ROOT = Path(__file__).parents[1]
 LIMIT = 300
-THOROUGH, FULL_SIZE = {"THOROUGH": 1}, {"FULL_SIZE": 1}
+THOROUGH, FULL_SIZE, ALL_CURES = {"THOROUGH": 1}, {"FULL_SIZE": 1}, {"ALL_CURES": 1}
 _SHORTCUTS = ROOT / "tests/stand_ins/shortcuts"
 _MARK = "JAXCOMM_TEST_RUN"
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.command import THOROUGH, as_run
+from tests.command import ALL_CURES, as_run
 from tests.gpu.machines import emulated, only, uuids
 
 pytestmark = pytest.mark.gpu
@@ -66,7 +66,7 @@ def test_a_link_that_is_slow_one_way_is_named_without_another():
 
 @pytest.mark.slow
 def test_a_link_that_fails_one_protocol_gets_the_cheapest_cure():
-    run = emulated("A100,A100", "nccl-stale:0,1").check(*only("collective.sizes"), env=THOROUGH)
+    run = emulated("A100,A100", "nccl-stale:0,1").check(*only("collective.sizes"), env=ALL_CURES)
     assert (run.code, run.blamed) == (1, [("wrong-result", [], [[0, 1]])]), run.text
     cure = run.findings[0]["cure"]
     assert (cure["env"], cure["verified"]) == ({"NCCL_PROTO": "^LL128"}, True)

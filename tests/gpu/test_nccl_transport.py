@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.command import THOROUGH
+from tests.command import ALL_CURES
 from tests.gpu.machines import emulated, only
 
 pytestmark = pytest.mark.gpu
@@ -11,7 +11,7 @@ P2P = (*only("p2p.*"), "--no-diagnose")
 
 
 def test_a_failed_constructor_names_the_pair_the_phase_nccls_warning_and_a_cure():
-    run = emulated("A100,A100", "nccl-refuse:0,1").check(*only("p2p.*"), env=THOROUGH)
+    run = emulated("A100,A100", "nccl-refuse:0,1").check(*only("p2p.*"), env=ALL_CURES)
     assert (run.code, run.blamed) == (1, [("p2p-broken", [], [[0, 1]])])
     assert "in phase 'create the NCCL communicator of devices 0, 1'" in run.text
     assert "NCCL WARN Cuda failure 'invalid argument'" in run.text

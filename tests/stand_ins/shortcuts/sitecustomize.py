@@ -1,8 +1,9 @@
 """Spares the commands of most tests their costly steps, unless the test sets THOROUGH.
 
-Each program is compiled only once, the self-test passes at once, and of NCCL's settings only one
-is tried as a cure. Where the chosen checks train no MLP, Flax is left for any worker that needs it
-to import. Unless the test sets FULL_SIZE, emulated GPUs get messages of an eighth of the size.
+Each program is compiled only once, and the self-test passes at once. Where the chosen checks train
+no MLP, Flax is left for any worker that needs it to import. Of NCCL's settings only one is tried as
+a cure, unless the test sets ALL_CURES. Emulated GPUs get messages of an eighth of the size, unless
+it sets FULL_SIZE.
 """
 
 import gc
@@ -18,10 +19,8 @@ if not os.environ.get("THOROUGH"):
 
         def shrink_messages():
             if platforms := sys.modules.get("jaxcomm.core.platforms"):
-                sizes = vars(platforms.CUDA)
-                sizes.update(
-                    {name: sizes[name] // 8 for name in ("message_bytes", "ballast_bytes")}
-                )
+                for name in ("message_bytes", "ballast_bytes", "timed_bytes"):
+                    vars(platforms.CUDA)[name] //= 8
 
         # By its path, as a worker must load jaxcomm itself.
         root = compile_once.__file__.rpartition("/tests/")[0]
@@ -38,7 +37,8 @@ if not os.environ.get("THOROUGH"):
             return Outcome(())
 
         self_test.ask_once = passes
-    if {"check", "burn", "accept", "jaxcomm.test_install"} & words:
+    diagnoses = {"check", "burn", "accept", "jaxcomm.test_install"} & words
+    if diagnoses and not os.environ.get("ALL_CURES"):
         from jaxcomm.diagnosis import advice
 
         def remedies(*arguments, everything=advice.remedies):
