@@ -5,7 +5,7 @@ import os
 import re
 import resource
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import jax
@@ -35,8 +35,7 @@ def lacking(each: int, devices: Sequence[JaxDevice]) -> str:
     own = [device for device in devices if device.process_index == jax.process_index()]
     if all(device.platform == "cpu" for device in own):
         return shortage(each * len(own), _usable(free_on_the_host()), "the host's memory")
-    frees = (free for free in map(free_on, own) if free is not None)
-    return shortage(each, _usable(min(frees, default=None)), "each device's memory")
+    return shortage(each, _usable(free_on(own)), "each device's memory")
 
 
 def lacking_to_run(compiled: jax.stages.Compiled, devices: Sequence[JaxDevice]) -> str:
@@ -57,10 +56,11 @@ def _usable(free: int | None) -> int | None:
     return None if free is None else int(_USABLE * free)
 
 
-def free_on(device: JaxDevice) -> int | None:
-    """Returns the bytes that XLA may still take, if its allocator has a limit."""
-    stats = device.memory_stats() or {}
-    return int(stats["bytes_limit"] - stats["bytes_in_use"]) if stats.get("bytes_limit") else None
+def free_on(devices: Iterable[JaxDevice]) -> int | None:
+    """Returns the bytes that XLA may still take on the fullest device, if any has a limit."""
+    stats = (device.memory_stats() or {} for device in devices)
+    limited = (each for each in stats if each.get("bytes_limit"))
+    return min((int(each["bytes_limit"] - each["bytes_in_use"]) for each in limited), default=None)
 
 
 def free_in(folder: str) -> int:

@@ -31,8 +31,8 @@ def memory(context: CheckContext) -> None:
     cards = Cards(context, context.task.devices)
     room, least = stored.room(cards), stored.to_fill_up_to(cards, context.task.taken)
     # Beyond its own limit XLA waits 10 s before it refuses, which could be taken for a hang.
-    allowed = [free for free in map(free_on, cards.mesh.devices) if free is not None]
-    room = min([room, *allowed])
+    if (allowed := free_on(cards.mesh.devices)) is not None:
+        room = min(room, allowed)
     size = min(room / 2, _LARGE_MESSAGES * context.platform.large_bytes(len(cards.devices)))
     if context.task.taken:
         size = max(min(_SHARE_IN_AN_EXPERIMENT * room, stored.most_for_the_host(cards)), size)
