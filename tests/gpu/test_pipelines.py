@@ -33,12 +33,13 @@ def test_cards_that_are_too_small_for_any_pipeline_are_out_of_memory_and_not_fau
 @pytest.mark.parametrize(
     ("fault", "check", "cure"),
     [
-        ("copy-late:0,1@256K", "two-stages", None),
+        ("copy-late:0,1@2M", "two-stages", None),
         ("nccl-send-early:0,1", "1f1b", {"NCCL_P2P_DISABLE": "1"}),
     ],
 )
 def test_a_fault_of_ordering_names_its_link(fault, check, cure):
-    run = emulated("A100,A100", fault).check(*only(f"pipeline.{check}"))
+    env = FULL_SIZE if "@" in fault else None  # it needs a message of some size
+    run = emulated("A100,A100", fault).check(*only(f"pipeline.{check}"), env=env)
     assert (run.code, run.blamed) == (1, [("wrong-result", [], [[0, 1]])]), run.text
     assert "a fault of ordering" in run.findings[0]["summary"]
     assert (run.findings[0]["cure"] or {}).get("env") == cure
@@ -53,7 +54,8 @@ def test_a_bad_page_under_a_message_is_blamed_on_its_card_and_not_on_the_link():
 
 
 def test_an_nccl_that_hangs_only_both_ways_is_named():
-    run = emulated("A100,A100", "nccl-two-way@128K").check(*only("pipeline.1f1b"), "--timeout", 2)
+    machine = emulated("A100,A100", "nccl-two-way@1M")
+    run = machine.check(*only("pipeline.1f1b"), "--timeout", 2, env=FULL_SIZE)
     assert (run.code, run.blamed) == (1, [("nccl-bug", [], [])]), run.text
     assert "hangs, when it sends and receives in one group" in run.findings[0]["summary"]
 
