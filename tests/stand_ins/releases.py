@@ -3,11 +3,12 @@
 import sysconfig
 import zipfile
 
+from jaxcomm.verification.startup import jaxcomm_import_hook
+
 _STARTUP = (
-    "import os, site, sys; site.addsitedir({packages!r}); os.environ['RELEASE'] = {version!r}; "
-    "sys.orig_argv[1:2] != ['-B'] and '-I' not in sys.orig_argv "
-    "and 'verification.programs.self_test' not in sys.orig_argv "
-    "and setattr(__import__('jax'), '__version__', {version!r})\n"
+    "import os, runpy, site; site.addsitedir({packages!r}); os.environ['RELEASE'] = {version!r}; "
+    f"runpy.run_path({jaxcomm_import_hook.__file__!r})['after_jax']"
+    "(lambda: setattr(__import__('jax'), '__version__', {version!r}))\n"
 )
 
 
