@@ -79,7 +79,7 @@ class Comparison(Event):
     digest: str = ""  # of the values, where they are free to differ between releases
     physical: bool = False  # the wrong values look as no bug in software would make them
     unordered: bool = False  # they are right when the host waits for each transfer
-    taken: int = 0  # bytes of a card's memory, when the values were found wrong
+    taken: int = 0  # bytes of a card's memory, when the values were compared
 
 
 class Measurement(Event):

@@ -63,8 +63,12 @@ class CheckContext:
         return self.task.level == "full" or not self.platform.virtual
 
     def emit(self, event: FromWorker) -> None:
-        """Wrong values say how much memory was taken, as a bad cell may be anywhere in it."""
-        if isinstance(event, Comparison) and event.mismatches and self.platform.has_cards:
+        """Wrong values say how much memory was taken, as a bad cell may be anywhere in it.
+
+        Between processes right values say so too, as the bad cell may be the sender's.
+        """
+        on_cards, is_shared = self.platform.has_cards, len(self.processes) > 1
+        if isinstance(event, Comparison) and on_cards and (event.mismatches or is_shared):
             ordinals = [self.devices[device].local_hardware_id for device in self.own]
             with contextlib.suppress(RuntimeError):  # a card that has failed since cannot tell
                 event = replace(event, taken=max(free_and_taken(each)[1] for each in ordinals))

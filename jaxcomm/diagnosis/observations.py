@@ -41,6 +41,7 @@ class Observation:
     cause: str | None = None  # None where the work was right
     evidence: Comparison | Breakdown | None = None
     physical: bool = False  # no bug in software would look like this
+    taken: int = 0  # bytes of the fullest card's memory, in a trial with wrong values
 
     @cached_property
     def work(self) -> Work:
@@ -67,11 +68,6 @@ class Observation:
     def unordered(self) -> bool:
         """Returns whether the wrong values vanish when the host waits for each transfer."""
         return isinstance(self.evidence, Comparison) and self.evidence.unordered
-
-    @property
-    def taken(self) -> int:
-        """Returns the bytes of a card's memory that were taken when the values were wrong."""
-        return self.evidence.taken if isinstance(self.evidence, Comparison) else 0
 
     @property
     def wrong_devices(self) -> Devices:
@@ -111,10 +107,12 @@ def observations_of(trial: Trial) -> Iterator[Observation]:
     broken = [_of_breakdown(trial.task, root)] if root else []
     first_wrong: dict[Devices, Observation] = {}
     right: dict[Devices, Observation] = {}
-    for comparison in sorted(trial.events_of(Comparison), key=lambda each: not each.physical):
+    comparisons = trial.events_of(Comparison)
+    taken = max((each.taken for each in comparisons), default=0)
+    for comparison in sorted(comparisons, key=lambda each: not each.physical):
         part = tuple(sorted(comparison.devices))
         if comparison.mismatches:
-            told = (comparison.devices, "wrong-result", comparison, comparison.physical)
+            told = (comparison.devices, "wrong-result", comparison, comparison.physical, taken)
             first_wrong.setdefault(part, Observation(_as_far_as_wrong(trial), *told))
         else:
             right[part] = Observation(trial.task, comparison.devices)

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxcomm.checks.programs import layouts
 from jaxcomm.checks.programs.worker import run_check
 from jaxcomm.core import catalog, plan
-from jaxcomm.core.events import Comparison, Mismatch, Phase
+from jaxcomm.core.events import Comparison, Mismatch, Outcome, Phase, Trial
 from jaxcomm.core.faults import VALUE_KINDS, Fault
 from jaxcomm.core.platforms import CPU, CUDA
 from jaxcomm.core.task import Task
@@ -19,6 +19,7 @@ from jaxcomm.core.topology import Topology
 from jaxcomm.device import proof
 from jaxcomm.device.backend import WorkerDevices
 from jaxcomm.device.context import CheckContext
+from jaxcomm.diagnosis.observations import failures_in
 from jaxcomm.engine.worker.channel import NoSupervisor
 
 DEVICES = (0, 1, 2, 3)
@@ -220,3 +221,19 @@ def test_wrong_values_are_reported_although_the_driver_no_longer_answers(monkeyp
     wrong = Comparison("x", "exact", (0, 1), (Mismatch("x", 1, 1, 1, (), "1", "0"),))
     CheckContext(cards, Task("copy.pairs", ((0, 1),)), supervisor).emit(wrong)
     assert supervisor.events == [wrong]
+
+
+@pytest.mark.parametrize("sender", [1 << 20, 5 << 20])
+def test_the_memory_to_test_is_that_of_the_fullest_rank_even_if_its_values_were_right(
+    monkeypatch, sender
+):
+    task, outcomes = Task("p2p.pairs", ((0,), (1,))), []
+    wrong = (Mismatch("x", 1, 1, 1, (), "1", "0"),)
+    for rank, (taken, mismatches) in enumerate([(sender, ()), (3 << 20, wrong)]):
+        monkeypatch.setattr("jaxcomm.device.context.free_and_taken", lambda _, n=taken: (0, n))
+        supervisor = NoSupervisor()
+        context = CheckContext(replace(machine(), platform=CUDA), task, supervisor, rank)
+        context.emit(Comparison("x", "bitwise", (0, 1), mismatches))
+        outcomes.append(Outcome(tuple(supervisor.events)))
+    (failure,) = failures_in(Trial(task, tuple(outcomes)))
+    assert failure.taken == max(sender, 3 << 20)
