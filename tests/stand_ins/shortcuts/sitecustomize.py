@@ -6,6 +6,7 @@ a cure, unless the test sets ALL_CURES. Emulated GPUs get messages of an eighth 
 it sets FULL_SIZE.
 """
 
+import atexit
 import gc
 import os
 import runpy
@@ -14,6 +15,7 @@ from dataclasses import replace
 
 if not os.environ.get("THOROUGH"):
     gc.set_threshold(100_000)  # importing and tracing make many objects, and little garbage
+    atexit.register(gc.freeze)  # taking JAX's objects apart is a quarter of a short script's time
     if "COMPILED_ONCE" in os.environ:
         import compile_once
 
