@@ -22,7 +22,6 @@ _COMMANDS = {
     "gate": ("gate", "--devices=2", *_SIDES, "--", "python", _SCRIPT),
     "burn": ("burn", "--devices=2", "3s"),
 }
-_OLD = "an earlier report"
 _LIMIT_SECONDS = 300
 
 
@@ -31,20 +30,26 @@ def measure() -> Iterator[Sequence[str]]:
     draw = random.Random(0)
     for name, command in _COMMANDS.items():
         started = time.monotonic()
-        *_, passed = _run(command, None, _LIMIT_SECONDS)
+        earlier: dict[str, bytes] = {}
+        *_, passed = _run(command, None, _LIMIT_SECONDS, earlier)
         assert passed, f"{name} fails when it is left alone"
         seconds = time.monotonic() - started
         for victim in ("The supervisor", "A worker" if name == "burn" else "The script"):
-            runs = [_run(command, victim, draw.uniform(0, seconds)) for _ in range(_KILLS)]
+            runs = [_run(command, victim, draw.uniform(0, seconds), earlier) for _ in range(_KILLS)]
             yield (f"`{name}`", victim, *(str(sum(each)) for each in zip(*runs, strict=True)))
 
 
-def _run(command: Sequence[str], victim: str | None, moment: float) -> tuple[int, ...]:
-    """A run that has ended before its moment counts as no kill."""
+def _run(
+    command: Sequence[str], victim: str | None, moment: float, earlier: dict[str, bytes]
+) -> tuple[int, ...]:
+    """A run that has ended before its moment counts as no kill.
+
+    The run with no victim leaves its reports in `earlier`, as jaxcomm replaces only its own.
+    """
     with Sandbox() as sandbox:
         report, page = sandbox.folder / "report.json", sandbox.folder / "report.html"
-        for path in (report, page):
-            path.write_text(_OLD)
+        for name, data in earlier.items():
+            (sandbox.folder / name).write_bytes(data)
         options = (command[0], "--platform=cpu", f"--json={report}", f"--html={page}")
         with sandbox.start([sys.executable, "-m", "jaxcomm", *options, *command[1:]]) as run:
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -52,7 +57,9 @@ def _run(command: Sequence[str], victim: str | None, moment: float) -> tuple[int
             killed = run.poll() is None and _kill(psutil.Process(run.pid), victim)
             run.communicate(timeout=_LIMIT_SECONDS)
         left = sandbox.processes_left()
-        damaged = (not _is_whole(report)) + (not page.read_text().endswith((_OLD, "</html>")))
+        if not victim:
+            earlier.update({path.name: path.read_bytes() for path in (report, page)})
+        damaged = (not _is_whole(report)) + (not page.read_text().rstrip().endswith("</html>"))
         passed = run.returncode == 0 and (killed or not victim)
         return killed, left, damaged, sandbox.files_left() - 2, passed
 
@@ -71,5 +78,5 @@ def _kill(supervisor: psutil.Process, victim: str | None) -> bool:
 
 def _is_whole(report: Path) -> bool:
     with contextlib.suppress(ValueError):
-        return report.read_text() == _OLD or "verdict" in json.loads(report.read_text())
+        return "verdict" in json.loads(report.read_text())
     return False
