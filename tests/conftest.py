@@ -6,7 +6,7 @@ import tempfile
 from jaxcomm.engine import environment
 
 gc.set_threshold(100_000)  # tracing makes many objects, and little garbage
-atexit.register(gc.freeze)  # taking them apart at the end takes seconds
+atexit.register(gc.freeze)  # nothing needs them taken apart at the end
 if "COMPILED_ONCE" not in os.environ:  # the processes of pytest-xdist inherit it
     _programs = tempfile.TemporaryDirectory(prefix="jaxcomm-tests-")
     os.environ["COMPILED_ONCE"] = _programs.name

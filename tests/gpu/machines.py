@@ -15,7 +15,7 @@ from tests.command import ROOT, as_run, environment
 from tests.stand_ins.cluster import lacking
 
 _LIMIT = 900
-_LAUNCHER = (sys.executable, "-S", ROOT / "tools/softgpu/run")
+LAUNCHER = (sys.executable, "-S", str(ROOT / "tools/softgpu/run"))
 # Under the emulator's launcher, its GPUs are taken for real ones.
 _CAN_EMULATE = Path(sys.prefix, "softgpu").exists() and "SOFTGPU_MACHINE" not in os.environ
 
@@ -31,7 +31,7 @@ class Machine:
     def execute(self, *command, env=None):
         with tempfile.TemporaryDirectory() as temporary:
             folder = self.folder or temporary
-            launcher = [*_LAUNCHER, *self.emulator, "--keep", folder, "--"]
+            launcher = [*LAUNCHER, *self.emulator, "--keep", folder, "--"]
             command = ["timeout", "-k", 10, _LIMIT, *(launcher if self.emulator else ()), *command]
             settings = environment(**self.env | (env or {}))
             if self.emulator:

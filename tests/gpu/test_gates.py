@@ -9,7 +9,7 @@ import pytest
 
 from tests import walkthroughs
 from tests.command import ROOT, as_run, site
-from tests.gpu.machines import emulated, only
+from tests.gpu.machines import LAUNCHER, emulated, only
 from tests.stand_ins import health_check
 from tests.stand_ins.health_check import DRAIN
 
@@ -22,7 +22,7 @@ ALL_REDUCE = "--only collective.all-reduce"
 def start_health_check(folder, machine, options="", first=""):
     """The manual's script. Its environment is empty, but for what the emulator adds."""
     build = os.environ.get("SOFTGPU_BUILD", f"{sys.prefix}/softgpu")
-    emulator = [sys.executable, str(ROOT / "tools/softgpu/run"), *machine.emulator, "--"]
+    emulator = [*LAUNCHER, *machine.emulator, "--"]
     first += f"\nexport PATH=/nonexistent SOFTGPU_BUILD={build}"
     options += f" --json {folder}/report.json"
     venv = health_check.venv(folder, options, first, shlex.join(emulator))
