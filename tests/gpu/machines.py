@@ -11,10 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.command import ROOT, as_run, environment
+from tests.command import FULL_SIZE, ROOT, THOROUGH, as_run, environment
 from tests.stand_ins.cluster import lacking
 
 _LIMIT = 900
+_FEW_CORES = ("--cores", 8)  # known answers are computed once for each multiprocessor
 LAUNCHER = (sys.executable, "-S", str(ROOT / "tools/softgpu/run"))
 # Under the emulator's launcher, its GPUs are taken for real ones.
 _CAN_EMULATE = Path(sys.prefix, "softgpu").exists() and "SOFTGPU_MACHINE" not in os.environ
@@ -31,9 +32,10 @@ class Machine:
     def execute(self, *command, env=None):
         with tempfile.TemporaryDirectory() as temporary:
             folder = self.folder or temporary
-            launcher = [*LAUNCHER, *self.emulator, "--keep", folder, "--"]
-            command = ["timeout", "-k", 10, _LIMIT, *(launcher if self.emulator else ()), *command]
             settings = environment(**self.env | (env or {}))
+            cores = () if settings.keys() & {*THOROUGH, *FULL_SIZE} else _FEW_CORES
+            launcher = [*LAUNCHER, *self.emulator, *cores, "--keep", folder, "--"]
+            command = ["timeout", "-k", 10, _LIMIT, *(launcher if self.emulator else ()), *command]
             if self.emulator:
                 settings.setdefault("SOFTGPU_BUILD", f"{sys.prefix}/softgpu")
             done = subprocess.run(

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.command import FULL_SIZE
 from tests.gpu.machines import emulated, uuids
 
 pytestmark = pytest.mark.gpu
@@ -9,7 +10,8 @@ pytestmark = pytest.mark.gpu
 
 def inventory(models, *faults, nvml=()):
     options = [f"--nvml={answer}" for answer in nvml]
-    run = emulated(models, *faults, options=options).jaxcomm("inventory")
+    # CUDA puts the card with the most multiprocessors first.
+    run = emulated(models, *faults, options=options).jaxcomm("inventory", env=FULL_SIZE)
     of_gpus = ("host.driver", "host.gpus", "host.links")
     return run, [(f["cause"], f["devices"]) for f in run.findings if f["checks"][0] in of_gpus]
 

@@ -2,12 +2,12 @@
 
 import pytest
 
-from tests.command import ROOT
+from tests.command import FULL_SIZE, ROOT
 from tests.gpu.machines import emulated, only
 from tools.softgpu.instructions import kinds_run
 
 pytestmark = pytest.mark.gpu
-KEEP, CORES = {"SOFTGPU_KEEP_PTX": 1}, 132
+KEEP, CORES = {"SOFTGPU_KEEP_PTX": 1, **FULL_SIZE}, 132
 KERNELS = (*only("ordinal.kernels"), "--no-diagnose")
 # It feeds the tensor cores inside cuBLAS, whose stand-in runs no PTX.
 IN_CUBLAS = {"ldmatrix.shared.i16"}
@@ -37,7 +37,7 @@ def test_the_quick_level_names_each_bad_card_and_not_the_one_healthy():
         "operand-stuck:1@1=bfloat16",
         "instruction-stuck:3@0=atom.add.f32",
     ]
-    run = emulated("A100,A100,A100,A100", *faults).check(*KERNELS)
+    run = emulated("A100,A100,A100,A100", *faults).check(*KERNELS, env=FULL_SIZE)
     assert (run.code, run.blamed) == (1, [("wrong-result", [n], []) for n in (0, 1, 3)]), run.text
 
 

@@ -7,8 +7,24 @@ compiled, and so are those on a card unlike the process's first, to which JAX wo
 
 import contextlib
 import hashlib
+import marshal
 import os
+import sys
 from pathlib import Path
+
+_FOLDER = os.environ["COMPILED_ONCE"]
+
+
+def exec_source(text, *namespaces):
+    """Stands in for `exec` in `dataclasses`, which compiles a thousand methods in a command."""
+    path = f"{_FOLDER}/{sys.implementation.cache_tag}-{hashlib.sha256(text.encode()).hexdigest()}"
+    try:
+        with open(path, "rb", buffering=0) as kept:
+            code = marshal.loads(kept.read())
+    except OSError:
+        code = compile(text, "<string>", "exec")
+        _keep(path, marshal.dumps(code))
+    exec(code, *namespaces)
 
 
 def install():
@@ -24,15 +40,20 @@ def _load_or_compile(real, backend, module, devices, options, callbacks):
     kinds = {device.device_kind for device in (*first, *devices)}
     if callbacks or not is_emulated or not first or len(kinds) > 1:
         return real(backend, module, devices, options, callbacks)
-    path = Path(os.environ["COMPILED_ONCE"], _key(backend, module, devices, options))
+    path = Path(_FOLDER, _key(backend, module, devices, options))
     if path.exists():
         return backend.deserialize_executable(path.read_bytes(), devices, options)
     executable = real(backend, module, devices, options, callbacks)
-    draft = path.with_suffix(f".{os.urandom(6).hex()}")
-    with contextlib.suppress(OSError, RuntimeError):  # not every program can be saved
-        draft.write_bytes(executable.serialize())
-        draft.replace(path)
+    with contextlib.suppress(RuntimeError):  # not every program can be saved
+        _keep(path, executable.serialize())
     return executable
+
+
+def _keep(path, content):
+    draft = Path(f"{path}.{os.urandom(6).hex()}")
+    with contextlib.suppress(OSError):
+        draft.write_bytes(content)
+        draft.replace(path)
 
 
 def _key(backend, module, devices, options):
