@@ -129,9 +129,9 @@ def vet(
             shown = f"{count(len(node.gpus), 'GPU')} can be seen"
             yield finding("missing-gpu", f"{shown}, against --expect-gpus {needs.gpus}")
     elif gpus + len(dropped) < max(needs.gpus or 0, needs.platform == "gpu"):
-        wanted = f"--expect-gpus {needs.gpus}" if needs.gpus else "--platform gpu"
+        wanted = f"against --expect-gpus {needs.gpus}" if needs.gpus else "but this run needs one"
         reasons = () if gpus else (_why_on_cpu(node, backend, log),)
-        yield finding("missing-gpu", f"{sees}, against {wanted}", evidence=reasons)
+        yield finding("missing-gpu", f"{sees}, {wanted}", evidence=reasons)
     elif needs.gpus is not None and gpus > needs.gpus:
         yield finding("extra-gpu", f"{sees}, against --expect-gpus {needs.gpus}", "warn")
 
