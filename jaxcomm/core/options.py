@@ -17,6 +17,7 @@ from jaxcomm.core.verdict import require_allowance
 
 MAX_VIRTUAL_DEVICES = 256
 Launcher = Literal["local", "ray", "slurm", "mpi", "env"]
+_SHORT_BURN = 120.0  # seconds, in a rerun of a run that had no burn
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,8 @@ class Options:
             plain = replace(plain, allow=(*self.allow, "mixed-gpu-models"))
         plain = plain if check == catalog.BURN_SPEED else replace(plain, min_tflops=None)
         if row in catalog.BURN:
-            return replace(plain, level="quick", timing=None, min_busbw=None)
+            burn = self.burn or _SHORT_BURN
+            return replace(plain, burn=burn, level="quick", timing=None, min_busbw=None)
         plain = replace(plain, burn=None)
         if row and row in (*catalog.TIMED, *catalog.TIMED_ACROSS_NODES):
             return replace(

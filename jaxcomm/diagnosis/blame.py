@@ -140,6 +140,8 @@ class _Attributor:
         )
         for rule in rules:
             for attribution in dict.fromkeys(rule()):
+                if self._may_be_a_cell(attribution):
+                    continue
                 if explained := self._explained_by(attribution):
                     closed = set(explained)
                     self._open = [failure for failure in self._open if failure not in closed]
@@ -154,6 +156,11 @@ class _Attributor:
     def _with(self, attribution: Attribution, failures: tuple[Observation, ...]) -> Attribution:
         flaky = not self._flaky.isdisjoint(failures)
         return replace(attribution, failures=failures, comes_and_goes=flaky)
+
+    def _may_be_a_cell(self, attribution: Attribution) -> bool:
+        """Returns whether it accuses a link that has an end whose memory is not cleared."""
+        failed = {device for each in self._open if each.task.taken for device in each.devices}
+        return any(part[1:] and not failed.isdisjoint(part) for part in attribution.culprits)
 
     def _explained_by(self, attribution: Attribution) -> tuple[Observation, ...]:
         """Returns the open failures that involve a culprit, or that the attribution lists."""

@@ -55,13 +55,15 @@ def of_attribution(
     counts = [*_tries(attribution, history), *_soaked(checks, results)]
     if in_the_soak and not any(line.endswith(_INTERMITTENT) for line in counts):
         counts[-1] += _INTERMITTENT
+    # The check itself tests less memory than its experiment did.
+    again = catalog.BURN_MEMORY if telling[0].task.taken else checks[0]
     found = finding(
         attribution.cause,
         summary_of(attribution, machine),
         **_parts(attribution),
         evidence=(*lines, *counts),
         checks=checks,
-        rerun=rerun_command(checks[0], telling[0].task.seed) + soak,
+        rerun=rerun_command(again, telling[0].task.seed) + soak * (again == checks[0]),
     )
     attempt = history.cure_attempts.get(attribution, CureAttempt())
     return add_cure_advice(

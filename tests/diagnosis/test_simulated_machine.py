@@ -85,6 +85,29 @@ def test_a_bad_cell_that_only_a_transfer_meets_is_blamed_on_its_card(check, mode
         assert named == [part] * bool(is_decidable)
 
 
+@pytest.mark.parametrize(
+    ("models", "bad"),
+    [(["A100", "A100", "A10"], [1]), (["A100", "A800", "A10", "A10"], [1]), (["H100"] * 4, [1, 2])],
+)
+def test_a_card_that_fails_the_test_of_memory_gets_a_control_beyond_its_link(models, bad):
+    on_the_link = Defect("wrong-result", (1, 2), checks=("copy.pairs",), got="nan")
+    cells = [Defect("wrong-result", (n,), checks=(), in_memory=2 << 30, physical=True) for n in bad]
+    machine = SimulatedMachine(len(models), on_the_link, *cells, models=models)
+    report = machine.check("copy.pairs", "ordinal.memory", level="full")
+    named = [part for cause, part in blamed(report) if cause == "wrong-result"]
+    assert sorted(named) == [(n,) for n in bad]
+
+
+def test_a_card_that_only_an_experiment_found_gets_a_rerun_that_reaches_its_bad_cell():
+    on_the_link = Defect("wrong-result", (0, 1), checks=("copy.pairs",), got="nan")
+    cells = [
+        Defect("wrong-result", (n,), checks=(), in_memory=2 << 30, physical=True) for n in (0, 1, 2)
+    ]
+    report = SimulatedMachine(4, on_the_link, *cells).check("copy.pairs")
+    (found,) = (each for each in report.findings if each.devices == (2,))
+    assert found.rerun.startswith("jaxcomm burn 120s --only burn.memory")
+
+
 def test_memory_is_tested_further_if_a_later_failure_took_more():
     early = Defect("wrong-result", (0, 1), checks=("copy.pairs",), taken=1 << 30)
     late = Defect("wrong-result", (0, 1), checks=("pipeline.1f1b",))
@@ -105,13 +128,13 @@ def test_a_bad_cell_beyond_the_planned_test_is_not_called_intermittent():
     assert "intermittent" not in str(report.findings)
 
 
-def test_software_that_fails_every_large_test_of_memory_accuses_no_card():
+def test_software_that_fails_every_large_test_of_memory_accuses_no_part():
     on_the_link = Defect("wrong-result", (0, 1), checks=("copy.pairs",))
     bug = [Defect("wrong-result", (n,), checks=(), in_memory=2 << 30) for n in range(4)]
     report = SimulatedMachine(4, on_the_link, *bug).check(
         "copy.pairs", "ordinal.memory", level="full"
     )
-    assert not [each for each in report.findings if each.devices]
+    assert not [each for each in report.findings if each.devices or each.links]
 
 
 def first_caught(size, defect, seed):
