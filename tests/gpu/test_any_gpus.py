@@ -33,7 +33,7 @@ def test_the_main_job_passes(count):
 def test_the_full_level_passes():
     count = at_most(2)
     machine = healthy(count)
-    # On emulated GPUs these two are slow, and other tests run them whole.
+    # On emulated GPUs these two are slow, and other tests run them.
     elsewhere = ["--skip=ordinal.kernels", "--skip=pipeline.processes"] * bool(machine.emulator)
     run = machine.check("--level", "full", "--expect-gpus", count, *elsewhere, env=FULL_SIZE)
     assert run.code == 0, run.text

@@ -28,6 +28,7 @@ _MOST_PATTERNS = 16  # between the two holds
 _LARGEST_BLOCK = 1 << 28
 _LEAST_BLOCKS = 32
 _LEAST_BYTES = 64 << 20
+_SHARE_IN_AN_EXPERIMENT = 0.95
 _ON_VIRTUAL_DEVICES = 4  # large messages' worth
 # XLA's allocator keeps books on the host, of 1/32 of its pool. They get a third of what is free.
 _POOL_FOR_A_HOST_BYTE = 32 // 3
@@ -53,6 +54,13 @@ def _free_and_held(cards: Cards) -> Iterator[tuple[int, int]]:
         idle = max(int(pool.get("pool_bytes", 0) - pool.get("bytes_in_use", 0)), 0)
         free, taken = free_and_taken(device.local_hardware_id)
         yield free + idle, taken - idle
+
+
+def most_for_an_experiment(cards: Cards, room: int, least: int) -> float:
+    """Returns the bytes that it may fill. Another job on a card is left room to double."""
+    held = max(held for _, held in _free_and_held(cards))
+    spare = max(room - held, 2 * least)
+    return min(_SHARE_IN_AN_EXPERIMENT * room, spare, most_for_the_host(cards))
 
 
 def most_for_the_host(cards: Cards) -> float:

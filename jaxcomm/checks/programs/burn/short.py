@@ -14,7 +14,6 @@ from jaxcomm.device.room import free_on
 
 _SIDE = 256
 _LARGE_MESSAGES, _MEMORY_SECONDS = 16, 2.0
-_SHARE_IN_AN_EXPERIMENT = 0.95
 _ROOM_OF_SMALL_BLOCKS = 1 << 30  # which keep to the time
 
 
@@ -35,7 +34,7 @@ def memory(context: CheckContext) -> None:
         room = min(room, allowed)
     size = min(room / 2, _LARGE_MESSAGES * context.platform.large_bytes(len(cards.devices)))
     if context.task.taken:
-        size = max(min(_SHARE_IN_AN_EXPERIMENT * room, stored.most_for_the_host(cards)), size)
+        size = max(stored.most_for_an_experiment(cards, room, least), size)
     blocks = stored.Blocks(cards, min(size, max(least, _ROOM_OF_SMALL_BLOCKS)), least)
     passes = stored.Passes(blocks, size, time.monotonic() + _MEMORY_SECONDS)
     _record(context, "a pattern in memory", passes.step())
