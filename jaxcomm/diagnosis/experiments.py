@@ -90,7 +90,8 @@ class FaultLocator:
         tasks: list[Task] = []
         for attribution in self._history.attributions():
             ends = [end for part in attribution.culprits if part[1:] for end in part]
-            if tests := self._of_memory(attribution, ends or self._twins_in_doubt(attribution)):
+            cards = ends if attribution.culprits else self._twins_in_doubt(attribution)
+            if tests := self._of_memory(attribution, cards):
                 return [*tasks, *tests]
             named = (attribution.cause, attribution.culprits)
             accuses = attribution.culprits or attribution.basis == "two-way"
@@ -100,11 +101,11 @@ class FaultLocator:
         return tasks
 
     def _twins_in_doubt(self, attribution: Attribution) -> Iterator[int]:
-        """Yields controls for the cards that failed a test of memory and are not yet accused."""
+        """Yields controls for the cards that failed a test of memory."""
         failed = {d for each in attribution.failures if each.task.taken for d in each.devices}
         usable = set(self._topology.devices)
         for twins in self._topology.capabilities or (self._topology.devices,):
-            if not attribution.culprits and not failed.isdisjoint(twins):
+            if not failed.isdisjoint(twins):
                 yield from sorted(usable.intersection(twins))[: _CONTROLS + 1]
 
     def _of_memory(self, attribution: Attribution, devices: Iterable[int]) -> list[Task]:
