@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.command import site
 from tests.gpu.machines import emulated, healthy
 
 pytestmark = pytest.mark.gpu
@@ -33,6 +34,47 @@ def test_the_bad_card_is_named(fault, only, seconds, cause):
     machine = emulated("A100,A100", fault, options=SMALL, alarms="card 1: planted")
     done = machine.jaxcomm("burn", seconds, "--only", only)
     assert (done.code, done.blamed) == (1, [(cause, [1], [])]), done.text
+
+
+def stalling(folder, when):
+    """The host leaves the cards idle for 3 s after each second of work, as if it were swapping."""
+    source = f"""
+        import time
+        import jax
+
+        def stall(ledger, *arguments):
+            global last
+            if {when} and time.monotonic() > last + 1:
+                time.sleep(3)
+                last = time.monotonic()
+            add(ledger, *arguments)
+
+        def call(*arguments, original=jax.stages.Compiled.__call__):
+            global add
+            if ledgers := sys.modules.get("jaxcomm.checks.programs.burn.ledger"):
+                add, ledgers.Ledger.add = add or ledgers.Ledger.add, stall
+            return original(*arguments)
+
+        jax.stages.Compiled.__call__, add, last = call, None, 0
+    """
+    return site(folder, source)
+
+
+@pytest.mark.slow
+def test_a_burn_that_paused_goes_on_until_the_card_is_hot(tmp_path):
+    machine = emulated("T4", "matmul-hot:0@4", options=SMALL)
+    env = stalling(tmp_path, "ledger.elapsed < 6")
+    done = machine.jaxcomm("burn", "6s", "--only", "burn.products", env=env)
+    assert (done.code, done.blamed) == (1, [("wrong-result", [0], [])]), done.text
+    assert "going on for 6 s without a pause" in done.text
+
+
+@pytest.mark.slow
+def test_a_burn_that_keeps_pausing_gives_no_verdict(tmp_path):
+    env = stalling(tmp_path, "ledger.elapsed")  # the first pause outlasts the burn
+    done = emulated("T4", options=SMALL).jaxcomm("burn", "3s", "--only", "burn.products", env=env)
+    assert (done.code, done.blamed) == (2, [("not-measured", [], [])]), done.text
+    assert "of the 3 s needed for heating" in done.text
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,14 @@ class Crawling(Event):
     seconds: float  # of an empty kernel, at best
 
 
+class Paused(Event):
+    """A burn that went on beyond its time, because its load had paused."""
+
+    times: int
+    unbroken: float  # seconds of the longest stretch without a pause, in the end
+    needed: float
+
+
 class Remeasured(Event):
     """The speed of a device that seemed slow, relative to the fastest, with each running alone."""
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxcomm.checks.burn.events import Crawling, Remeasured, Tally
+from jaxcomm.checks.burn.events import Crawling, Paused, Remeasured, Tally
 from jaxcomm.core import causes, orders
 from jaxcomm.core.catalog import (
     BURN_HEALTH,
@@ -25,7 +25,7 @@ from jaxcomm.core.node import Machine
 from jaxcomm.core.report import Finding, Result, Severity
 from jaxcomm.core.speed import shares_of_usual
 from jaxcomm.core.task import Task
-from jaxcomm.core.text import name_devices, some
+from jaxcomm.core.text import count, name_devices, some
 from jaxcomm.core.verdict import is_wrong
 from jaxcomm.diagnosis import evidence
 from jaxcomm.diagnosis.blame import blame
@@ -39,6 +39,10 @@ _OF_THE_FLOOR = ("bfloat16", "float16", "float32")  # the first that a card has 
 _FOR_A_STRAGGLER = (
     "Every synchronous job will wait for it. Compare its clocks, power limit and temperature with "
     "the others' (nvidia-smi -q -d CLOCK,POWER,PERFORMANCE), and see that no other job used it."
+)
+_FOR_PAUSES = (
+    "A card that errs only when hot could have passed. Stop other work on the host and on these "
+    "cards, see that the host does not swap, and burn again."
 )
 _WHERE_UNDECIDED = (
     "Run jaxcomm check --level full, and this burn with another release of JAX. If that is right, "
@@ -57,6 +61,7 @@ def judge(
     found = list(_of_wrong_results(trials, machine))
     for trial in trials:
         found += [*_of_stragglers(trial, machine), *_of_breakdown(trial, machine)]
+        found += _of_pauses(trial)
     if min_tflops and not any(trial.breakdowns for trial in trials):
         found += _below_the_floor(trials, machine, min_tflops)
     findings = [replace(f, rerun=rerun_command(f.checks[0], trials[0].task.seed)) for f in found]
@@ -66,6 +71,11 @@ def judge(
         if check != BURN_HEALTH
     ]
     gaps = [gap.text for trial in trials for gap in trial.events_of(NotTested)]
+    gaps += [
+        f"Other work than products on {name_devices(t.task.devices)} when hot: the load paused."
+        for t in trials
+        if any(each.unbroken >= each.needed for each in t.events_of(Paused))
+    ]
     if alone := [t.task.devices[0] for t in trials if len(t.task.devices) == 1 and trials[1:]]:
         gaps.append(f"The speed and the links of {name_devices(alone)}: no other is of that model.")
     if BURN_SPEED in checks and not min_tflops:
@@ -171,6 +181,15 @@ def _of_stragglers(trial: Trial, machine: Machine) -> Iterator[Finding]:
         # A power or cooling limit may apply only while all cards are busy.
         elif trial.task.seconds >= _LASTING_SECONDS and machine.platform.has_cards:
             yield slow(again.device, f"{how} under load, but not by itself", "warn", *lines)
+
+
+def _of_pauses(trial: Trial) -> Iterator[Finding]:
+    for each in (each for each in trial.events_of(Paused) if each.unbroken < each.needed):
+        summary = (
+            f"the load on {name_devices(trial.task.devices)} paused {count(each.times, 'time')}, "
+            f"and lasted at most {each.unbroken:.0f} s of the {each.needed:g} s needed for heating"
+        )
+        yield replace(finding("not-measured", summary, checks=(BURN_PRODUCTS,)), advice=_FOR_PAUSES)
 
 
 def _speeds(trials: Sequence[Trial]) -> dict[str, dict[int, float]]:

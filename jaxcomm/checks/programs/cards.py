@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxcomm.checks.programs.load import Load
 from jaxcomm.core.task import Devices
 from jaxcomm.device import compat
 from jaxcomm.device.context import CheckContext
@@ -51,7 +52,7 @@ class Cards:
     def __init__(self, context: CheckContext, devices: Devices) -> None:
         self.context, self.devices = context, devices
         self.mesh = context.mesh(devices, {AXIS: len(devices)})
-        self.busy = 0.0  # seconds in checked work
+        self.load = Load()
         self._split = NamedSharding(self.mesh, PartitionSpec(AXIS))
         self._waiters = futures.ThreadPoolExecutor(len(devices))
         self._draws = np.random.default_rng(context.task.seed)
@@ -108,7 +109,7 @@ class Cards:
             return Finished(np.asarray(strikes[device].after(shards[device])), seconds)
 
         finished = self._await(program.name, finish)
-        self.busy += max(each.seconds for each in finished.values())
+        self.load.busy += max(each.seconds for each in finished.values())
         return finished
 
     def strike(self, operation: Hashable, device: int, arrays: Any) -> Strike:
@@ -129,6 +130,7 @@ class Cards:
             if late and late != named:
                 self.context.phase(f"run {name}", "run", named := late)
             if raised or not late:
+                self.load.work_ended()
                 return {device: waits[device].result() for device in raised or self.devices}
 
 

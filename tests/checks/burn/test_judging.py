@@ -1,14 +1,15 @@
 """What a burn's records say of the cards."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
 from jaxcomm.checks.burn import health, judge
-from jaxcomm.checks.burn.events import MOST_SAMPLES, Remeasured, Tally
-from jaxcomm.checks.programs import number_types
+from jaxcomm.checks.burn.events import MOST_SAMPLES, Paused, Remeasured, Tally
+from jaxcomm.checks.programs import load, number_types
 from jaxcomm.checks.programs.burn import ledger, products
 from jaxcomm.checks.programs.cards import Checked
 from jaxcomm.core import platforms
@@ -72,6 +73,17 @@ def test_a_card_is_accused_only_where_software_cannot_explain_it():
     assert blame([3], check="burn.kernels") == [("wrong-result", (), (0,))]  # on a rare operand
     assert blame([100], physical=True) == [("wrong-result", (0,), ())]
     assert blame([100, 0, 100]) == [("wrong-result", (0,), ()), ("wrong-result", (2,), ())]
+
+
+def test_only_a_stretch_without_a_pause_counts_as_heating(monkeypatch):
+    ends = [0, 1, 2.5, 4, 7, 8, 11, 12]
+    monkeypatch.setattr(load, "time", SimpleNamespace(monotonic=iter(ends).__next__))
+    steady = load.Load()
+    for _ in ends[1:]:
+        steady.work_ended()
+    assert (steady.unbroken, steady.pauses) == (4, 2)
+    assert blame([0], Paused(2, 4, 5)) == [("not-measured", (), ())]
+    assert blame([0], Paused(2, 5, 5)) == []
 
 
 def test_shared_work_that_a_bad_card_spoils_accuses_no_other():

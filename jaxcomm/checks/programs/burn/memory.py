@@ -204,7 +204,7 @@ class Passes:
         for block in written[self.tested // blocks.size :]:  # those that no pass has reached yet
             checked += blocks.try_pattern(block, _ZEROS)
         self.tested = max(self.tested, len(written) * blocks.size)
-        blocks.cards.busy += time.monotonic() - start
+        blocks.cards.load.busy += time.monotonic() - start
         return checked
 
 
@@ -229,7 +229,7 @@ class Retention:
         start, checked = time.monotonic(), list[Checked]()
         while not checked or time.monotonic() < start + STEP_SECONDS:
             checked += self._blocks.read(next(self._turns))
-        self._blocks.cards.busy += time.monotonic() - start
+        self._blocks.cards.load.busy += time.monotonic() - start
         return checked
 
     def turn_over(self, until: float) -> list[Checked]:

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import jax.numpy as jnp
 
-from jaxcomm.checks.burn.events import Crawling, Remeasured
+from jaxcomm.checks.burn.events import Crawling, Paused, Remeasured
 from jaxcomm.checks.programs import number_types
 from jaxcomm.checks.programs.burn import memory, products
 from jaxcomm.checks.programs.burn.known import KnownAnswers
@@ -20,6 +20,7 @@ from jaxcomm.checks.programs.cards import Cards, Checked
 from jaxcomm.checks.programs.kernels import matrices
 from jaxcomm.checks.programs.kernels.kernel import Group
 from jaxcomm.checks.programs.kernels.run import groups_for
+from jaxcomm.checks.programs.load import Load
 from jaxcomm.checks.programs.number_types import BFLOAT16, FLOAT32, FLOAT64, TF32, NumberType
 from jaxcomm.core.catalog import (
     BURN_KERNELS,
@@ -30,7 +31,7 @@ from jaxcomm.core.catalog import (
     BURN_STEPS,
     BURN_TRAFFIC,
 )
-from jaxcomm.core.events import NotTested
+from jaxcomm.core.events import Notice, NotTested
 from jaxcomm.core.speed import share_of_speed, shares_of_usual
 from jaxcomm.core.task import Devices
 from jaxcomm.core.text import name_devices
@@ -51,6 +52,7 @@ _FOR_WRITING = 0.06  # of the burn, at most: for the pattern that is held, and a
 # An empty kernel takes some microseconds. One card that needs this long would hold up all work.
 _CRAWL_SECONDS, _BESIDE_OTHERS, _TIMES_THE_FASTEST = 0.1, 0.02, 10
 _CRAWL_TRIES, _CRAWL_TRYING_SECONDS = 8, 5.0
+_HEATING_SECONDS, _FOR_MORE_PAUSES = 120.0, 10.0
 _BYTES_PER_ELEMENT = 64  # of a product's result: twice what float64 needs, with its operands
 _LEAST_REMEASUREMENTS, _MOST_REMEASUREMENTS, _REMEASURING_SECONDS = 4, 12, 5.0
 
@@ -78,10 +80,11 @@ def burn(context: CheckContext) -> None:
     if BURN_MEMORY in task.parts:  # last, as NCCL and cuBLAS take their own memory at first use
         _run_with_memory(cards, turns, ledger)
     else:
-        cards.busy = 0.0
+        cards.load = Load()
         _run(turns, ledger, ledger.begin() + task.seconds)
+        _heat(cards, turns, ledger)
     ledger.report()
-    context.note("share of time in checked work", round(cards.busy / ledger.elapsed, 3))
+    context.note("share of time in checked work", round(cards.load.busy / ledger.elapsed, 3))
     if BURN_SPEED in task.parts:
         _measure_stragglers([t.work for t in turns if isinstance(t.work, Products)], ledger)
 
@@ -110,6 +113,23 @@ def _run(turns: list[_Turn], ledger: Ledger, until: float) -> None:
         ledger.report_if_due()
 
 
+def _heat(cards: Cards, turns: list[_Turn], ledger: Ledger) -> None:
+    """Goes on after a load that paused. Products need the host least, and give the most heat."""
+    context, load = cards.context, cards.load
+    turns = [replace(turn, spent=0.0) for turn in turns if turn.check == BURN_PRODUCTS]
+    needed = min(context.task.seconds, _HEATING_SECONDS)
+    load.work_ended()  # the time may have run out during a pause
+    if not (turns and context.platform.has_cards and load.unbroken < needed):
+        return
+    whose = name_devices(cards.devices)
+    context.emit(Notice(f"the load on {whose} paused; going on for {needed:g} s without a pause"))
+    give_up = time.monotonic() + 2 * needed + _FOR_MORE_PAUSES
+    while load.unbroken < needed and time.monotonic() < give_up:
+        _take(min(turns, key=lambda turn: turn.spent), ledger)
+        ledger.report_if_due()
+    context.emit(Paused(load.pauses, load.unbroken, needed))
+
+
 def _run_with_memory(cards: Cards, turns: list[_Turn], ledger: Ledger) -> None:
     """Most memory holds a pattern throughout. The rest is tested whenever other work leaves it."""
     context, seconds = cards.context, cards.context.task.seconds
@@ -117,7 +137,7 @@ def _run_with_memory(cards: Cards, turns: list[_Turn], ledger: Ledger) -> None:
     size = min(_SHARE_OF_MEMORY * free, memory.most_for_the_host(cards))
     for_work = int(min(2 * memory.in_use_at_most(cards), size / 2))
     blocks = Blocks(cards, size)
-    cards.busy, start = 0.0, ledger.begin()
+    cards.load, start = Load(), ledger.begin()
     held = Retention(blocks, size - for_work, for_work, start + _FOR_WRITING * seconds)
     passes = Passes(blocks, size - held.tested, start)
     turns = [*turns, _Turn(BURN_MEMORY, passes), _Turn(BURN_MEMORY, held, has_run=True)]
@@ -126,6 +146,7 @@ def _run_with_memory(cards: Cards, turns: list[_Turn], ledger: Ledger) -> None:
     ledger.add(BURN_MEMORY, held.name, held.turn_over(time.monotonic() + _FOR_WRITING * seconds))
     passes.until = start + seconds
     _run(turns, ledger, passes.until)
+    _heat(cards, turns, ledger)
     ledger.add(BURN_MEMORY, held.name, held.finish())
     if not context.platform.virtual:
         _tell_of_memory(cards, free, size, held, passes)
