@@ -1,5 +1,6 @@
 """Finds links that are slower than others of their kind, or than the user's minimum."""
 
+import itertools
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -41,14 +42,18 @@ async def remeasure_slow_links(
 ) -> None:
     """Measures the links that seem slow again, until none does or the rounds are used up.
 
-    A round takes at `most` so many, and first those that have had the fewest turns.
+    A round takes at `most` so many, and first those that have had the fewest turns. More rounds
+    follow while any has had none, so that no link is accused on one measurement.
     """
     turns: Counter[tuple[str, Link]] = Counter()
-    for _ in range(_REMEASUREMENTS):
-        slow = (each for each in speeds() if each.is_slow)
-        if chosen := sorted(slow, key=lambda each: turns[each.path, each.link])[:most]:
-            turns.update((each.path, each.link) for each in chosen)
-            await measure(chosen)
+    for number in itertools.count():
+        slow = [each for each in speeds() if each.is_slow]
+        due = slow if number < _REMEASUREMENTS else [s for s in slow if not turns[s.path, s.link]]
+        if not due:
+            return
+        chosen = sorted(due, key=lambda each: turns[each.path, each.link])[:most]
+        turns.update((each.path, each.link) for each in chosen)
+        await measure(chosen)
 
 
 def measurements_of(trial: Trial) -> list[Measurement]:

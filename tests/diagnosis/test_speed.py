@@ -21,12 +21,15 @@ def test_a_link_is_measured_again_only_while_it_seems_slow(spoiled, repeats):
     assert asked == [[(0, 1)]] * repeats
 
 
-def test_links_that_stay_slow_leave_turns_for_the_others():
+@pytest.mark.parametrize("last", [7, 40])
+def test_links_that_stay_slow_leave_turns_for_the_others(last):
     task, asked = Task("p2p.timed", ((0,), (1,))), []
 
     def speeds():
-        for end in range(1, 8):
-            yield LinkSpeed(task, "NCCL", (0, end), 1.0, is_slow=end < 7 or (0, 7) not in asked)
+        for end in range(1, last + 1):
+            yield LinkSpeed(
+                task, "NCCL", (0, end), 1.0, is_slow=end < last or (0, last) not in asked
+            )
 
     async def measure(slow):
         assert len(slow) == 2
