@@ -17,6 +17,7 @@ from jaxcomm.core.report import (
 )
 from jaxcomm.core.text import assignment, count, some
 from jaxcomm.core.verdict import is_allowed, is_ours, is_unknown, is_wrong, settle, with_allowances
+from jaxcomm.reports.compare import why_not_compared
 
 _UNCOMPARED: ChangeKind = "values not compared"
 _COMPARED: tuple[ChangeKind, ...] = (
@@ -149,11 +150,11 @@ def _weighed(found: Finding, side: Report) -> Finding:
 
 def _not_compared(seen: Evidence) -> Iterator[Finding]:
     """Names the user's programs whose values may have changed unseen."""
-    if not (seen.workload and seen.old and seen.new):
+    if not (seen.workload and seen.workload.changes and seen.old and seen.new):
         return
     if ids := sorted(seen.workload.changed(_UNCOMPARED)):
         summary = f"the values of {some(ids)} were not all compared"
-        why = tuple(gap for gap in seen.workload.not_tested if gap.startswith("The values of"))
+        why = tuple(why_not_compared(seen.workload.changes))
         found = finding("not-comparable", summary, evidence=why, checks=tuple(ids))
         advice = "Fewer --steps leave rounding less room to grow. To decide without those values, "
         yield replace(found, advice=f"{advice}give --allow not-comparable.")

@@ -286,7 +286,7 @@ def _concluded(
         summary += f", but the values of {count(changed, 'result')} changed"
     if unknown := tally["values not compared"]:
         summary += f"; the values of {count(unknown, 'result')} were not compared"
-    gaps = (*report.not_tested, *_not_compared(changes))
+    gaps = (*report.not_tested, *why_not_compared(changes))
     report = with_allowances(
         replace(report, findings=tuple(found), changes=changes, not_tested=gaps)
     )
@@ -297,7 +297,7 @@ def _concluded(
     return settle(report, count(len(regressed), "regression") * bool(regressed), why, summary)
 
 
-def _not_compared(changes: Changes) -> Iterator[str]:
+def why_not_compared(changes: Changes) -> Iterator[str]:
     by_reason: dict[str, list[str]] = {}
     for change in changes.results:
         for note in change.notes_on("not compared"):
