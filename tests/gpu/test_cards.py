@@ -83,6 +83,12 @@ def test_the_quick_level_finds_faults_that_need_large_work(fault, check, culprit
     assert (run.code, run.blamed) == (1, [("wrong-result", *culprit)]), run.text
 
 
+def test_a_bad_cell_that_a_copy_meets_is_blamed_on_its_card_and_not_on_the_link():
+    machine = emulated("A100,A100", "memory-stuck:1@419M", options=["--memory=1G"])
+    run = machine.check(*only("copy.pairs"), env=FULL_SIZE)
+    assert (run.code, run.blamed) == (1, [("wrong-result", [1], [])]), run.text
+
+
 @pytest.mark.any_jax
 def test_a_card_without_a_context_fails_and_the_others_keep_their_numbers():
     run = emulated("A100,A100,A100", "no-context:0").check(*SMALL)

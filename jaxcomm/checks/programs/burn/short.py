@@ -8,7 +8,8 @@ from jaxcomm.checks.programs.burn import memory as stored
 from jaxcomm.checks.programs.burn import products
 from jaxcomm.checks.programs.cards import Cards, Checked
 from jaxcomm.checks.programs.number_types import FLOAT32
-from jaxcomm.core.events import Comparison, Mismatch
+from jaxcomm.core.events import Comparison, Mismatch, NotTested
+from jaxcomm.core.text import name_devices
 from jaxcomm.device.context import CheckContext
 from jaxcomm.device.room import free_on
 
@@ -38,6 +39,9 @@ def memory(context: CheckContext) -> None:
     blocks = stored.Blocks(cards, min(size, max(least, _ROOM_OF_SMALL_BLOCKS)), least)
     passes = stored.Passes(blocks, size, time.monotonic() + _MEMORY_SECONDS)
     _record(context, "a pattern in memory", passes.step())
+    if (lacking := least - passes.tested) > blocks.size:
+        gap = f"{lacking >> 20:,} MiB of {name_devices(cards.devices)} that the failure had taken"
+        context.emit(NotTested(f"{gap}: a bad cell there could look like a bad link."))
 
 
 def _record(context: CheckContext, what: str, checked: Sequence[Checked]) -> None:
