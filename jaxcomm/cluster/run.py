@@ -158,12 +158,12 @@ class ClusterRun:
         def measured() -> list[LinkSpeed]:
             return speeds.between_nodes(history.trials, history.nodes, share)
 
-        await speed.remeasure_slow_links(
+        unsure = await speed.remeasure_slow_links(
             measured,
             lambda slow: across.again((each.task.check, each.link) for each in slow),
             _MOST_REMEASURED,
         )
-        return speeds.of_slow_links(measured(), history.nodes)
+        return speeds.of_slow_links(measured(), history.nodes, unsure)
 
     async def _each_node(self) -> dict[str, Report]:
         options, names = self._options, self._fleet.names

@@ -1,7 +1,7 @@
 """How fast the network is between nodes, and which transport NCCL uses."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from jaxcomm.cluster.history import NodeHistory
@@ -23,6 +23,7 @@ _ADVICE = (
     "Compare its adapters' rates and error counters with the other nodes' (ibstat, ethtool), and "
     "look at its cable and switch port. Make sure that no other job was using it."
 )
+_FOR_MANY = "Pairs that run together may share a switch, or another job may. Try fewer nodes."
 
 
 def between_nodes(
@@ -60,7 +61,11 @@ def not_compared(nodes: Sequence[NodeSummary]) -> list[str]:
     return [gap] if lone and nodes[1:] else []
 
 
-def of_slow_links(speeds: Sequence[LinkSpeed], nodes: Sequence[NodeSummary]) -> list[Finding]:
+def of_slow_links(
+    speeds: Sequence[LinkSpeed], nodes: Sequence[NodeSummary], unsure: Collection[Link] = ()
+) -> list[Finding]:
+    """Names the slow nodes and links. Those that are `unsure` are only counted."""
+
     def seen(each: LinkSpeed) -> Observation:
         task = Task(each.task.check, tuple((end,) for end in each.link))
         return Observation(task, each.link, "slow" if each.is_slow else None)
@@ -69,7 +74,7 @@ def of_slow_links(speeds: Sequence[LinkSpeed], nodes: Sequence[NodeSummary]) -> 
         ends = " and ".join(nodes[end].name for end in part)
         return f"the link between {ends}" if part[1:] else f"node {ends}"
 
-    by_observation, found = {seen(each): each for each in speeds}, []
+    by_observation, found = {seen(each): each for each in speeds if each.link not in unsure}, []
     for attribution in blame(list(by_observation), len(nodes), rotated=False):
         culprits = attribution.culprits
         slow = [by_observation[each] for each in attribution.failures]
@@ -85,6 +90,9 @@ def of_slow_links(speeds: Sequence[LinkSpeed], nodes: Sequence[NodeSummary]) -> 
             evidence=lines,
         )
         found.append(replace(slowness, advice=_ADVICE))
+    if unsure:
+        summary = f"too many links seemed slow to measure all again; {len(unsure):,} were not"
+        found.append(replace(finding("slow", summary, "warn"), advice=_FOR_MANY))
     return found
 
 

@@ -1,6 +1,5 @@
 """Finds links that are slower than others of their kind, or than the user's minimum."""
 
-import itertools
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -39,21 +38,19 @@ async def remeasure_slow_links(
     speeds: Callable[[], Iterable[LinkSpeed]],
     measure: Callable[[list[LinkSpeed]], Awaitable[object]],
     most: int | None = None,
-) -> None:
+) -> set[Link]:
     """Measures the links that seem slow again, until none does or the rounds are used up.
 
-    A round takes at `most` so many, and first those that have had the fewest turns. More rounds
-    follow while any has had none, so that no link is accused on one measurement.
+    A round takes at `most` so many, and first those that have had the fewest turns. Returns the
+    links that seem slow and have had none, which must not be accused.
     """
     turns: Counter[tuple[str, Link]] = Counter()
-    for number in itertools.count():
-        slow = [each for each in speeds() if each.is_slow]
-        due = slow if number < _REMEASUREMENTS else [s for s in slow if not turns[s.path, s.link]]
-        if not due:
-            return
-        chosen = sorted(due, key=lambda each: turns[each.path, each.link])[:most]
-        turns.update((each.path, each.link) for each in chosen)
-        await measure(chosen)
+    for _ in range(_REMEASUREMENTS):
+        slow = (each for each in speeds() if each.is_slow)
+        if chosen := sorted(slow, key=lambda each: turns[each.path, each.link])[:most]:
+            turns.update((each.path, each.link) for each in chosen)
+            await measure(chosen)
+    return {each.link for each in speeds() if each.is_slow and not turns[each.path, each.link]}
 
 
 def measurements_of(trial: Trial) -> list[Measurement]:
