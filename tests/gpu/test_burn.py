@@ -3,7 +3,7 @@
 import pytest
 
 from tests.command import site
-from tests.gpu.machines import emulated, healthy
+from tests.gpu.machines import emulated, healthy, only
 
 pytestmark = pytest.mark.gpu
 SMALL = ["--memory", "1G"]
@@ -20,7 +20,7 @@ def test_a_healthy_mixed_box_passes_in_every_type_of_each_card():
 
 
 @pytest.mark.parametrize(
-    ("fault", "only", "seconds", "cause"),
+    ("fault", "check", "seconds", "cause"),
     [
         ("matmul-rare:1@20", "burn.products", "5s", "wrong-result"),
         ("matmul-hot:1@3", "burn.products", "8s", "wrong-result"),
@@ -30,9 +30,9 @@ def test_a_healthy_mixed_box_passes_in_every_type_of_each_card():
     ],
 )
 @pytest.mark.slow
-def test_the_bad_card_is_named(fault, only, seconds, cause):
+def test_the_bad_card_is_named(fault, check, seconds, cause):
     machine = emulated("A100,A100", fault, options=SMALL, alarms="card 1: planted")
-    done = machine.jaxcomm("burn", seconds, "--only", only)
+    done = machine.jaxcomm("burn", seconds, "--only", check)
     assert (done.code, done.blamed) == (1, [(cause, [1], [])]), done.text
 
 
@@ -66,15 +66,17 @@ def test_a_burn_that_paused_goes_on_until_the_card_is_hot(tmp_path):
     env = stalling(tmp_path, "ledger.elapsed < 6")
     done = machine.jaxcomm("burn", "6s", "--only", "burn.products", env=env)
     assert (done.code, done.blamed) == (1, [("wrong-result", [0], [])]), done.text
-    assert "going on for 6 s without a pause" in done.text
+    assert "Other work than products on device 0 when hot" in done.text
 
 
 @pytest.mark.slow
 def test_a_burn_that_keeps_pausing_gives_no_verdict(tmp_path):
     env = stalling(tmp_path, "ledger.elapsed")  # the first pause outlasts the burn
-    done = emulated("T4", options=SMALL).jaxcomm("burn", "3s", "--only", "burn.products", env=env)
+    done = emulated("T4", options=TINY).jaxcomm(
+        "burn", "3s", *only("burn.products", "burn.memory"), env=env
+    )
     assert (done.code, done.blamed) == (2, [("not-measured", [], [])]), done.text
-    assert "of the 3 s needed for heating" in done.text
+    assert " s of load on device 0: it paused " in done.text
 
 
 @pytest.mark.parametrize(

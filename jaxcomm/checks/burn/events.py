@@ -28,12 +28,13 @@ class Crawling(Event):
     seconds: float  # of an empty kernel, at best
 
 
-class Paused(Event):
-    """A burn that went on beyond its time, because its load had paused."""
+class Steadiness(Event):
+    """How well the host kept the cards of a burn at work."""
 
-    times: int
-    unbroken: float  # seconds of the longest stretch without a pause, in the end
-    needed: float
+    is_enough: bool  # to heat them, and to last for most of the burn
+    went_on: bool  # beyond its time, with products alone
+    pauses: int
+    paused: float  # seconds in all
 
 
 class Remeasured(Event):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxcomm.checks.burn.events import Crawling, Paused, Remeasured, Tally
+from jaxcomm.checks.burn.events import Crawling, Remeasured, Steadiness, Tally
 from jaxcomm.core import causes, orders
 from jaxcomm.core.catalog import (
     BURN_HEALTH,
@@ -61,9 +61,9 @@ def judge(
     found = list(_of_wrong_results(trials, machine))
     for trial in trials:
         found += [*_of_stragglers(trial, machine), *_of_breakdown(trial, machine)]
-        found += _of_pauses(trial)
+    found += map(_starved, filter(_was_starved, trials))
     if min_tflops and not any(trial.breakdowns for trial in trials):
-        found += _below_the_floor(trials, machine, min_tflops)
+        found += _below_the_floor([t for t in trials if not _was_starved(t)], machine, min_tflops)
     findings = [replace(f, rerun=rerun_command(f.checks[0], trials[0].task.seed)) for f in found]
     results = [
         _result(check, trials, findings, bool(min_tflops))
@@ -71,11 +71,7 @@ def judge(
         if check != BURN_HEALTH
     ]
     gaps = [gap.text for trial in trials for gap in trial.events_of(NotTested)]
-    gaps += [
-        f"Other work than products on {name_devices(t.task.devices)} when hot: the load paused."
-        for t in trials
-        if any(each.unbroken >= each.needed for each in t.events_of(Paused))
-    ]
+    gaps += [gap for trial in trials for gap in _gaps_in_the_load(trial)]
     if alone := [t.task.devices[0] for t in trials if len(t.task.devices) == 1 and trials[1:]]:
         gaps.append(f"The speed and the links of {name_devices(alone)}: no other is of that model.")
     if BURN_SPEED in checks and not min_tflops:
@@ -183,13 +179,22 @@ def _of_stragglers(trial: Trial, machine: Machine) -> Iterator[Finding]:
             yield slow(again.device, f"{how} under load, but not by itself", "warn", *lines)
 
 
-def _of_pauses(trial: Trial) -> Iterator[Finding]:
-    for each in (each for each in trial.events_of(Paused) if each.unbroken < each.needed):
-        summary = (
-            f"the load on {name_devices(trial.task.devices)} paused {count(each.times, 'time')}, "
-            f"and lasted at most {each.unbroken:.0f} s of the {each.needed:g} s needed for heating"
-        )
-        yield replace(finding("not-measured", summary, checks=(BURN_PRODUCTS,)), advice=_FOR_PAUSES)
+def _was_starved(trial: Trial) -> bool:
+    return not all(each.is_enough for each in trial.events_of(Steadiness))
+
+
+def _starved(trial: Trial) -> Finding:
+    summary = f"the host did not keep {name_devices(trial.task.devices)} steadily at work"
+    return replace(finding("not-measured", summary, checks=(BURN_PRODUCTS,)), advice=_FOR_PAUSES)
+
+
+def _gaps_in_the_load(trial: Trial) -> Iterator[str]:
+    whose = name_devices(trial.task.devices)
+    for each in trial.events_of(Steadiness):
+        if each.pauses:
+            yield f"{each.paused:.0f} s of load on {whose}: it paused {count(each.pauses, 'time')}."
+        if each.went_on and each.is_enough:
+            yield f"Other work than products on {whose} when hot: the load was unsteady until then."
 
 
 def _speeds(trials: Sequence[Trial]) -> dict[str, dict[int, float]]:

@@ -109,7 +109,7 @@ class Cards:
             return Finished(np.asarray(strikes[device].after(shards[device])), seconds)
 
         finished = self._await(program.name, finish)
-        self.load.busy += max(each.seconds for each in finished.values())
+        self.load.computed(program.name, times, max(each.seconds for each in finished.values()))
         return finished
 
     def strike(self, operation: Hashable, device: int, arrays: Any) -> Strike:

@@ -1,15 +1,14 @@
 """What a burn's records say of the cards."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
 from jaxcomm.checks.burn import health, judge
-from jaxcomm.checks.burn.events import MOST_SAMPLES, Paused, Remeasured, Tally
-from jaxcomm.checks.programs import load, number_types
+from jaxcomm.checks.burn.events import MOST_SAMPLES, Remeasured, Steadiness, Tally
+from jaxcomm.checks.programs import number_types
 from jaxcomm.checks.programs.burn import ledger, products
 from jaxcomm.checks.programs.cards import Checked
 from jaxcomm.core import platforms
@@ -75,15 +74,27 @@ def test_a_card_is_accused_only_where_software_cannot_explain_it():
     assert blame([100, 0, 100]) == [("wrong-result", (0,), ()), ("wrong-result", (2,), ())]
 
 
-def test_only_a_stretch_without_a_pause_counts_as_heating(monkeypatch):
-    ends = [0, 1, 2.5, 4, 7, 8, 11, 12]
-    monkeypatch.setattr(load, "time", SimpleNamespace(monotonic=iter(ends).__next__))
-    steady = load.Load()
-    for _ in ends[1:]:
-        steady.work_ended()
-    assert (steady.unbroken, steady.pauses) == (4, 2)
-    assert blame([0], Paused(2, 4, 5)) == [("not-measured", (), ())]
-    assert blame([0], Paused(2, 5, 5)) == []
+def test_a_starved_burn_gives_no_verdict_and_holds_no_card_to_a_floor():
+    starved, steady = Steadiness(False, True, 9, 40.0), Steadiness(True, True, 1, 3.0)
+    assert blame([0], starved, floor="5") == [("not-measured", (), ())]
+    assert blame([0], steady, floor="5") == [("slow", (0,), ())]
+
+
+@pytest.mark.parametrize(
+    ("batches", "speeds"),
+    [
+        ([(9, 9), (0.25, 0.25)], [4, 4]),
+        ([(0.25, 0.25), (0.25, 3.75)], [4, 0.5]),
+        ([(4, 4)], [0.25, 0.25]),
+    ],
+    ids=["the host stalls", "one card stalls", "all are slow"],
+)
+def test_a_pause_of_the_host_lowers_no_speed(batches, speeds):
+    book = ledger.Ledger(lambda _: None, (0, 1), 60)
+    book.begin()
+    for batch in batches:
+        book.add("c", "w", [Checked(d, 1, 0, "", 1.0, seconds) for d, seconds in enumerate(batch)])
+    assert list(book.speeds("c", "w").values()) == speeds
 
 
 def test_shared_work_that_a_bad_card_spoils_accuses_no_other():

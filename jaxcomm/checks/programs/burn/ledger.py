@@ -2,11 +2,12 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 
 from jaxcomm.checks.burn.events import MOST_SAMPLES, Tally
 from jaxcomm.checks.programs.cards import Checked
+from jaxcomm.checks.programs.load import LONGEST_PAUSE
 from jaxcomm.core.events import Notice, Sample
 from jaxcomm.core.speed import shares_of_usual
 from jaxcomm.core.task import Devices
@@ -23,7 +24,7 @@ class Ledger:
     def __init__(self, emit: Emit, devices: Devices, seconds: float) -> None:
         self._emit, self._devices, self._seconds = emit, devices, seconds
         self._tallies: dict[Key, Tally] = {}
-        self._timed: dict[Key, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))
+        self._timed: dict[tuple[Key, bool], tuple[float, float]] = {}  # FLOP and seconds
         self._shares: dict[int, Counter[str]] = defaultdict(Counter)  # since the last sample
         self._start: float | None = None
         self._sampled = self._noticed = 0.0
@@ -44,15 +45,18 @@ class Ledger:
     def elapsed(self) -> float:
         return time.monotonic() - self._start if self._start else 0.0
 
-    def add(self, check: str, work: str, checked: Iterable[Checked]) -> None:
+    def add(self, check: str, work: str, checked: Sequence[Checked]) -> None:
         timed = {}
+        # A batch in which all devices paused has timed the host. It counts only if all batches do.
+        paused = all(each.seconds > LONGEST_PAUSE for each in checked)
         for each in checked:
             key = (check, work, each.device, each.joint)
             tally = self._tallies.get(key, Tally(check, work, each.device, joint=each.joint))
             tally = replace(tally, runs=tally.runs + each.runs, wrong=tally.wrong + each.wrong)
             if each.flop and self._start:
-                flop, seconds = self._timed[key]
-                flop, seconds = self._timed[key] = (flop + each.flop, seconds + each.seconds)
+                flop, seconds = self._timed.get((key, paused), (0.0, 0.0))
+                self._timed[key, paused] = (flop + each.flop, seconds + each.seconds)
+                flop, seconds = self._timed.get((key, False)) or self._timed[key, True]
                 tally = replace(tally, speed=flop / seconds)
                 timed[each.device] = each.flop / each.seconds
             if each.wrong:

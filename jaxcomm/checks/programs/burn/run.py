@@ -7,7 +7,7 @@ from typing import Protocol
 
 import jax.numpy as jnp
 
-from jaxcomm.checks.burn.events import Crawling, Paused, Remeasured
+from jaxcomm.checks.burn.events import Crawling, Remeasured, Steadiness
 from jaxcomm.checks.programs import number_types
 from jaxcomm.checks.programs.burn import memory, products
 from jaxcomm.checks.programs.burn.known import KnownAnswers
@@ -52,7 +52,7 @@ _FOR_WRITING = 0.06  # of the burn, at most: for the pattern that is held, and a
 # An empty kernel takes some microseconds. One card that needs this long would hold up all work.
 _CRAWL_SECONDS, _BESIDE_OTHERS, _TIMES_THE_FASTEST = 0.1, 0.02, 10
 _CRAWL_TRIES, _CRAWL_TRYING_SECONDS = 8, 5.0
-_HEATING_SECONDS, _FOR_MORE_PAUSES = 120.0, 10.0
+_FOR_MORE_PAUSES = 10.0  # seconds
 _BYTES_PER_ELEMENT = 64  # of a product's result: twice what float64 needs, with its operands
 _LEAST_REMEASUREMENTS, _MOST_REMEASUREMENTS, _REMEASURING_SECONDS = 4, 12, 5.0
 
@@ -80,7 +80,7 @@ def burn(context: CheckContext) -> None:
     if BURN_MEMORY in task.parts:  # last, as NCCL and cuBLAS take their own memory at first use
         _run_with_memory(cards, turns, ledger)
     else:
-        cards.load = Load()
+        cards.load = Load(task.seconds)
         _run(turns, ledger, ledger.begin() + task.seconds)
         _heat(cards, turns, ledger)
     ledger.report()
@@ -114,20 +114,22 @@ def _run(turns: list[_Turn], ledger: Ledger, until: float) -> None:
 
 
 def _heat(cards: Cards, turns: list[_Turn], ledger: Ledger) -> None:
-    """Goes on after a load that paused. Products need the host least, and give the most heat."""
+    """Goes on after too weak a load. Products need the host least, and give the most heat."""
     context, load = cards.context, cards.load
-    turns = [replace(turn, spent=0.0) for turn in turns if turn.check == BURN_PRODUCTS]
-    needed = min(context.task.seconds, _HEATING_SECONDS)
-    load.work_ended()  # the time may have run out during a pause
-    if not (turns and context.platform.has_cards and load.unbroken < needed):
+    if not context.platform.has_cards:
         return
     whose = name_devices(cards.devices)
-    context.emit(Notice(f"the load on {whose} paused; going on for {needed:g} s without a pause"))
-    give_up = time.monotonic() + 2 * needed + _FOR_MORE_PAUSES
-    while load.unbroken < needed and time.monotonic() < give_up:
+    if not (turns := [replace(turn, spent=0.0) for turn in turns if turn.check == BURN_PRODUCTS]):
+        return context.emit(NotTested(f"Faults of {whose} that need heat: that takes products."))
+    load.work_ended()  # the time may have run out during a pause
+    if went_on := not load.is_enough:
+        aim = f"going on until it is steady for {load.heating:g} s"
+        context.emit(Notice(f"the load on {whose} was too unsteady for heating; {aim}"))
+    give_up = time.monotonic() + 2 * load.heating + _FOR_MORE_PAUSES
+    while not load.is_enough and time.monotonic() < give_up:
         _take(min(turns, key=lambda turn: turn.spent), ledger)
         ledger.report_if_due()
-    context.emit(Paused(load.pauses, load.unbroken, needed))
+    context.emit(Steadiness(load.is_enough, went_on, load.pauses, load.paused))
 
 
 def _run_with_memory(cards: Cards, turns: list[_Turn], ledger: Ledger) -> None:
@@ -137,7 +139,7 @@ def _run_with_memory(cards: Cards, turns: list[_Turn], ledger: Ledger) -> None:
     size = min(_SHARE_OF_MEMORY * free, memory.most_for_the_host(cards))
     for_work = int(min(2 * memory.in_use_at_most(cards), size / 2))
     blocks = Blocks(cards, size)
-    cards.load, start = Load(), ledger.begin()
+    cards.load, start = Load(seconds), ledger.begin()
     held = Retention(blocks, size - for_work, for_work, start + _FOR_WRITING * seconds)
     passes = Passes(blocks, size - held.tested, start)
     turns = [*turns, _Turn(BURN_MEMORY, passes), _Turn(BURN_MEMORY, held, has_run=True)]

@@ -111,7 +111,7 @@ class Traffic:
         payload, began = cards.make(self._payload, seed), time.perf_counter()
         results = cards.context.run(self._exchange, payload, seed)
         self._seconds = time.perf_counter() - began
-        cards.load.busy += self._seconds
+        cards.load.computed(self.name, 1, self._seconds)
         for device, result in cards.shards(results).items():
             *rights, load = np.asarray(result)
             wrong, runs = [missing(rounds, right) for right in rights], rounds * len(_CHECKED)
