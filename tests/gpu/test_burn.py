@@ -39,23 +39,19 @@ def test_the_bad_card_is_named(fault, check, seconds, cause):
 def stalling(folder, when):
     """The host leaves the cards idle for 3 s after each second of work, as if it were swapping."""
     source = f"""
-        import time
+        import time, traceback
         import jax
 
-        def stall(ledger, *arguments):
+        def call(*arguments, original=jax.stages.Compiled.__call__):
             global last
-            if {when} and time.monotonic() > last + 1:
+            frames = (frame.f_locals for frame, _ in traceback.walk_stack(sys._getframe()))
+            ledger = next((names["ledger"] for names in frames if "ledger" in names), None)
+            if ledger and {when} and time.monotonic() > last + 1:
                 time.sleep(3)
                 last = time.monotonic()
-            add(ledger, *arguments)
-
-        def call(*arguments, original=jax.stages.Compiled.__call__):
-            global add
-            if ledgers := sys.modules.get("jaxcomm.checks.programs.burn.ledger"):
-                add, ledgers.Ledger.add = add or ledgers.Ledger.add, stall
             return original(*arguments)
 
-        jax.stages.Compiled.__call__, add, last = call, None, 0
+        jax.stages.Compiled.__call__, last = call, 0
     """
     return site(folder, source)
 
@@ -71,9 +67,9 @@ def test_a_burn_that_paused_goes_on_until_the_card_is_hot(tmp_path):
 
 @pytest.mark.slow
 def test_a_burn_that_keeps_pausing_gives_no_verdict(tmp_path):
-    env = stalling(tmp_path, "ledger.elapsed")  # the first pause outlasts the burn
+    env = stalling(tmp_path, "ledger.elapsed")
     done = emulated("T4", options=TINY).jaxcomm(
-        "burn", "3s", *only("burn.products", "burn.memory"), env=env
+        "burn", "5s", *only("burn.products", "burn.memory"), env=env
     )
     assert (done.code, done.blamed) == (2, [("not-measured", [], [])]), done.text
     assert " s of load on device 0: it paused " in done.text
