@@ -84,7 +84,8 @@ def test_the_quick_level_finds_faults_that_need_large_work(fault, check, culprit
 
 
 def test_a_bad_cell_that_a_copy_meets_is_blamed_on_its_card_and_not_on_the_link():
-    machine = emulated("A100,A100", "memory-stuck:1@419M", options=["--memory=1G"])
+    # XLA may put either direction's payload on this byte. Both have the stuck bit clear there.
+    machine = emulated("A100,A100", "memory-stuck:1@429058K", options=["--memory=1G"])
     run = machine.check(*only("copy.pairs"), env=FULL_SIZE)
     assert (run.code, run.blamed) == (1, [("wrong-result", [1], [])]), run.text
 
