@@ -88,6 +88,8 @@ def test_a_bad_cell_that_a_copy_meets_is_blamed_on_its_card_and_not_on_the_link(
     machine = emulated("A100,A100", "memory-stuck:1@429058K", options=["--memory=1G"])
     run = machine.check(*only("copy.pairs"), env=FULL_SIZE)
     assert (run.code, run.blamed) == (1, [("wrong-result", [1], [])]), run.text
+    # A wrong upload names the card by itself. A wrong copy needs the experiment.
+    assert "copy.pairs: upload" in run.text or "ordinal.memory (experiment)" in run.text, run.text
 
 
 @pytest.mark.any_jax
